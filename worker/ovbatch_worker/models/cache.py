@@ -1,0 +1,126 @@
+"""The model cache: each version of a model is prepared once, and appears whole or not at all."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.prepared import Precision, PreparedModel
+from ovbatch_worker.models.progress import Progress
+from ovbatch_worker.models.source import Source, full_name
+
+# Raise it when prepared files change in a way that makes the older ones wrong.
+FORMAT = 1
+
+
+def prepare(
+    source: str,
+    cache: Path,
+    *,
+    precision: Precision = "exact",
+    base: str | None = None,
+    trust_remote_code: bool = False,
+) -> PreparedModel:
+    """The model that `source` names, a folder or a Hugging Face `id[@revision]`, ready to load."""
+    if not source.strip():
+        raise ModelError("the model's name is empty; give a folder or a Hugging Face id")
+    try:
+        with Progress(source) as progress:
+            named = Source(full_name(source), full_name(base) if base else None)
+            return _prepare(named, cache.absolute(), precision, trust_remote_code, progress)
+    except ModelError:
+        raise
+    except Exception as error:
+        # Damaged files, a full disk and the libraries' own refusals arrive as every kind of exception.
+        cause = " ".join(str(error).split())[:300]
+        raise ModelError(
+            f"{source} cannot be prepared ({type(error).__name__}: {cause}); "
+            f"check that its files are whole, and that {cache} is writable and has room"
+        ) from error
+
+
+def folder_of(cache: Path, fingerprint: str, precision: Precision) -> Path:
+    # Half precision changes the arithmetic and not the weights.
+    weights = "exact" if precision == "half" else precision
+    return cache / f"{fingerprint}-v{FORMAT}-{weights}"
+
+
+def record_of(cache: Path, source: Source) -> Path:
+    key = hashlib.sha256(repr((source.name, source.base)).encode()).hexdigest()[:32]
+    return cache / "sources" / f"{key}.json"
+
+
+@contextmanager
+def locked(path: Path, progress: Progress) -> Iterator[None]:
+    """Keeps other processes away from `path`. The system frees the lock of a process that is killed."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        progress.begin("waiting for another process")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _prepare(
+    source: Source, cache: Path, precision: Precision, trust_remote_code: bool, progress: Progress
+) -> PreparedModel:
+    record = record_of(cache, source)
+    remembered = Source.load(record) if record.exists() else source
+    source, files = deepcopy(remembered), {}
+    if source.can_change or not folder_of(cache, source.fingerprints[-1], precision).exists():
+        files = source.find_files(progress, with_code=trust_remote_code)
+        source.fingerprint(files, progress)
+    fingerprint = source.fingerprints[-1]
+    exact, wanted = folder_of(cache, fingerprint, "exact"), folder_of(cache, fingerprint, precision)
+
+    def convert(folder: Path) -> None:
+        from ovbatch_worker.models.conversion import convert
+
+        convert(source.name, files, fingerprint, folder, progress, trust_remote_code=trust_remote_code)
+        if source.has_changed(files):
+            raise ModelError(f"{source.name} changed while it was read; try again once it is fully written")
+
+    def compress(folder: Path) -> None:
+        from ovbatch_worker.models.compression import compress
+
+        compress(PreparedModel.load(exact, "exact"), precision, folder, progress)
+
+    if not wanted.exists():
+        _publish(exact, convert, progress)
+    if source != remembered:
+        record.parent.mkdir(exist_ok=True)
+        with locked(record, progress):
+            source.save(record)
+    _publish(wanted, compress, progress)
+    return PreparedModel.load(wanted, precision)
+
+
+def _publish(folder: Path, write: Callable[[Path], None], progress: Progress) -> None:
+    """Makes `folder` exist, unless it does, by letting `write` fill another that then takes its name."""
+    if folder.exists():
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with locked(folder, progress):
+        if folder.exists():
+            return
+        unfinished = folder.with_name(f".{folder.name}.unfinished")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
+        try:
+            write(unfinished)
+            for path in unfinished.iterdir():
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            unfinished.rename(folder)
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)

@@ -1,0 +1,61 @@
+"""Picks, from the files of a folder or a repository, those that make up the model."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from ovbatch_worker.models.prepared import GRAPH_FILE
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+TOKENIZER_FILES = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
+    r"|[^/]+\.(model|tiktoken)"
+)
+_SETTINGS_FILES = re.compile(
+    r"(config|generation_config|adapter_config|chat_template)\.json|chat_template\.jinja"
+    r"|(modules|sentence_\w+_config|config_sentence_transformers)\.json"
+    r"|\d+_\w+/(config\.json|model\.safetensors)"
+)
+_CODE_FILES = re.compile(r"[^/]+\.py")
+
+# Repositories often publish the same weights in several formats. The first that is there is used.
+_WEIGHT_FORMATS = [
+    re.compile(pattern)
+    for pattern in (
+        r"openvino_model\.(xml|bin)",
+        r"adapter_model\.safetensors",
+        r"model\.safetensors",
+        r"model[^/]*-\d+-of-\d+\.safetensors|model\.safetensors\.index\.json",
+        r"pytorch_model(-\d+-of-\d+)?\.bin|pytorch_model\.bin\.index\.json",
+    )
+]
+
+
+def model_files(paths: Collection[str], *, with_code: bool) -> dict[str, str]:
+    """Each of the model's files by its usual name, and the one among `paths` that holds it."""
+    named = {path: path for path in paths} | _newest_version(paths)
+    wanted = [TOKENIZER_FILES, _SETTINGS_FILES]
+    wanted += [weights for weights in _WEIGHT_FORMATS if any(map(weights.fullmatch, named))][:1]
+    if with_code:
+        wanted.append(_CODE_FILES)
+    return {name: path for name, path in named.items() if any(kind.fullmatch(name) for kind in wanted)}
+
+
+def has_weights(names: Collection[str]) -> bool:
+    return any(weights.fullmatch(name) for weights in _WEIGHT_FORMATS for name in names)
+
+
+def _newest_version(paths: Collection[str]) -> dict[str, str]:
+    """Model Server keeps each version in a numbered folder, and lets its graph have any name."""
+    graphs = [
+        PurePosixPath(path)
+        for path in paths
+        if re.fullmatch(r"\d+/[^/]+\.xml", path) and not path.endswith("tokenizer.xml")
+    ]
+    if not graphs:
+        return {}
+    graph = max(graphs, key=lambda path: (int(path.parent.name), path.name == GRAPH_FILE, path.name))
+    prefix = f"{graph.parent}/"
+    named = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
+    return named | {GRAPH_FILE: str(graph), "openvino_model.bin": str(graph.with_suffix(".bin"))}
