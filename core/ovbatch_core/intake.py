@@ -1,0 +1,106 @@
+"""Intake: a stream of records becomes a job whose shards wait for a worker."""
+
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from ovbatch_core.backend import Backend
+from ovbatch_core.errors import RowError, UnavailableError, UsageError
+from ovbatch_core.job_files import JobFiles, StoredRow
+from ovbatch_core.jobs import Job, Tally
+from ovbatch_core.json_text import dump_json
+from ovbatch_core.readers import Record
+from ovbatch_core.screening import Screening
+from ovbatch_core.sharding import Estimate, estimate, plan_shards
+from ovbatch_core.store.jobs import Contents, NewShard
+
+log = logging.getLogger(__name__)
+
+# A window is what intake and export hold in memory, and the reach within which prefixes are brought together.
+WINDOW_ROWS = 8192
+WINDOW_BYTES = 16 * 2**20
+
+
+@dataclass
+class _Window:
+    runnable: list[StoredRow] = field(default_factory=list)
+    estimates: list[Estimate] = field(default_factory=list)
+    refused: list[StoredRow] = field(default_factory=list)
+    size: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.runnable) + len(self.refused) >= WINDOW_ROWS or self.size >= WINDOW_BYTES
+
+
+def take_in(backend: Backend, job: Job, records: Iterable[Record], *, strict: bool = False) -> Job:
+    """Stores the records of a job that is `validating`, and publishes all of its shards or none."""
+    screening = Screening(job.model, job.options)
+    files = JobFiles(backend.storage, job.id)
+    shards: list[NewShard] = []
+    windows = 0
+    with _staying_alive(backend, job):
+        for window in _windows(records, screening):
+            groups = [[window.runnable[index] for index in shard] for shard in plan_shards(window.estimates)]
+            shards += [NewShard(windows, group, len(rows)) for group, rows in enumerate(groups)]
+            files.write_window(windows, [*groups, window.refused] if window.refused else groups)
+            windows += 1
+    contents = _contents(job, screening, windows, strict)
+    if refused := screening.failures.total():
+        lines = "".join(f"\n  {fault}" for fault in screening.first_faults)
+        more = f"\n  and {refused - len(screening.first_faults):,} more" * (refused > len(screening.first_faults))
+        log.warning("%s of %s rows cannot run:%s%s", f"{refused:,}", f"{screening.total:,}", lines, more)
+    return backend.jobs.publish(job.id, contents, shards)
+
+
+def _windows(records: Iterable[Record], screening: Screening) -> Iterator[_Window]:
+    window = _Window()
+    for number, record in enumerate(records):
+        verdict = screening.judge(record)
+        stored = dump_json(record.fields)
+        if isinstance(verdict, RowError):
+            window.refused.append(StoredRow(number, record.line, stored, verdict))
+        else:
+            window.runnable.append(StoredRow(number, record.line, stored))
+            window.estimates.append(estimate(verdict))
+        window.size += len(stored)
+        if window.is_full:
+            yield window
+            window = _Window()
+    if window.size:
+        yield window
+
+
+def _contents(job: Job, screening: Screening, windows: int, strict: bool) -> Contents:
+    if not screening.total:
+        raise UsageError(f"{job.input_name} has no rows")
+    if screening.shape is None:
+        raise UsageError(f"{job.input_name} has no row that can be read; {screening.first_faults[0]}")
+    if strict and screening.failures:
+        count = f"{screening.failures.total():,} of {screening.total:,} rows"
+        raise UsageError(f"{job.input_name} is refused, as {count} cannot run; {screening.first_faults[0]}")
+    if screening.model is None:
+        raise UsageError(f"the rows of {job.input_name} name no model; pass --model")
+    tally = Tally(failures=screening.failures)
+    return Contents(screening.model, screening.shape, tuple(screening.kinds), screening.total, windows, tally)
+
+
+@contextmanager
+def _staying_alive(backend: Backend, job: Job) -> Iterator[None]:
+    """Renews the job's lease from a thread, since a slow pipe can keep intake waiting for any length of time."""
+    done = threading.Event()
+
+    def renew() -> None:
+        while not done.wait(backend.settings.lease_seconds / 3):
+            with suppress(UnavailableError):
+                backend.jobs.renew_intake(job.id)
+
+    thread = threading.Thread(target=renew, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,108 @@
+"""A job as everyone outside the store sees it: what was asked, and how far it is."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Precision = Literal["exact", "half", "int8", "int4"]
+Shape = Literal["openai", "plain"]
+
+
+class Status(str, Enum):
+    """The statuses of OpenAI's batch object that a job can have."""
+
+    VALIDATING = "validating"
+    IN_PROGRESS = "in_progress"
+    CANCELLING = "cancelling"
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+
+    @property
+    def is_final(self) -> bool:
+        return self in (Status.COMPLETED, Status.CANCELLED, Status.FAILED)
+
+
+class JobOptions(BaseModel):
+    """What applies to all of a job's rows."""
+
+    model_config = ConfigDict(frozen=True)
+
+    defaults: dict[str, Any] = {}  # request options for the rows that do not give them
+    truncate: Literal["left", "right"] | None = None
+
+
+@dataclass
+class Tally:
+    """Sums over finished rows. Each commit adds its own to the job's, so no status reads a result file."""
+
+    succeeded: int = 0
+    failures: Counter[str] = field(default_factory=Counter)  # rows by error code
+    truncated: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    computed_tokens: int = 0  # went through the model
+    estimated_tokens: int = 0  # the part of computed_tokens that the generation pipeline cannot confirm
+    shared_tokens: int = 0  # were not computed, because another request had the same prefix
+
+    @property
+    def failed(self) -> int:
+        return self.failures.total()
+
+    @property
+    def finished(self) -> int:
+        return self.succeeded + self.failed
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(**{f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    id: str
+    status: Status
+    input_name: str
+    model: str | None  # None until intake has met a row that names one
+    precision: Precision
+    options: JobOptions
+    priority: int
+    shape: Shape | None
+    kinds: tuple[str, ...]  # the kinds of row that intake met
+    total: int
+    windows: int
+    tally: Tally
+    fingerprint: str | None  # set by the first claim
+    embedding_width: int | None  # set with the fingerprint; None for a language model
+    error: str | None
+    created_at: float
+    published_at: float | None
+    started_at: float | None
+    cancelling_at: float | None
+    ended_at: float | None
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A model that a worker can run jobs on."""
+
+    model: str
+    precision: Precision
+    fingerprint: str
+    embedding_width: int | None
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The right to record one shard's results. A later claim of the shard has a higher token, and voids it."""
+
+    job: Job
+    shard: int
+    token: int
+    window: int
+    row_group: int
+    rows: tuple[int, ...] | None  # None for the whole row group
+    suspect: bool  # it was in an engine that died, so it runs with no other shard
+    crashes: int  # how often its one row has killed the engine, alone

@@ -1,0 +1,76 @@
+"""What a row asks of a model, whichever shape the row came in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Tokens = tuple[int, ...]
+Prompt = str | Tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to choose tokens, and when to stop."""
+
+    max_tokens: int
+    max_tokens_is_default: bool = False  # a limit that the row did not ask for shrinks to fit the context
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    seed: int | None = None
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    stop_token_ids: Tokens = ()
+    ignore_eos: bool = False
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # the number of alternatives; None asks for no logprobs at all
+    json_schema: str | None = None
+
+
+@dataclass(frozen=True)
+class Complete:
+    """Continue each prompt."""
+
+    prompts: tuple[Prompt, ...]
+    sampling: Sampling
+    echo: bool = False
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Answer a conversation, put into the model's own template."""
+
+    messages: tuple[Mapping[str, str], ...]
+    sampling: Sampling
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Score:
+    """Give the logprob of each continuation after the context."""
+
+    context: Prompt
+    continuations: tuple[Prompt, ...]
+    gold: int | None = None
+
+
+@dataclass(frozen=True)
+class Embed:
+    """Give a vector for each input."""
+
+    inputs: tuple[Prompt, ...]
+    dimensions: int | None = None
+
+
+@dataclass(frozen=True)
+class Text:
+    """A bare text: an embedding model embeds it, and a language model scores it whole."""
+
+    text: str
+
+
+Request = Complete | Chat | Score | Embed | Text

@@ -1,0 +1,60 @@
+"""What a model answered to one row, whichever shape the row goes out in."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ovbatch_core.errors import RowError
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A token that could stand at some position."""
+
+    id: int
+    utf8: bytes  # may be part of a character
+    logprob: float | None  # None for a text's first token, which nothing predicts
+
+
+@dataclass(frozen=True)
+class Position:
+    """One token of a text, with the likeliest tokens for its place, best first."""
+
+    token: Alternative
+    offset: int  # in characters, counted from the start of the prompt
+    alternatives: tuple[Alternative, ...]
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    finish_reason: FinishReason
+    positions: tuple[Position, ...] | None = None
+    reasoning: str | None = None
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    logprob: float
+    is_greedy: bool
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One row's answer or error. Of the three kinds of answer, at most one is filled."""
+
+    row: int
+    generations: tuple[Generation, ...] = ()
+    likelihoods: tuple[Likelihood, ...] = ()
+    vectors: tuple[bytes, ...] = ()  # little-endian float32
+    truncated: bool = False
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    error_code: str | None = None
+    error_message: str | None = None
+
+    @classmethod
+    def failure(cls, row: int, line: int, error: RowError) -> "Result":
+        return cls(row=row, error_code=error.code.value, error_message=f"line {line}: {error.message}")

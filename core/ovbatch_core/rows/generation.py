@@ -1,0 +1,151 @@
+"""The options of a completion or a chat, which both shapes of row spell the same way."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.requests import Chat, Complete, Prompt, Sampling
+from ovbatch_core.rows import values
+
+MAX_ALTERNATIVES = 20
+MAX_CHOICES = 128
+
+# Fields that would change the answer and that nothing here honours, each with the values that ask for nothing.
+REFUSED: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "reasoning_effort": (),
+    "stream": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none",),
+    "tools": ([],),
+    "verbosity": (),
+    "web_search_options": (),
+}
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class _NamedSchema(BaseModel):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class _ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    temperature: float = Field(0.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    min_p: float = Field(0.0, ge=0, le=1)
+    seed: int | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    response_format: _ResponseFormat | None = None
+
+
+class CompletionOptions(Options):
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_ALTERNATIVES)
+
+
+class ChatOptions(Options):
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+def complete(prompts: tuple[Prompt, ...], fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Complete:
+    options = values.validated(CompletionOptions, _merged(fields, defaults))
+    if options.echo and _json_schema(options):
+        raise _not_with_schema("echo")
+    alternatives = None if fields.get("logprobs") is False else options.logprobs
+    return Complete(prompts, _sampling(options, fields, alternatives), options.echo)
+
+
+def chat(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Chat:
+    messages = values.messages(fields.get("messages"))
+    options = values.validated(ChatOptions, _merged(fields, defaults))
+    if options.top_logprobs and not options.logprobs:
+        raise RowError(ErrorCode.INVALID_VALUE, '"top_logprobs" needs "logprobs": true beside it')
+    sampling = _sampling(options, fields, options.top_logprobs if options.logprobs else None)
+    arguments = {"enable_thinking": False, **defaults.get("chat_template_kwargs", {})}
+    return Chat(messages, sampling, arguments | options.chat_template_kwargs)
+
+
+def _merged(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in fields.items() if value is not None}
+    for name in sorted(given.keys() & REFUSED.keys()):
+        if given[name] not in REFUSED[name]:
+            raise RowError(ErrorCode.UNSUPPORTED_FIELD, f'"{name}" is not supported; remove it')
+    return {**defaults, **given}
+
+
+def _sampling(options: Options, fields: Mapping[str, Any], logprobs: int | None) -> Sampling:
+    limit = options.max_tokens if options.max_completion_tokens is None else options.max_completion_tokens
+    assert limit is not None, "both shapes of row have a default"
+    schema = _json_schema(options)
+    if schema:
+        # Only the pipeline follows a grammar, and it is not trusted with these.
+        for name in ("presence_penalty", "frequency_penalty", "logit_bias"):
+            if getattr(options, name):
+                raise _not_with_schema(name)
+        if logprobs:
+            raise _not_with_schema("top_logprobs" if isinstance(options, ChatOptions) else "logprobs")
+        if options.ignore_eos:
+            raise _not_with_schema("ignore_eos")
+    return Sampling(
+        max_tokens=limit,
+        max_tokens_is_default=fields.get("max_tokens") is None and options.max_completion_tokens is None,
+        temperature=options.temperature,
+        top_p=options.top_p,
+        top_k=max(options.top_k, 0),
+        min_p=options.min_p,
+        seed=options.seed,
+        n=options.n,
+        stop=tuple(stop for stop in options.stop if stop),
+        stop_token_ids=options.stop_token_ids,
+        ignore_eos=options.ignore_eos,
+        repetition_penalty=options.repetition_penalty,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        logit_bias=options.logit_bias,
+        logprobs=logprobs,
+        json_schema=schema,
+    )
+
+
+def _json_schema(options: Options) -> str | None:
+    wanted = options.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return json.dumps({"type": "object", "additionalProperties": True})
+    if wanted.json_schema is None:
+        raise RowError(ErrorCode.INVALID_VALUE, '"response_format.json_schema" is missing')
+    return json.dumps(wanted.json_schema.definition)
+
+
+def _not_with_schema(name: str) -> RowError:
+    message = f'"{name}" is not supported together with "response_format"; remove one of them'
+    return RowError(ErrorCode.UNSUPPORTED_FIELD, message)

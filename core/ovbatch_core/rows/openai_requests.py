@@ -1,0 +1,78 @@
+"""OpenAI's request bodies and batch lines, read into requests."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.requests import Embed, Request
+from ovbatch_core.rows import Fields, generation, values
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+EMBEDDINGS = "/v1/embeddings"
+
+# OpenAI's chat has no limit of its own, and one model that rambles would hold the cache for a whole context.
+CHAT_MAX_TOKENS = 1024
+
+IGNORED = {
+    "metadata",
+    "model",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "stream_options",
+    "user",
+}
+"""Fields that cannot change the answer."""
+
+
+class EmbeddingOptions(BaseModel):
+    dimensions: int | None = Field(None, ge=1)
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+_KNOWN = {
+    COMPLETIONS: {"prompt", *generation.CompletionOptions.model_fields, *generation.REFUSED, *IGNORED},
+    CHAT: {"messages", *generation.ChatOptions.model_fields, *generation.REFUSED, *IGNORED},
+    EMBEDDINGS: {"input", *EmbeddingOptions.model_fields, *IGNORED},
+}
+
+
+def parse_line(fields: Fields, defaults: Mapping[str, Any]) -> Request:
+    """One line of a batch file."""
+    url, method, body = fields.get("url"), fields.get("method", "POST"), fields.get("body")
+    if not isinstance(url, str) or url not in _KNOWN:
+        message = f'"url" is {values.shown(url)}; it must be one of {", ".join(_KNOWN)}'
+        raise RowError(ErrorCode.UNKNOWN_URL, message)
+    if not isinstance(method, str) or method.upper() != "POST":
+        raise values.invalid("method", method, '"POST"')
+    if not isinstance(body, dict):
+        raise values.invalid("body", body, "an object")
+    return parse_body(url, body, defaults)
+
+
+def parse_body(url: str, body: Fields, defaults: Mapping[str, Any]) -> Request:
+    """The body of a request to one of the three endpoints."""
+    _refuse_unknown_fields(url, body)
+    if url == EMBEDDINGS:
+        options = values.validated(EmbeddingOptions, body)
+        return Embed(values.prompts("input", body.get("input")), options.dimensions)
+    if url == CHAT:
+        return generation.chat(body, {"max_tokens": CHAT_MAX_TOKENS, "temperature": 1.0, **defaults})
+    prompts = values.prompts("prompt", body.get("prompt"))
+    return generation.complete(prompts, body, {"max_tokens": 16, "temperature": 1.0, **defaults})
+
+
+def _refuse_unknown_fields(url: str, body: Fields) -> None:
+    for name, value in body.items():
+        if value is not None and name not in _KNOWN[url]:
+            likely = difflib.get_close_matches(name, sorted(_KNOWN[url]), n=1, cutoff=0.75)
+            advice = f'did you mean "{likely[0]}"?' if likely else "remove it"
+            raise RowError(ErrorCode.UNSUPPORTED_FIELD, f"{url} has no field {values.shown(name)}; {advice}")

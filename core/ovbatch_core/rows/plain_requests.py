@@ -1,0 +1,58 @@
+"""Plain rows, read into requests."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.requests import Prompt, Request, Score, Text
+from ovbatch_core.rows import Fields, generation, values
+
+DEFAULTS = {"max_tokens": 256, "temperature": 0.0}
+
+# Each kind of row with the fields that it is made of. "text" is last: beside another kind it is only a column.
+KINDS = {
+    "prompt": ("prompt",),
+    "messages": ("messages",),
+    "continuation": ("context", "continuation"),
+    "choices": ("context", "choices"),
+    "text": ("text",),
+}
+EXPECTED = '"prompt", "messages", "text", or "context" with "continuation" or "choices"'
+
+
+def kind_of(fields: Fields) -> str | None:
+    """A table that mixes kinds has nulls in the other kinds' columns, so a filled field outranks a null one."""
+    present = [kind for kind, names in KINDS.items() if kind in fields and names[0] in fields]
+    return next((kind for kind in present if fields[kind] is not None), present[0] if present else None)
+
+
+def parse_row(fields: Fields, defaults: Mapping[str, Any]) -> Request:
+    match kind_of(fields):
+        case "prompt":
+            _refuse_both(fields, "prompt", "messages")
+            prompt = values.prompt("prompt", fields["prompt"])
+            return generation.complete((prompt,), fields, {**DEFAULTS, **defaults})
+        case "messages":
+            return generation.chat(fields, {**DEFAULTS, **defaults})
+        case "continuation":
+            _refuse_both(fields, "continuation", "choices")
+            return _score(fields, (values.prompt("continuation", fields["continuation"]),))
+        case "choices":
+            return _score(fields, values.prompt_list("choices", fields["choices"]))
+        case "text":
+            return Text(values.text("text", fields["text"]))
+    message = f"the row has the fields {values.shown(list(fields))} and needs {EXPECTED}"
+    raise RowError(ErrorCode.INVALID_ROW, message)
+
+
+def _refuse_both(fields: Fields, one: str, other: str) -> None:
+    if fields.get(other) is not None:
+        raise RowError(ErrorCode.INVALID_ROW, f'the row has both "{one}" and "{other}"; keep one of them')
+
+
+def _score(fields: Fields, continuations: tuple[Prompt, ...]) -> Score:
+    context = "" if fields["context"] == "" else values.prompt("context", fields["context"])
+    if any(type(continuation) is not type(context) for continuation in continuations):
+        message = "the context and its continuations must be all text or all lists of token ids"
+        raise RowError(ErrorCode.INVALID_VALUE, message)
+    return Score(context, continuations)

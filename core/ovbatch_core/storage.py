@@ -1,0 +1,88 @@
+"""The folder or bucket that holds the jobs' files."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pyarrow as pa
+from pyarrow import fs
+
+from ovbatch_core.errors import UnavailableError, UsageError
+
+
+class Storage:
+    """Files by relative path. A file counts only once the database records it, so writes need not be atomic."""
+
+    def __init__(self, url: str) -> None:
+        address = urlsplit(url)
+        self._is_local = address.scheme != "s3"
+        if not self._is_local:
+            try:
+                self._files, self._root = fs.FileSystem.from_uri(url)
+            except (OSError, pa.ArrowException) as error:
+                reason = str(error).replace(url, "the URL")
+                raise UsageError(f"cannot open the storage in OVBATCH_STORAGE_URL: {reason}") from None
+        elif "://" in url and address.scheme != "file":
+            raise UsageError(f"OVBATCH_STORAGE_URL must be a folder or an s3:// URL, not {address.scheme}://")
+        else:
+            folder = Path(unquote(address.path) if address.scheme == "file" else url)
+            self._files, self._root = fs.LocalFileSystem(), folder.expanduser().absolute().as_posix()
+
+    @property
+    def location(self) -> str:
+        """Where the files are, without any password."""
+        return str(self._root) if self._is_local else f"s3://{self._root}"
+
+    def write(self, path: str, content: pa.Buffer) -> None:
+        """Returns once the file would survive a power cut."""
+        with self._reporting("write", path):
+            if self._is_local:
+                _write_durably(Path(self._root, path), content)
+            else:
+                with self._files.open_output_stream(f"{self._root}/{path}", compression=None) as stream:
+                    stream.write(content)
+
+    @contextmanager
+    def open(self, path: str) -> Iterator[pa.NativeFile]:
+        with self._reporting("read", path), self._files.open_input_file(f"{self._root}/{path}") as file:
+            yield file
+
+    def names_in(self, folder: str) -> list[str]:
+        with self._reporting("list", folder):
+            selector = fs.FileSelector(f"{self._root}/{folder}", allow_not_found=True)
+            return [entry.base_name for entry in self._files.get_file_info(selector)]
+
+    def remove_file(self, path: str) -> None:
+        with self._reporting("remove", path), suppress(FileNotFoundError):
+            self._files.delete_file(f"{self._root}/{path}")
+
+    def remove_folder(self, folder: str) -> None:
+        with self._reporting("remove", folder), suppress(FileNotFoundError):
+            self._files.delete_dir(f"{self._root}/{folder}")
+
+    @contextmanager
+    def _reporting(self, action: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowInvalid) as error:
+            reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+            raise UnavailableError(f"cannot {action} {self.location}/{path}: {reason}") from error
+
+
+def _write_durably(path: Path, content: pa.Buffer) -> None:
+    new_folders = [folder for folder in path.parents if not folder.exists()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    if os.name == "posix":
+        # A new name is durable only once the folder that lists it is.
+        for entry in (path, *new_folders):
+            descriptor = os.open(entry.parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

@@ -1,0 +1,102 @@
+"""Connections and transactions that behave alike on SQLite and Postgres."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from filelock import FileLock
+
+from ovbatch_core.errors import UnavailableError, UsageError
+
+_SQLITE_WAIT_SECONDS = 60
+_POSTGRES_CONNECTION = {
+    "connect_timeout": 5,
+    # A peer that vanishes without closing the socket must not hold a worker for the kernel's 15 minutes.
+    "tcp_user_timeout": 30_000,
+    "keepalives_idle": 30,
+}
+# A client frozen inside a transaction would otherwise hold its job's lock, and stop every other worker.
+_POSTGRES_IDLE_LIMIT = "SET idle_in_transaction_session_timeout = '10s'"
+
+
+class Database:
+    def __init__(self, url: str | sa.URL) -> None:
+        try:
+            self.url = sa.make_url(url)
+        except (sa.exc.ArgumentError, ValueError):
+            raise UsageError("OVBATCH_DATABASE_URL is no URL; write postgresql://USER@HOST/NAME") from None
+        self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self.now: sa.ColumnElement[float]
+        if self.is_sqlite and self.url.database not in (None, "", ":memory:"):
+            self._engine = _sqlite_engine(self.url)
+            self.now = sa.literal_column("((julianday('now') - 2440587.5) * 86400.0)", sa.Double)
+        elif self.url.get_backend_name() in ("postgresql", "postgres"):
+            self._engine = _postgres_engine(self.url)
+            self.now = sa.literal_column("date_part('epoch', clock_timestamp())", sa.Double)
+        else:
+            raise UsageError("OVBATCH_DATABASE_URL must name a Postgres database or a SQLite file")
+
+    @classmethod
+    def in_file(cls, path: Path) -> "Database":
+        return cls(sa.URL.create("sqlite", database=str(path)))
+
+    @property
+    def location(self) -> str:
+        """Where the database is, without any password."""
+        if self.is_sqlite:
+            return str(self.url.database)
+        return self.url.difference_update_query(["password"]).render_as_string(hide_password=True)
+
+    def reading(self) -> AbstractContextManager[sa.Connection]:
+        return self._transaction(writes=False)
+
+    def writing(self) -> AbstractContextManager[sa.Connection]:
+        return self._transaction(writes=True)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def _transaction(self, *, writes: bool) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.connect() as connection, connection.execution_options(writes=writes).begin():
+                yield connection
+        except (sa.exc.IntegrityError, sa.exc.DataError):
+            raise
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError) as error:
+            reason = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise UnavailableError(f"cannot use the database {self.location}: {reason}") from error
+
+
+def _sqlite_engine(url: sa.URL) -> sa.Engine:
+    engine = sa.create_engine(url, connect_args={"timeout": _SQLITE_WAIT_SECONDS, "isolation_level": None})
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _record: Any) -> None:
+        connection.execute("PRAGMA foreign_keys = ON")
+        if connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+            # This one statement fails at once, without waiting, when another process makes it too.
+            with FileLock(f"{url.database}.lock"):
+                connection.execute("PRAGMA journal_mode = WAL")
+
+    @sa.event.listens_for(engine, "begin")
+    def begin(connection: sa.Connection) -> None:
+        # A transaction that reads first and then asks for the write lock fails instead of waiting for it.
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options()["writes"] else "BEGIN")
+
+    return engine
+
+
+def _postgres_engine(url: sa.URL) -> sa.Engine:
+    arguments = {name: value for name, value in _POSTGRES_CONNECTION.items() if name not in url.query}
+    engine = sa.create_engine(url.set(drivername="postgresql+psycopg"), connect_args=arguments, pool_pre_ping=True)
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _record: Any) -> None:
+        connection.execute(_POSTGRES_IDLE_LIMIT)
+        connection.commit()
+
+    return engine

@@ -1,0 +1,171 @@
+"""The life of a job: created, published, cancelled, retried, failed, deleted."""
+
+import uuid
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.jobs import Job, JobOptions, Precision, Shape, Status, Tally
+from ovbatch_core.store.database import Database
+from ovbatch_core.store.job_rows import as_job, lock_job, not_found, settle, stored, update_job
+from ovbatch_core.store.tables import jobs, shards
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewJob:
+    input_name: str
+    model: str | None = None
+    precision: Precision = "exact"
+    options: JobOptions = JobOptions()  # noqa: RUF009 (it is frozen)
+    priority: int = 0
+    resume_key: str | None = None
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What intake found in a job's input."""
+
+    model: str
+    shape: Shape
+    kinds: tuple[str, ...]
+    total: int
+    windows: int
+    tally: Tally  # of the rows that intake refused
+
+
+@dataclass(frozen=True)
+class NewShard:
+    window: int
+    row_group: int
+    size: int
+
+
+class Jobs:
+    def __init__(self, database: Database, lease_seconds: float) -> None:
+        self._database = database
+        self._now = database.now
+        self._lease_seconds = lease_seconds
+
+    def get(self, job_id: str) -> Job:
+        found = self._select(jobs.c.id == job_id) if job_id.isprintable() else []
+        if not found:
+            raise not_found(job_id)
+        return found[0]
+
+    def newest(self, limit: int | None = None) -> list[Job]:
+        return self._select(sa.true(), limit)
+
+    def with_resume_key(self, key: str) -> list[Job]:
+        """Newest first."""
+        return self._select(jobs.c.resume_key == key)
+
+    def ended_before(self, seconds_ago: float) -> list[Job]:
+        return self._select(jobs.c.ended_at < self._now - seconds_ago)
+
+    def create(self, new: NewJob) -> Job:
+        values = {
+            **asdict(new),
+            "id": f"batch_{uuid.uuid4().hex[:16]}",
+            "status": Status.VALIDATING.value,
+            "options": new.options.model_dump(mode="json"),
+            "kinds": [],
+            "tally": stored(Tally()),
+            "created_at": self._now,
+            "intake_expires_at": self._now + self._lease_seconds,
+            **dict.fromkeys(("total", "windows", "crash_streak", "last_claimed_at"), 0),
+        }
+        with self._database.writing() as connection:
+            return as_job(connection.execute(jobs.insert().values(values).returning(jobs)).one())
+
+    def renew_intake(self, job_id: str) -> None:
+        renewal = jobs.update().values(intake_expires_at=self._now + self._lease_seconds)
+        with self._database.writing() as connection:
+            connection.execute(renewal.where(jobs.c.id == job_id, jobs.c.status == Status.VALIDATING.value))
+
+    def fail_abandoned_intakes(self) -> None:
+        """Ends the jobs whose submitter died. They never had a shard, so nothing of them has run."""
+        abandoned = (jobs.c.status == Status.VALIDATING.value, jobs.c.intake_expires_at < self._now)
+        error = "the submitter stopped before the input was read; submit it again"
+        with self._database.writing() as connection:
+            connection.execute(jobs.update().where(*abandoned).values(self._failure(error)))
+
+    def publish(self, job_id: str, contents: Contents, new_shards: Sequence[NewShard]) -> Job:
+        with self._database.writing() as connection:
+            job = lock_job(connection, job_id)
+            if job.status is not Status.VALIDATING:
+                raise OvbatchError(f"{job_id} is {job.status.value}, and its input was not read to the end")
+            if new_shards:
+                waiting = shards.insert().values(job_id=job_id, state="waiting")
+                connection.execute(waiting, [asdict(shard) for shard in new_shards])
+            values = {**vars(contents), "tally": stored(contents.tally), "published_at": self._now}
+            job = update_job(connection, job_id, status=Status.IN_PROGRESS.value, **values)
+            return settle(connection, job, self._now)
+
+    def cancel(self, job_id: str) -> Job:
+        """The job is `cancelling` until each worker has recorded the rows that it had finished."""
+        with self._database.writing() as connection:
+            job = lock_job(connection, job_id)
+            if job.status is Status.VALIDATING:
+                times = {"cancelling_at": self._now, "ended_at": self._now}
+                return update_job(connection, job_id, status=Status.CANCELLED.value, **times)
+            if job.status is Status.IN_PROGRESS:
+                job = update_job(connection, job_id, status=Status.CANCELLING.value, cancelling_at=self._now)
+            return settle(connection, job, self._now)
+
+    def fail(self, job_id: str, error: str) -> Job:
+        with self._database.writing() as connection:
+            job = lock_job(connection, job_id)
+            return job if job.status.is_final else update_job(connection, job_id, **self._failure(error))
+
+    def retry(self, job_id: str, defaults: Mapping[str, Any] | None = None) -> Job:
+        """Runs an ended job's unfinished rows, and again those that failed in a worker, with new `defaults`."""
+        with self._database.writing() as connection:
+            job = lock_job(connection, job_id)
+            if not job.status.is_final:
+                raise UsageError(f"{job_id} is still {job.status.value}; wait for it or cancel it first")
+            if job.published_at is None:
+                raise UsageError(f"the input of {job_id} was never read to the end; submit it again")
+            tally = replace(job.tally, failures=job.tally.failures - _reopen_failures(connection, job_id))
+            options = job.options.model_copy(update={"defaults": {**job.options.defaults, **(defaults or {})}})
+            job = update_job(
+                connection,
+                job_id,
+                status=Status.IN_PROGRESS.value,
+                tally=stored(tally),
+                options=options.model_dump(mode="json"),
+                crash_streak=0,
+                # With other defaults it is no longer the job that its command would make.
+                **({"resume_key": None} if defaults else {}),
+                **dict.fromkeys(("error", "cancelling_at", "ended_at")),
+            )
+            return settle(connection, job, self._now)
+
+    def delete(self, job_id: str) -> None:
+        with self._database.writing() as connection:
+            lock_job(connection, job_id)
+            connection.execute(jobs.delete().where(jobs.c.id == job_id))
+
+    def _failure(self, error: str) -> dict[str, Any]:
+        return {"status": Status.FAILED.value, "error": error, "ended_at": self._now}
+
+    def _select(self, condition: sa.ColumnElement[bool], limit: int | None = None) -> list[Job]:
+        query = sa.select(jobs).where(condition).order_by(jobs.c.created_at.desc(), jobs.c.id).limit(limit)
+        with self._database.reading() as connection:
+            return [as_job(row) for row in connection.execute(query)]
+
+
+def _reopen_failures(connection: sa.Connection, job_id: str) -> Counter[str]:
+    """Makes new shards of the failed rows, and returns how many there were of each error code."""
+    with_failures = (shards.c.job_id == job_id, shards.c.failures.is_not(None))
+    codes: Counter[str] = Counter()
+    for shard in connection.execute(sa.select(shards).where(*with_failures)).all():
+        codes.update(shard.failures.values())
+        rows = [int(row) for row in shard.failures]
+        place = {"job_id": job_id, "window": shard.window, "row_group": shard.row_group}
+        connection.execute(shards.insert().values(**place, rows=rows, size=len(rows), state="waiting"))
+    connection.execute(shards.update().where(*with_failures).values(failures=None))
+    return codes

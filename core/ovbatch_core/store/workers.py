@@ -1,0 +1,86 @@
+"""Who serves which model, and how much work waits for each."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import sqlalchemy as sa
+
+from ovbatch_core.jobs import Status
+from ovbatch_core.store.database import Database
+from ovbatch_core.store.tables import jobs, shards, workers
+
+# A worker that died stays listed for this long, so that its last problem can still be read.
+_REMEMBERED_SECONDS = 3600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service:
+    """One model on one worker."""
+
+    id: str
+    model: str
+    precision: str
+    fingerprint: str | None  # None where the model could not be prepared
+    device: str
+    job_id: str | None = None  # the only job that it works on, for the worker of `ovbatch run`
+    problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sighting:
+    service: Service
+    silent_seconds: float
+    is_alive: bool
+    shards_held: int
+
+
+@dataclass(frozen=True)
+class Backlog:
+    model: str
+    precision: str
+    shards: int
+    rows: int
+
+
+class Workers:
+    def __init__(self, database: Database, lease_seconds: float) -> None:
+        self._database = database
+        self._now = database.now
+        self._lease_seconds = lease_seconds
+
+    def announce(self, worker_id: str, services: Sequence[Service]) -> None:
+        """Registers a worker, or records its heartbeat. With no services, it signs off."""
+        with self._database.writing() as connection:
+            connection.execute(workers.delete().where(workers.c.id == worker_id))
+            for service in services:
+                connection.execute(workers.insert().values(**asdict(service), heartbeat_at=self._now))
+
+    def forget_the_dead(self) -> None:
+        with self._database.writing() as connection:
+            connection.execute(workers.delete().where(workers.c.heartbeat_at < self._now - _REMEMBERED_SECONDS))
+
+    def sightings(self) -> list[Sighting]:
+        held = sa.select(sa.func.count()).where(shards.c.owner == workers.c.id).scalar_subquery()
+        described = [column for column in workers.c if column.name != "heartbeat_at"]
+        query = sa.select(self._now - workers.c.heartbeat_at, held, *described).order_by(*described[:3])
+        with self._database.reading() as connection:
+            return [
+                Sighting(
+                    service=Service(**{column.name: value for column, value in zip(described, values, strict=True)}),
+                    silent_seconds=silence,
+                    is_alive=silence < self._lease_seconds,
+                    shards_held=count,
+                )
+                for silence, count, *values in connection.execute(query)
+            ]
+
+    def backlogs(self) -> list[Backlog]:
+        """The work that nobody holds, for each model and precision."""
+        query = (
+            sa.select(jobs.c.model, jobs.c.precision, sa.func.count(), sa.func.sum(shards.c.size))
+            .join(shards)
+            .where(jobs.c.status == Status.IN_PROGRESS.value, shards.c.state == "waiting")
+            .group_by(jobs.c.model, jobs.c.precision)
+        )
+        with self._database.reading() as connection:
+            return [Backlog(*row) for row in connection.execute(query)]

@@ -1,0 +1,30 @@
+"""Results as JSON Lines, in the shape that the input had."""
+
+from typing import BinaryIO
+
+from ovbatch_core.export import Export
+from ovbatch_core.json_text import dump_json
+from ovbatch_core.rows.flat_results import FlatRecords
+from ovbatch_core.rows.openai_replies import output_line
+
+# Legal inside a JSON string, but Python's splitlines() and some editors end a line at each.
+_LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
+
+
+def write_jsonl(export: Export, stream: BinaryIO) -> None:
+    job, flat = export.job, FlatRecords(export.job)
+    for answered in export.windows():
+        for row, result in answered:
+            if job.shape == "openai":
+                line = output_line(job, row, result)
+                line |= {f"input_{name}" if name in line else name: value for name, value in flat.carried(row).items()}
+            else:
+                line = flat.record(row, result)
+            stream.write(_one_line(dump_json(line)))
+
+
+def _one_line(text: bytes) -> bytes:
+    if not text.isascii():
+        for character, escape in _LINE_BREAKS.items():
+            text = text.replace(character, escape)
+    return text + b"\n"

@@ -1,0 +1,89 @@
+"""Jobs, shards and workers."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+_JSON = sa.JSON(none_as_null=True)
+
+
+def upgrade() -> None:
+    op.create_table(
+        "jobs",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("status", sa.Text, nullable=False),
+        sa.Column("input_name", sa.Text, nullable=False),
+        sa.Column("resume_key", sa.Text),
+        sa.Column("model", sa.Text),
+        sa.Column("precision", sa.Text, nullable=False),
+        sa.Column("options", _JSON, nullable=False),
+        sa.Column("priority", sa.Integer, nullable=False),
+        sa.Column("shape", sa.Text),
+        sa.Column("kinds", _JSON, nullable=False),
+        sa.Column("total", sa.BigInteger, nullable=False),
+        sa.Column("windows", sa.Integer, nullable=False),
+        sa.Column("tally", _JSON, nullable=False),
+        sa.Column("fingerprint", sa.Text),
+        sa.Column("embedding_width", sa.Integer),
+        sa.Column("crash_streak", sa.Integer, nullable=False),
+        sa.Column("error", sa.Text),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("intake_expires_at", sa.Double),
+        sa.Column("published_at", sa.Double),
+        sa.Column("started_at", sa.Double),
+        sa.Column("last_claimed_at", sa.Double, nullable=False),
+        sa.Column("cancelling_at", sa.Double),
+        sa.Column("ended_at", sa.Double),
+        sa.CheckConstraint(
+            "status IN ('validating', 'in_progress', 'cancelling', 'completed', 'cancelled', 'failed')",
+            name="jobs_status",
+        ),
+        sa.CheckConstraint(
+            "(ended_at IS NOT NULL) = (status IN ('completed', 'cancelled', 'failed'))", name="jobs_ended"
+        ),
+        sa.Index("jobs_by_status", "status", "model"),
+        sa.Index("jobs_by_resume_key", "resume_key"),
+        sa.Index("jobs_by_age", "created_at"),
+    )
+
+    op.create_table(
+        "shards",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), nullable=False),
+        sa.Column("window", sa.Integer, nullable=False),
+        sa.Column("row_group", sa.Integer, nullable=False),
+        sa.Column("rows", _JSON),
+        sa.Column("size", sa.Integer, nullable=False),
+        sa.Column("state", sa.Text, nullable=False),
+        sa.Column("token", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("owner", sa.Text),
+        sa.Column("lease_expires_at", sa.Double),
+        sa.Column("suspect", sa.Boolean, nullable=False, server_default=sa.false()),
+        sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("result_name", sa.Text),
+        sa.Column("failures", _JSON),
+        sa.Column("committed_at", sa.Double),
+        sa.CheckConstraint("state IN ('waiting', 'leased', 'done')", name="shards_state"),
+        sa.CheckConstraint(
+            "(state = 'leased') = (owner IS NOT NULL AND lease_expires_at IS NOT NULL)", name="shards_leased"
+        ),
+        sa.CheckConstraint("(state = 'done') = (result_name IS NOT NULL)", name="shards_done"),
+        sa.Index("shards_in_order", "job_id", "state", "window", "row_group"),
+        sa.Index("shards_by_owner", "owner"),
+        sa.Index("shards_by_expiry", "lease_expires_at"),
+        sqlite_autoincrement=True,
+    )
+
+    op.create_table(
+        "workers",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("model", sa.Text, primary_key=True),
+        sa.Column("precision", sa.Text, primary_key=True),
+        sa.Column("fingerprint", sa.Text),
+        sa.Column("device", sa.Text, nullable=False),
+        sa.Column("job_id", sa.Text),
+        sa.Column("problem", sa.Text),
+        sa.Column("heartbeat_at", sa.Double, nullable=False),
+    )
