@@ -57,17 +57,22 @@ def record_of(cache: Path, source: Source) -> Path:
 
 
 @contextmanager
-def locked(path: Path, progress: Progress) -> Iterator[None]:
-    """Keeps other processes away from `path`. The system frees the lock of a process that is killed."""
+def locked(path: Path, progress: Progress) -> Iterator[Path]:
+    """Keeps other processes away from `path`, and gives a free name beside it for work in progress."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
         lock.acquire(timeout=1)
     except Timeout:
         progress.begin("waiting for another process")
         lock.acquire()
+    unfinished = path.with_name(f".{path.name}.unfinished")
     try:
-        yield
+        # The system frees the lock of a process that is killed, but leaves its files.
+        shutil.rmtree(unfinished, ignore_errors=True)
+        yield unfinished
     finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
         lock.release()
 
 
@@ -77,7 +82,7 @@ def _prepare(
     record = record_of(cache, source)
     remembered = Source.load(record) if record.exists() else source
     source, files = deepcopy(remembered), {}
-    if source.can_change or not folder_of(cache, source.fingerprints[-1], precision).exists():
+    if source.can_change or not folder_of(cache, source.fingerprints[-1], "exact").exists():
         files = source.find_files(progress, with_code=trust_remote_code)
         source.fingerprint(files, progress)
     fingerprint = source.fingerprints[-1]
@@ -95,10 +100,8 @@ def _prepare(
 
         compress(PreparedModel.load(exact, "exact"), precision, folder, progress)
 
-    if not wanted.exists():
-        _publish(exact, convert, progress)
+    _publish(exact, convert, progress)
     if source != remembered:
-        record.parent.mkdir(exist_ok=True)
         with locked(record, progress):
             source.save(record)
     _publish(wanted, compress, progress)
@@ -109,18 +112,12 @@ def _publish(folder: Path, write: Callable[[Path], None], progress: Progress) ->
     """Makes `folder` exist, unless it does, by letting `write` fill another that then takes its name."""
     if folder.exists():
         return
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with locked(folder, progress):
+    with locked(folder, progress) as unfinished:
         if folder.exists():
             return
-        unfinished = folder.with_name(f".{folder.name}.unfinished")
-        shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir()
-        try:
-            write(unfinished)
-            for path in unfinished.iterdir():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
-            unfinished.rename(folder)
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
+        write(unfinished)
+        for path in unfinished.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        unfinished.rename(folder)

@@ -1,6 +1,5 @@
 """Turns a model's source files into a folder that the engines load, by the quickest route that is right."""
 
-import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +7,15 @@ from tempfile import TemporaryDirectory
 
 import openvino as ov
 
-from ovbatch_core.errors import ModelError
 from ovbatch_worker.models import bert, facts, gpt2, llama, tokenizer_files
+from ovbatch_worker.models.export import export
+from ovbatch_worker.models.graph_file import narrow_weights, save_graph
 from ovbatch_worker.models.layers import Config
+from ovbatch_worker.models.layout import ADAPTER_CONFIG
+from ovbatch_worker.models.lora import merge_adapter
+from ovbatch_worker.models.paging import servable_length
 from ovbatch_worker.models.pooling import with_pooling
-from ovbatch_worker.models.prepared import GRAPH_FILE, Kind, PreparedModel
+from ovbatch_worker.models.prepared import GRAPH_FILE, LARGE_PARAMETER_COUNT, Kind, PreparedModel
 from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.recipe import read_recipe
 from ovbatch_worker.models.weights import Unsupported, Weights, checkpoint_files
@@ -35,40 +38,44 @@ def convert(
 ) -> None:
     with TemporaryDirectory(dir=folder) as scratch:
         source = _gathered(files, Path(scratch) / "source")
+        if ADAPTER_CONFIG in files:
+            merge_adapter(name, source, progress)
         config = facts.load_config(name, source, trust_remote_code=trust_remote_code)
         kind = facts.kind_of(name, config, source)
         recipe = read_recipe(source) if kind == "embedding" else None
+        if recipe and "modules.json" not in files:
+            progress.note("it has no sentence-transformers files, so an embedding is the mean of its tokens")
         tokenizer = tokenizer_files.load_tokenizer(name, source, trust_remote_code=trust_remote_code)
-        end_tokens = facts.end_tokens(config, tokenizer, source)
 
         graph = _graph(name, source, config, kind, progress, trust_remote_code)
-        progress.begin("saving")
+        max_length = facts.max_length(config, tokenizer, recipe)
         if recipe:
             graph = with_pooling(graph, recipe)
         else:
-            tokenizer_files.write_openvino_tokenizer(tokenizer, folder)
-        ov.save_model(graph, folder / GRAPH_FILE, compress_to_fp16=False)
-        tokenizer_files.write_tokenizer(tokenizer, folder, lower_case=bool(recipe and recipe.lower_case))
-        shutil.copyfile(source / "config.json", folder / "config.json")
-        # The pipeline would take the model's own sampling settings for defaults, so it gets the ends alone.
-        generation = {"eos_token_id": sorted(end_tokens)} if end_tokens else {}
-        (folder / "generation_config.json").write_text(json.dumps(generation))
+            max_length = servable_length(name, graph, config, max_length)
 
-        PreparedModel(
+        model = PreparedModel(
             folder=folder,
             fingerprint=fingerprint,
             precision="exact",
             kind=kind,
             architecture=config.model_type,
-            max_length=facts.max_length(config, tokenizer, recipe),
+            max_length=max_length,
             vocabulary_size=config.vocab_size,
-            end_tokens=end_tokens,
+            end_tokens=facts.end_tokens(config, tokenizer, source),
             kv_values_per_token=facts.kv_values_per_token(graph),
             parameter_count=facts.parameter_count(graph),
             width=graph.output().partial_shape[1].get_length() if recipe else config.hidden_size,
             prompts=recipe.prompts if recipe else {},
             default_prompt=recipe.default_prompt if recipe else "",
-        ).save()
+        )
+        progress.begin("saving")
+        model.save()
+        save_graph(graph, folder, stays_narrow=model.parameter_count >= LARGE_PARAMETER_COUNT)
+        shutil.copyfile(source / "config.json", folder / "config.json")
+        tokenizer_files.write_tokenizer(tokenizer, folder, lower_case=bool(recipe and recipe.lower_case))
+        if kind == "language":
+            tokenizer_files.write_pipeline_files(tokenizer, model.end_tokens, folder)
 
 
 def _gathered(files: dict[str, Path], folder: Path) -> Path:
@@ -87,7 +94,11 @@ def _graph(
     try:
         return _built(source, config, kind, progress, trust_remote_code)
     except Unsupported as unknown:
-        raise ModelError(f"{name} uses {unknown}; export it with optimum-cli, and name that folder") from None
+        reason = str(unknown)
+    exported = export(name, reason, source, kind, progress, trust_remote_code=trust_remote_code)
+    graph = ov.Core().read_model(exported / GRAPH_FILE)
+    narrow_weights(graph)
+    return graph
 
 
 def _built(source: Path, config: Config, kind: Kind, progress: Progress, trust_remote_code: bool) -> ov.Model:

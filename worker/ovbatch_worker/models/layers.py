@@ -61,6 +61,8 @@ def matrix(array: Array) -> Node:
     """A float32 node whose values are stored as narrow as they were published."""
     if array.dtype == np.float32:
         return op.constant(np.ascontiguousarray(array), shared_memory=True)
+    if array.dtype not in (BFLOAT16, np.float16):
+        raise Unsupported(f"weights of type {array.dtype}")
     # The tensor owns its memory: one made over the array would not keep the array alive.
     tensor = ov.Tensor(ov.Type.bf16 if array.dtype == BFLOAT16 else ov.Type.f16, array.shape)
     tensor.data.view(array.dtype)[:] = array

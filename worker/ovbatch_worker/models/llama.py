@@ -6,6 +6,7 @@ import openvino.opset15 as op
 from ovbatch_worker.models import layers
 from ovbatch_worker.models.decoder import Decoder
 from ovbatch_worker.models.layers import Config, Node
+from ovbatch_worker.models.paging import sliding_window
 from ovbatch_worker.models.prepared import Kind
 from ovbatch_worker.models.rotary import Rotary
 from ovbatch_worker.models.weights import Unsupported, Weights
@@ -17,13 +18,6 @@ def build(config: Config, weights: Weights, kind: Kind) -> ov.Model:
     if window := sliding_window(config):
         raise Unsupported(f"a sliding window of {window:,} tokens")
     return _Llama(config, weights, kind).graph()
-
-
-def sliding_window(config: Config) -> int | None:
-    """How far back a token can look, where that is less than the whole context."""
-    window: int | None = getattr(config, "sliding_window", None)
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    return window if window and slides and window < config.max_position_embeddings else None
 
 
 class _Llama:
@@ -66,7 +60,8 @@ class _Llama:
         return self.linear(attended, f"{name}.o_proj")
 
     def feed_forward(self, x: Node, name: str) -> Node:
-        gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
+        width = self.config.intermediate_size
+        gate, up = layers.split(self.linear(x, f"{name}.gate_proj", f"{name}.up_proj"), width, width)
         return self.linear(op.multiply(self.activation(gate), up), f"{name}.down_proj")
 
     def linear(self, x: Node, *names: str) -> Node:

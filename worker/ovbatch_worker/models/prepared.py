@@ -12,6 +12,10 @@ Kind = Literal["language", "embedding"]
 GRAPH_FILE = "openvino_model.xml"
 FACTS_FILE = "prepared.json"
 
+# On AVX2, widening 16-bit weights as they load makes a batch 10 to 20% faster, for three or four times the
+# memory. From this many parameters on, the memory matters more.
+LARGE_PARAMETER_COUNT = 400_000_000
+
 
 @dataclass(frozen=True)
 class PreparedModel:
@@ -32,6 +36,13 @@ class PreparedModel:
     prompts: Mapping[str, str] = field(hash=False)
     default_prompt: str
     """The text of the prompt that goes before every text to embed, unless another is chosen."""
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of one copy of the weights, in the form that an engine holds them."""
+        stored = (self.folder / GRAPH_FILE).with_suffix(".bin").stat().st_size
+        is_widened = self.precision in ("exact", "half") and self.parameter_count < LARGE_PARAMETER_COUNT
+        return 4 * self.parameter_count if is_widened else stored
 
     def save(self) -> None:
         facts = asdict(self) | {"end_tokens": sorted(self.end_tokens)}

@@ -22,15 +22,18 @@ class Progress:
             self._bar.stop()
 
     def begin(self, stage: str, total_bytes: int | None = None) -> None:
-        description = f"Preparing {self._model}: {stage}"
         if not sys.stderr.isatty():
             size = f" ({total_bytes / 1e6:,.0f} MB)" if total_bytes and total_bytes >= 1e6 else ""
-            print(description + size, file=sys.stderr, flush=True)
+            self.note(stage + size)
             return
         self._bar = self._bar or _started_bar()
         for task in self._bar.task_ids:
             self._bar.remove_task(task)
-        self._bar.add_task(description, total=total_bytes)
+        self._bar.add_task(f"Preparing {self._model}: {stage}", total=total_bytes)
+
+    def note(self, remark: str) -> None:
+        """Unlike a stage, this stays on the screen."""
+        print(f"Preparing {self._model}: {remark}", file=sys.stderr, flush=True)
 
     def advance(self, byte_count: float) -> None:
         if self._bar:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -40,7 +41,10 @@ class Source:
 
     def save(self, path: Path) -> None:
         unfinished = path.with_suffix(".unfinished")
-        unfinished.write_text(json.dumps(asdict(self), indent=2))
+        with unfinished.open("w") as file:
+            json.dump(asdict(self), file, indent=2)
+            file.flush()
+            os.fsync(file.fileno())
         unfinished.replace(path)
 
     def find_files(self, progress: Progress, *, with_code: bool) -> dict[str, Path]:

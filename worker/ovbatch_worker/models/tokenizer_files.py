@@ -49,8 +49,11 @@ def write_tokenizer(tokenizer: Any, folder: Path, *, lower_case: bool = False) -
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2))
 
 
-def write_openvino_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """The generation pipeline reads its vocabulary from these, for structured output."""
+def write_pipeline_files(tokenizer: Any, end_tokens: frozenset[int], folder: Path) -> None:
+    """What the generation pipeline reads: the tokens that end a text, and a vocabulary for grammars."""
+    # It would take the model's own sampling settings for defaults, so they are left out.
+    generation = {"eos_token_id": sorted(end_tokens)} if end_tokens else {}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
     graphs = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
     for role, graph in zip(("tokenizer", "detokenizer"), graphs, strict=True):
         ov.save_model(graph, folder / f"openvino_{role}.xml")

@@ -1,8 +1,8 @@
-"""Reads tensors from safetensors files one at a time, in the type that they were published in."""
+"""Reads and writes safetensors files, a tensor at a time and in the type that it was published in."""
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,20 @@ from ovbatch_worker.models.progress import Progress
 
 Array = NDArray[Any]
 
+INDEX_FILE = "model.safetensors.index.json"
+
 # numpy has no bfloat16, which is also why the safetensors library cannot read it without PyTorch.
 # Its bits travel as 16-bit integers.
 BFLOAT16 = np.dtype("<u2")
-_TYPES: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16, "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+_TYPES: dict[str, np.dtype[Any]] = {
+    "BF16": BFLOAT16,
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+    # Older checkpoints keep masks and positions beside their weights.
+    "BOOL": np.dtype("?"),
+    "U8": np.dtype("u1"),
+    "I64": np.dtype("<i8"),
+}
 
 
 class Unsupported(Exception):  # noqa: N818
@@ -74,13 +84,28 @@ class Weights:
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX_FILE
     if not index.exists():
         return sorted(folder.glob("model*.safetensors"))
     names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     if missing := [name for name in names if not (folder / name).exists()]:
         raise ModelError(f"the checkpoint lacks its part {missing[0]}; copy or download it again")
     return [folder / name for name in names]
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Array]) -> None:
+    type_names = {dtype: name for name, dtype in _TYPES.items()}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, array in tensors.items():
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": type_names[array.dtype], "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for array in tensors.values():
+            array.tofile(file)
 
 
 def _read_header(path: Path) -> dict[str, _Place]:
