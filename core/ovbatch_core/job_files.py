@@ -30,7 +30,12 @@ _WINDOW = pa.schema(
 _TOKEN = pa.struct({"id": pa.int32(), "utf8": pa.binary(), "logprob": pa.float64()})
 _POSITION = pa.struct({"token": _TOKEN, "offset": pa.int64(), "alternatives": pa.list_(_TOKEN)})
 _GENERATION = pa.struct(
-    {"text": pa.string(), "finish_reason": pa.string(), "positions": pa.list_(_POSITION), "reasoning": pa.string()}
+    {
+        "text": pa.string(),
+        "finish_reason": pa.string(),
+        "positions": pa.list_(_POSITION),
+        "reasoning": pa.string(),
+    }
 )
 _LIKELIHOOD = pa.struct({"logprob": pa.float64(), "is_greedy": pa.bool_(), "tokens": pa.int64()})
 _RESULTS = pa.schema(

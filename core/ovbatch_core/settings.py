@@ -25,19 +25,21 @@ class Settings(BaseSettings):
         description="The folder of prepared models.",
     )
     database_url: str | None = Field(
-        None, repr=False, description="A postgresql:// or sqlite:/// URL. By default, SQLite in the home."
+        default=None, repr=False, description="A postgresql:// or sqlite:/// URL. By default, SQLite in the home."
     )
     broker_url: str | None = Field(
-        None, repr=False, description="A redis:// URL. With it, jobs go to the cluster's workers."
+        default=None, repr=False, description="A redis:// URL. With it, jobs go to the cluster's workers."
     )
     storage_url: str | None = Field(
-        None, repr=False, description="A folder or an s3:// URL for inputs and results. By default, in the home."
+        default=None,
+        repr=False,
+        description="A folder or an s3:// URL for inputs and results. By default, in the home.",
     )
     lease_seconds: float = Field(
-        30, ge=1, description="How long the shards of a worker that has gone silent stay its own."
+        default=30, ge=1, description="How long the shards of a worker that has gone silent stay its own."
     )
     hang_seconds: float = Field(
-        300, ge=1, description="How long one engine step may take before the engine counts as hung."
+        default=300, ge=1, description="How long one engine step may take before the engine counts as hung."
     )
 
     @field_validator("home", "model_cache")

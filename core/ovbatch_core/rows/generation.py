@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.requests import Chat, Complete, Prompt, Sampling
 from ovbatch_core.rows import values
 
@@ -110,8 +110,8 @@ def _sampling(options: Options, fields: Mapping[str, Any], logprobs: int | None)
         for name in ("presence_penalty", "frequency_penalty", "logit_bias"):
             if getattr(options, name):
                 raise _not_with_schema(name)
-        if logprobs:
-            raise _not_with_schema("top_logprobs" if isinstance(options, ChatOptions) else "logprobs")
+        if logprobs is not None:
+            raise _not_with_schema("logprobs")
         if options.ignore_eos:
             raise _not_with_schema("ignore_eos")
     return Sampling(
@@ -149,3 +149,11 @@ def _json_schema(options: Options) -> str | None:
 def _not_with_schema(name: str) -> RowError:
     message = f'"{name}" is not supported together with "response_format"; remove one of them'
     return RowError(ErrorCode.UNSUPPORTED_FIELD, message)
+
+
+def check_defaults(defaults: Mapping[str, Any]) -> None:
+    """Refuses a job's bad default once, instead of on every row."""
+    try:
+        values.validated(Options, defaults)
+    except RowError as error:
+        raise UsageError(f"the default {error.message}") from None

@@ -1,47 +1,111 @@
-"""A job as OpenAI's batch object, with our own fields added."""
+"""A job as OpenAI's batch object, with our own fields added. It is all that a client knows of a job."""
 
-from ovbatch_core.jobs import Job, Status
-from ovbatch_core.rows import Fields
+from typing import Literal
+
+from pydantic import BaseModel
+
+from ovbatch_core.jobs import Job, Precision, Status
 from ovbatch_core.rows.openai_requests import CHAT, COMPLETIONS, EMBEDDINGS
 
 
-def batch_object(job: Job, waiting_reason: str | None = None) -> Fields:
-    tally = job.tally
-    errors = [{"code": "job_failed", "message": job.error, "line": None, "param": None}]
-    return {
-        "id": job.id,
-        "object": "batch",
-        "endpoint": _endpoint(job),
-        "input_file_id": job.input_name,
-        "completion_window": "24h",
-        "model": job.model,
-        "status": job.status.value,
-        "errors": {"object": "list", "data": errors} if job.error else None,
-        "created_at": int(job.created_at),
-        "in_progress_at": _whole(job.published_at),
-        "cancelling_at": _whole(job.cancelling_at),
-        **{
-            f"{status.value}_at": _whole(job.ended_at) if job.status is status else None
-            for status in Status
-            if status.is_final
-        },
-        "request_counts": {"total": job.total, "completed": tally.succeeded, "failed": tally.failed},
-        "usage": {
-            "input_tokens": tally.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": tally.shared_tokens},
-            "output_tokens": tally.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": tally.prompt_tokens + tally.completion_tokens,
-        },
-        "precision": job.precision,
-        "fingerprint": job.fingerprint,
-        "priority": job.priority,
-        "computed_tokens": tally.computed_tokens,
-        "computed_tokens_is_estimate": tally.estimated_tokens > 0,
-        "truncated_rows": tally.truncated,
-        "failures": dict(tally.failures.most_common()),
-        "waiting_reason": waiting_reason,
-    }
+class RequestCounts(BaseModel):
+    total: int
+    completed: int
+    failed: int
+
+
+class InputDetails(BaseModel):
+    cached_tokens: int
+
+
+class OutputDetails(BaseModel):
+    reasoning_tokens: int = 0
+
+
+class Usage(BaseModel):
+    input_tokens: int
+    input_tokens_details: InputDetails
+    output_tokens: int
+    output_tokens_details: OutputDetails = OutputDetails()
+    total_tokens: int
+
+
+class BatchError(BaseModel):
+    code: str
+    message: str
+    line: int | None = None
+    param: str | None = None
+
+
+class BatchErrors(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[BatchError]
+
+
+class Batch(BaseModel):
+    id: str
+    object: Literal["batch"] = "batch"
+    endpoint: str
+    input_file_id: str
+    completion_window: str = "24h"
+    model: str | None
+    status: Status
+    errors: BatchErrors | None
+    created_at: int
+    in_progress_at: int | None
+    cancelling_at: int | None
+    completed_at: int | None = None
+    cancelled_at: int | None = None
+    failed_at: int | None = None
+    request_counts: RequestCounts
+    usage: Usage
+
+    input_name: str
+    precision: Precision
+    fingerprint: str | None
+    priority: int
+    computed_tokens: int
+    computed_tokens_is_estimate: bool
+    truncated_rows: int
+    failures: dict[str, int]
+    waiting_reason: str | None
+
+    @classmethod
+    def of(cls, job: Job, waiting_reason: str | None = None) -> "Batch":
+        tally = job.tally
+        ending = {f"{job.status.value}_at": _whole(job.ended_at)} if job.status.is_final else {}
+        batch = cls(
+            id=job.id,
+            endpoint=_endpoint(job),
+            input_file_id=job.input_name,
+            model=job.model,
+            status=job.status,
+            errors=BatchErrors(data=[BatchError(code="job_failed", message=job.error)]) if job.error else None,
+            created_at=int(job.created_at),
+            in_progress_at=_whole(job.published_at),
+            cancelling_at=_whole(job.cancelling_at),
+            request_counts=RequestCounts(total=job.total, completed=tally.succeeded, failed=tally.failed),
+            usage=Usage(
+                input_tokens=tally.prompt_tokens,
+                input_tokens_details=InputDetails(cached_tokens=tally.shared_tokens),
+                output_tokens=tally.completion_tokens,
+                total_tokens=tally.prompt_tokens + tally.completion_tokens,
+            ),
+            input_name=job.input_name,
+            precision=job.precision,
+            fingerprint=job.fingerprint,
+            priority=job.priority,
+            computed_tokens=tally.computed_tokens,
+            computed_tokens_is_estimate=tally.estimated_tokens > 0,
+            truncated_rows=tally.truncated,
+            failures=dict(tally.failures.most_common()),
+            waiting_reason=waiting_reason,
+        )
+        return batch.model_copy(update=ending)
+
+    @property
+    def finished_rows(self) -> int:
+        return self.request_counts.completed + self.request_counts.failed
 
 
 def _endpoint(job: Job) -> str:

@@ -46,11 +46,12 @@ def error_body(failure: Result) -> Fields:
     return {"error": {"message": failure.error_message, "type": kind, "param": None, "code": failure.error_code}}
 
 
-def response_body(
-    url: str, request: Fields, result: Result, *, request_id: str, model: str, created: float
-) -> Fields:
+def response_body(url: str, request: Fields, result: Result, *, request_id: str, model: str, created: float) -> Fields:
     """The answer of the endpoint `url` to the body `request`. Vectors in it are numpy arrays."""
-    usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens + result.completion_tokens}
+    usage = {
+        "prompt_tokens": result.prompt_tokens,
+        "total_tokens": result.prompt_tokens + result.completion_tokens,
+    }
     marks = {"truncated": True} if result.truncated else {}
     if url == EMBEDDINGS:
         as_base64 = request.get("encoding_format") == "base64"
@@ -80,7 +81,10 @@ def _embedding(index: int, vector: bytes, as_base64: bool) -> Fields:
 
 def _text_choice(generation: Generation) -> Fields:
     positions = generation.positions
-    return {"text": generation.text, "logprobs": None if positions is None else completion_logprobs(positions)}
+    return {
+        "text": generation.text,
+        "logprobs": None if positions is None else completion_logprobs(positions),
+    }
 
 
 def _chat_choice(generation: Generation) -> Fields:

@@ -59,9 +59,15 @@ class Jobs:
     def newest(self, limit: int | None = None) -> list[Job]:
         return self._select(sa.true(), limit)
 
-    def with_resume_key(self, key: str) -> list[Job]:
-        """Newest first."""
-        return self._select(jobs.c.resume_key == key)
+    def resumable(self, key: str) -> list[Job]:
+        """The jobs of one command that still run, or whose results it has not handed over yet. Newest first."""
+        statuses = (Status.IN_PROGRESS.value, Status.COMPLETED.value)
+        return self._select((jobs.c.resume_key == key) & jobs.c.status.in_(statuses))
+
+    def mark_delivered(self, job_id: str) -> None:
+        """From now on the same command makes a new job."""
+        with self._database.writing() as connection:
+            connection.execute(jobs.update().where(jobs.c.id == job_id).values(resume_key=None))
 
     def ended_before(self, seconds_ago: float) -> list[Job]:
         return self._select(jobs.c.ended_at < self._now - seconds_ago)

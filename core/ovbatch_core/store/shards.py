@@ -139,7 +139,12 @@ class Shards:
             .limit(1)
         )
         taking = shards.update().where(shards.c.id == first.scalar_subquery(), shards.c.state == "waiting")
-        values = {"state": "leased", "owner": owner, "token": shards.c.token + 1, "lease_expires_at": self._expiry}
+        values = {
+            "state": "leased",
+            "owner": owner,
+            "token": shards.c.token + 1,
+            "lease_expires_at": self._expiry,
+        }
         shard = connection.execute(taking.values(values).returning(shards)).first()
         if shard is None:
             return None

@@ -37,9 +37,7 @@ jobs = sa.Table(
         "status IN ('validating', 'in_progress', 'cancelling', 'completed', 'cancelled', 'failed')",
         name="jobs_status",
     ),
-    sa.CheckConstraint(
-        "(ended_at IS NOT NULL) = (status IN ('completed', 'cancelled', 'failed'))", name="jobs_ended"
-    ),
+    sa.CheckConstraint("(ended_at IS NOT NULL) = (status IN ('completed', 'cancelled', 'failed'))", name="jobs_ended"),
     sa.Index("jobs_by_status", "status", "model"),
     sa.Index("jobs_by_resume_key", "resume_key"),
     sa.Index("jobs_by_age", "created_at"),

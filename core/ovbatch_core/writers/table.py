@@ -61,7 +61,12 @@ class ResultTables:
         optional = [name for name in OPTIONAL_FIELDS if name in answered_fields]
         response = ["response"] if job.shape == "openai" else []
         names = [*FIRST_FIELDS, *self._flat.answer_fields, *optional, *LAST_FIELDS, *response]
-        provenance = {"job": job.id, "model": job.model, "fingerprint": job.fingerprint, "precision": job.precision}
+        provenance = {
+            "job": job.id,
+            "model": job.model,
+            "fingerprint": job.fingerprint,
+            "precision": job.precision,
+        }
         return pa.schema(
             {name: types[name] for name in names} | carried.settled(),
             metadata={f"ovbatch.{name}": value for name, value in provenance.items() if value},

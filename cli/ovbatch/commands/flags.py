@@ -1,0 +1,126 @@
+"""The flags that several commands share, and the means to declare each group of them once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    from ovbatch.submission import Submission
+    from ovbatch_worker.engines.device import Device
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, as `ovbatch list` shows it.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OutputPath = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", help="A .jsonl or .parquet file. Without it, JSONL goes to standard output."),
+]
+
+
+PrecisionName = Literal["exact", "half", "int8", "int4"]
+
+
+@dataclass(frozen=True)
+class DefaultFlags:
+    """Request options for the rows that do not give their own."""
+
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(help="Tokens to generate. Default: 256; for OpenAI's rows 16, and 1024 in a chat."),
+    ] = None
+    temperature: Annotated[float | None, typer.Option(help="Default: 0; for OpenAI's rows 1.")] = None
+    top_p: Annotated[float | None, typer.Option(help="Sample from the tokens that make up this share.")] = None
+    top_k: Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")] = None
+    min_p: Annotated[float | None, typer.Option(help="Drop tokens below this share of the likeliest.")] = None
+    repetition_penalty: Annotated[float | None, typer.Option(help="Above 1, discourages repeats.")] = None
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None
+    n: Annotated[int | None, typer.Option("--n", help="Completions for each prompt.")] = None
+    stop: Annotated[list[str] | None, typer.Option(help="End a completion before this text. Repeatable.")] = None
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")] = False
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+
+
+@dataclass(frozen=True)
+class JobFlags:
+    input_path: Annotated[Path, typer.Argument(metavar="INPUT", help="A JSONL file of requests.")]
+    defaults: DefaultFlags
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model",
+            "-m",
+            help="A Hugging Face id, a folder, or a worker's name for one. Overrides the rows'.",
+        ),
+    ] = None
+    precision: Annotated[PrecisionName, typer.Option(help="The weights and arithmetic to use.")] = "exact"
+    truncate: Annotated[
+        Literal["left", "right"] | None, typer.Option(help="Cut a prompt that does not fit, from this side.")
+    ] = None
+    priority: Annotated[int, typer.Option(min=-1000, max=1000, help="Jobs with a higher one run first.")] = 0
+    strict: Annotated[bool, typer.Option("--strict", help="Refuse the file if any row is bad.")] = False
+
+    def submission(self) -> "Submission":
+        from ovbatch.submission import Submission
+        from ovbatch_core.jobs import JobOptions
+
+        options = JobOptions(defaults=self.defaults.given(), truncate=self.truncate)
+        return Submission(
+            self.input_path,
+            model=self.model,
+            precision=self.precision,
+            options=options,
+            priority=self.priority,
+            strict=self.strict,
+        )
+
+
+@dataclass(frozen=True)
+class DeviceFlags:
+    device: Annotated[str, typer.Option(help="CPU, GPU, or GPU.1 and so on.")] = "CPU"
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to use. Default: all.")] = None
+    cache_gb: Annotated[
+        float | None, typer.Option(min=0.001, help="Each engine's cache. Default: from the free memory.")
+    ] = None
+
+    def chosen(self) -> "Device":
+        from ovbatch_worker.engines.device import Device
+
+        return Device(self.device.upper(), self.threads, self.cache_gb)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer each field of a dataclass parameter as a flag, and hands the command the dataclass."""
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> None:
+        command(**_gathered(command, values))
+
+    parameters = _spread(command)
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flat
+
+
+def _is_group(annotation: Any) -> bool:
+    return is_dataclass(annotation)
+
+
+def _spread(owner: Callable[..., Any]) -> list[inspect.Parameter]:
+    own, nested = [], []
+    for parameter in inspect.signature(owner).parameters.values():
+        if _is_group(parameter.annotation):
+            nested += _spread(parameter.annotation)
+        else:
+            own.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    return own + nested
+
+
+def _gathered(owner: Callable[..., Any], values: dict[str, Any]) -> dict[str, Any]:
+    kinds = {name: parameter.annotation for name, parameter in inspect.signature(owner).parameters.items()}
+    return {name: kind(**_gathered(kind, values)) if _is_group(kind) else values[name] for name, kind in kinds.items()}

@@ -1,0 +1,117 @@
+"""The commands that look at a job, or change one."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from ovbatch.commands.flags import AsJson, DefaultFlags, DeviceFlags, JobId, OutputPath, with_groups
+from ovbatch.exit_codes import ExitCode
+from ovbatch_core.errors import OvbatchError
+
+app = typer.Typer()
+
+
+@app.command()
+def status(
+    job_id: JobId,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show progress until the job ends.")] = False,
+) -> None:
+    """Show how far a job is, and why it waits if it does. With --json, as OpenAI's batch object."""
+    from ovbatch.connection import connect
+    from ovbatch.display import progress_display
+    from ovbatch.summary import summary
+
+    with connect() as jobs:
+        batch = jobs.status(job_id)
+        if watch:
+            with progress_display() as display:
+                batch = jobs.wait(job_id, display.update)
+    typer.echo(batch.model_dump_json(indent=2) if as_json else summary(batch))
+    if watch:
+        raise typer.Exit(ExitCode.of(batch))
+
+
+@app.command("list")
+def list_jobs(
+    as_json: AsJson = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Show only this many.")] = None,
+) -> None:
+    """List the jobs, newest first."""
+    from ovbatch.connection import connect
+    from ovbatch.summary import job_table
+
+    with connect() as jobs:
+        batches = jobs.newest(limit)
+    if as_json:
+        typer.echo(json.dumps([batch.model_dump(mode="json") for batch in batches], indent=2))
+    else:
+        typer.echo(job_table(batches) if batches else "There are no jobs yet.")
+
+
+@app.command()
+def results(
+    job_id: JobId,
+    output: OutputPath = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the job to end.")] = False,
+    partial: Annotated[bool, typer.Option("--partial", help="Write the finished rows of an unfinished job.")] = False,
+) -> None:
+    """Write a job's results, in input order."""
+    from ovbatch.connection import connect
+    from ovbatch.display import progress_display
+    from ovbatch_core.writers.output import Output
+
+    destination = Output(output)
+    with connect() as jobs:
+        batch = jobs.status(job_id)
+        if wait:
+            with progress_display() as display:
+                batch = jobs.wait(job_id, display.update)
+        if batch.status != "completed" and not partial:
+            state = f"{batch.status.value}, with {batch.finished_rows:,} of {batch.request_counts.total:,} rows done"
+            remedy = f"run `ovbatch retry {job_id}`" if batch.status.is_final else "pass --wait"
+            raise OvbatchError(f"{job_id} is {state}; {remedy}, or pass --partial for those rows")
+        jobs.write_results(job_id, destination)
+    if batch.status == "completed":
+        raise typer.Exit(ExitCode.of(batch))
+
+
+@app.command()
+def cancel(job_id: JobId) -> None:
+    """Stop a job. Its finished rows are kept."""
+    from ovbatch.connection import connect
+
+    with connect() as jobs:
+        typer.echo(f"{job_id} is {jobs.cancel(job_id).status.value}.", err=True)
+
+
+@app.command()
+@with_groups
+def retry(job_id: JobId, defaults: DefaultFlags, device: DeviceFlags) -> None:
+    """Run a job's failed and unfinished rows again, with new defaults if any are given.
+
+    With no broker and no worker for the job's model, the rows run here and now.
+    """
+    from ovbatch.connection import connect
+    from ovbatch.display import progress_display
+    from ovbatch.summary import summary
+
+    with connect() as jobs:
+        batch = jobs.retry(job_id, defaults.given())
+        if batch.waiting_reason and jobs.can_work_on(batch):
+            with progress_display() as display:
+                batch = jobs.finish(job_id, display.update, device.chosen())
+    typer.echo(summary(batch), err=True)
+    if batch.status.is_final:
+        raise typer.Exit(ExitCode.of(batch))
+
+
+@app.command()
+def delete(job_id: JobId) -> None:
+    """Delete a job with its input and results. A job that runs is stopped."""
+    from ovbatch.connection import connect
+
+    with connect() as jobs:
+        jobs.delete(job_id)
+    typer.echo(f"{job_id} is deleted.", err=True)

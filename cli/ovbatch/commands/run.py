@@ -1,0 +1,58 @@
+"""The commands that start a job."""
+
+import typer
+
+from ovbatch.commands.flags import DeviceFlags, JobFlags, OutputPath, with_groups
+from ovbatch.exit_codes import ExitCode
+
+app = typer.Typer()
+
+
+@app.command()
+@with_groups
+def run(job: JobFlags, device: DeviceFlags, output: OutputPath = None) -> None:
+    """Run a file of requests, and write one result for each row.
+
+    If it is interrupted, the same command goes on where it stopped.
+
+    \b
+    ovbatch run questions.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct -o scores.parquet
+    ovbatch run corpus.jsonl --model sentence-transformers/all-MiniLM-L6-v2 -o vectors.parquet
+    """
+    from ovbatch.connection import connect
+    from ovbatch.display import progress_display
+    from ovbatch.summary import summary
+    from ovbatch_core.writers.output import Output
+
+    destination = Output(output, input_path=job.input_path)
+    with connect() as jobs:
+        batch = jobs.submit_or_resume(job.submission())
+        try:
+            with progress_display() as display:
+                batch = jobs.finish(batch.id, display.update, device.chosen())
+            if batch.status == "completed":
+                jobs.write_results(batch.id, destination)
+                jobs.mark_delivered(batch.id)
+        except KeyboardInterrupt:
+            typer.echo(f"Interrupted. Finished rows are kept; run the same command to resume {batch.id}.", err=True)
+            raise typer.Exit(ExitCode.INTERRUPTED) from None
+    typer.echo(summary(batch, speed=display.speed, written_to=str(destination)), err=True)
+    raise typer.Exit(ExitCode.of(batch))
+
+
+@app.command()
+@with_groups
+def submit(job: JobFlags) -> None:
+    """Hand a file of requests to the workers, and print the job's id.
+
+    \b
+    job=$(ovbatch submit corpus.jsonl --model sentence-transformers/all-MiniLM-L6-v2)
+    ovbatch results "$job" --wait -o vectors.parquet
+    """
+    from ovbatch.connection import connect
+
+    with connect() as jobs:
+        batch = jobs.submit(job.submission())
+    typer.echo(batch.id)
+    if batch.waiting_reason:
+        typer.echo(f"The job waits: {batch.waiting_reason}", err=True)

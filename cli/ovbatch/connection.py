@@ -1,0 +1,90 @@
+"""The way to the jobs that the settings name, and what every such way can do."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ovbatch.submission import Submission
+from ovbatch_core.errors import UnavailableError
+from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.settings import Settings, read_settings
+from ovbatch_core.writers.output import Output
+from ovbatch_worker.engines.device import Device
+
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A job's state, with the rows that a worker in this process has finished but not yet recorded."""
+
+    batch: Batch
+    unrecorded_rows: int = 0
+    unrecorded_tokens: int = 0
+
+
+OnProgress = Callable[[Progress], None]
+
+
+class Connection(ABC):
+    @abstractmethod
+    def submit(self, submission: Submission) -> Batch: ...
+
+    @abstractmethod
+    def submit_or_resume(self, submission: Submission) -> Batch:
+        """The job that the same submission made earlier, if its results were never delivered; or a new one."""
+
+    @abstractmethod
+    def mark_delivered(self, job_id: str) -> None: ...
+
+    @abstractmethod
+    def status(self, job_id: str) -> Batch: ...
+
+    @abstractmethod
+    def newest(self, limit: int | None) -> list[Batch]: ...
+
+    @abstractmethod
+    def cancel(self, job_id: str) -> Batch: ...
+
+    @abstractmethod
+    def retry(self, job_id: str, defaults: Mapping[str, Any]) -> Batch: ...
+
+    @abstractmethod
+    def delete(self, job_id: str) -> None: ...
+
+    @abstractmethod
+    def write_results(self, job_id: str, output: Output) -> None:
+        """The rows that are finished, whether or not the job is."""
+
+    def can_work_on(self, batch: Batch) -> bool:
+        """Whether `finish` would run the job in this process's own worker."""
+        return False
+
+    def finish(self, job_id: str, on_progress: OnProgress, device: Device) -> Batch:
+        """Sees the job to its end: by working on it where no cluster will, else by waiting."""
+        return self.wait(job_id, on_progress)
+
+    def wait(self, job_id: str, on_progress: OnProgress) -> Batch:
+        """Until the job ends, through any outage after the first answer."""
+        batch = self.status(job_id)
+        while not batch.status.is_final:
+            on_progress(Progress(batch))
+            time.sleep(_POLL_SECONDS)
+            try:
+                batch = self.status(job_id)
+            except UnavailableError as error:
+                batch = batch.model_copy(update={"waiting_reason": str(error)})
+        on_progress(Progress(batch))
+        return batch
+
+
+@contextmanager
+def connect(settings: Settings | None = None) -> Iterator[Connection]:
+    from ovbatch.direct_connection import DirectConnection
+    from ovbatch_core.backend import Backend
+
+    with Backend(settings or read_settings()) as backend:
+        yield DirectConnection(backend)

@@ -1,0 +1,60 @@
+"""The `ovbatch` command. Each subcommand imports what it needs when it runs, so that help answers at once."""
+
+import logging
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ovbatch.commands import jobs, run
+from ovbatch.exit_codes import ExitCode
+from ovbatch_core.errors import OvbatchError, UsageError
+
+app = typer.Typer(
+    name="ovbatch",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for group in (run, jobs):
+    app.add_typer(group.app)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"ovbatch {version('ovbatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Run files of language-model requests on OpenVINO: completions, chats, logprob scores and embeddings.
+
+    Start with: ovbatch run rows.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    for package in ("ovbatch", "ovbatch_api", "ovbatch_core", "ovbatch_worker"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    # SIGINT too, because a shell starts a background command with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app()
+    except OvbatchError as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.FAILED)
+    except KeyboardInterrupt:
+        sys.exit(ExitCode.INTERRUPTED)

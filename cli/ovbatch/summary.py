@@ -1,0 +1,72 @@
+"""Jobs in words and tables, for people."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+
+from ovbatch.display import Speed, duration
+from ovbatch_core.rows.openai_batch import Batch
+
+
+def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None = None) -> str:
+    lines = list(_facts(batch))
+    if speed and speed.rows > 0 and speed.seconds > 0:
+        rates = f"{speed.rows / speed.seconds:,.1f} rows/s, {speed.tokens / speed.seconds:,.0f} tokens/s"
+        lines.append(("speed", f"{rates}, {duration(speed.seconds)} with loading"))
+    if batch.status == "completed" and written_to:
+        lines.append(("results", written_to))
+    elif batch.status != "completed" and batch.status.is_final and batch.in_progress_at:
+        lines.append(("next", f"`ovbatch results {batch.id} --partial` or `ovbatch retry {batch.id}`"))
+    return f"{batch.id} is {batch.status.value}\n" + table([("", *line) for line in lines])
+
+
+def job_table(batches: Sequence[Batch]) -> str:
+    rows = [
+        (
+            batch.id,
+            batch.status.value + " (waits)" * bool(batch.waiting_reason),
+            f"{batch.finished_rows:,}/{batch.request_counts.total:,}",
+            f"{batch.request_counts.failed:,}",
+            f"{datetime.fromtimestamp(batch.created_at):%Y-%m-%d %H:%M}",
+            batch.model or "",
+            batch.input_name,
+        )
+        for batch in batches
+    ]
+    return table([("JOB", "STATUS", "ROWS", "FAILED", "CREATED", "MODEL", "INPUT"), *rows])
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    """Aligned columns that are never cut, so an id can be copied whole and a script can read them."""
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _printable(text: str) -> str:
+    """A file's name or a row's model must not drive the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
+    counts, usage = batch.request_counts, batch.usage
+    yield "model", f"{batch.model} ({batch.precision})"
+    parts = {
+        "failed": counts.failed,
+        "truncated": batch.truncated_rows,
+        "to go": counts.total - batch.finished_rows,
+    }
+    others = "".join(f", {count:,} {name}" for name, count in parts.items() if count)
+    yield "rows", f"{counts.completed:,} of {counts.total:,} succeeded{others}"
+    if batch.failures:
+        yield "failures", ", ".join(f"{count:,} {code}" for code, count in batch.failures.items())
+    if usage.total_tokens:
+        yield "tokens", f"{usage.input_tokens:,} in, {usage.output_tokens:,} out"
+        about = "about " * batch.computed_tokens_is_estimate
+        saved = usage.input_tokens_details.cached_tokens
+        share = saved / max(saved + batch.computed_tokens, 1)
+        saving = f"; prefix sharing saved {about}{saved:,} ({share:.0%})" if saved else ""
+        yield "computed", f"{about}{batch.computed_tokens:,} tokens{saving}"
+    if batch.waiting_reason:
+        yield "waits", batch.waiting_reason
+    for error in batch.errors.data if batch.errors else ():
+        yield "error", error.message

@@ -1,0 +1,108 @@
+"""Puts the outcomes of a row's tasks together into its result."""
+
+import codecs
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from ovbatch_core.jobs import Tally
+from ovbatch_core.requests import Chat, Complete, Tokens
+from ovbatch_core.results import Alternative, Generation, Likelihood, Position, Result
+from ovbatch_worker.engines.tasks import Outcome, Task, TokenScore
+from ovbatch_worker.models.tokenizer import Tokenizer
+from ovbatch_worker.plans import Part, Plan
+
+
+def assemble(row: int, plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer) -> Result:
+    generations: list[Generation] = []
+    likelihoods: list[Likelihood] = []
+    vectors: list[bytes] = []
+    for part in plan.parts:
+        own = [outcomes[task] for task in part.tasks]
+        if isinstance(plan.request, Complete | Chat):
+            # With nothing to generate, all choices are the same one.
+            choices = own if len(own) == plan.request.sampling.n else (own or [Outcome()]) * plan.request.sampling.n
+            generations += [_generation(plan.request, part, outcome, tokenizer) for outcome in choices]
+        elif own[0].vector:
+            vectors.append(own[0].vector)
+        else:
+            scores = [score for outcome in own for score in outcome.scores]
+            total = sum(score.logprob for score in scores)
+            likelihoods.append(Likelihood(total, all(score.is_greedy for score in scores), len(scores)))
+    return Result(
+        row=row,
+        generations=tuple(generations),
+        likelihoods=tuple(likelihoods),
+        vectors=tuple(vectors),
+        truncated=any(part.is_truncated for part in plan.parts),
+        prompt_tokens=sum(len(part.tokens) for part in plan.parts),
+        completion_tokens=sum(len(outcome.generated) for outcome in outcomes.values()),
+    )
+
+
+def tally_of(result: Result, outcomes: Sequence[Outcome]) -> Tally:
+    if result.error_code:
+        return Tally(failures=Counter([result.error_code]))
+    return Tally(
+        succeeded=1,
+        truncated=int(result.truncated),
+        prompt_tokens=result.prompt_tokens,
+        completion_tokens=result.completion_tokens,
+        computed_tokens=sum(outcome.computed_tokens for outcome in outcomes),
+        estimated_tokens=sum(outcome.computed_tokens for outcome in outcomes if outcome.is_estimate),
+        shared_tokens=sum(outcome.shared_tokens for outcome in outcomes),
+    )
+
+
+def _generation(request: Complete | Chat, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+    if isinstance(request, Chat):
+        return _reply(request, outcome, tokenizer)
+    as_sent = part.source if isinstance(part.source, str) and not part.is_truncated else None
+    prompt = _spelt(part.tokens, tokenizer) if as_sent is None else as_sent
+    text = prompt + outcome.text if request.echo else outcome.text
+    if request.sampling.logprobs is None:
+        return Generation(text, outcome.finish_reason)
+    offsets = list(_offsets(outcome.generated, len(prompt), tokenizer, hidden=tokenizer.special_tokens))
+    if not request.echo:
+        return Generation(text, outcome.finish_reason, _positions(outcome.scores, offsets, tokenizer))
+    starts = list(_offsets(part.tokens, 0, tokenizer)) if as_sent is None else tokenizer.offsets(as_sent)
+    first = Position(Alternative(part.tokens[0], tokenizer.token_bytes(part.tokens[0]), None), 0, ())
+    return Generation(
+        text, outcome.finish_reason, (first, *_positions(outcome.scores, starts[1:] + offsets, tokenizer))
+    )
+
+
+def _reply(request: Chat, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+    text = outcome.text.removeprefix(" ") if tokenizer.adds_leading_space else outcome.text
+    if request.sampling.logprobs is None:
+        return Generation(text, outcome.finish_reason)
+    offsets = _offsets(outcome.generated, 0, tokenizer, hidden=tokenizer.special_tokens)
+    positions = _positions(outcome.scores, list(offsets), tokenizer)
+    # A chat lists the tokens of its content, so not the end of the turn or a stop string.
+    shown = tuple(position for position in positions if position.offset < len(outcome.text))
+    return Generation(text, outcome.finish_reason, shown)
+
+
+def _positions(scores: Sequence[TokenScore], offsets: Sequence[int], tokenizer: Tokenizer) -> tuple[Position, ...]:
+    def spelt(token: int, logprob: float) -> Alternative:
+        return Alternative(token, tokenizer.token_bytes(token), logprob)
+
+    return tuple(
+        Position(spelt(score.token, score.logprob), offset, tuple(spelt(*other) for other in score.alternatives))
+        for score, offset in zip(scores, offsets, strict=True)
+    )
+
+
+def _spelt(tokens: Tokens, tokenizer: Tokenizer) -> str:
+    return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
+
+
+def _offsets(tokens: Tokens, start: int, tokenizer: Tokenizer, hidden: frozenset[int] = frozenset()) -> Iterator[int]:
+    """The character in which each token begins. The tokens of one split character all get that character's."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    for token in tokens:
+        piece = b"" if token in hidden else tokenizer.token_bytes(token)
+        continues = not piece or piece[0] & 0xC0 == 0x80
+        if not continues:
+            start += len(decoder.decode(b"", final=True))
+        yield start
+        start += len(decoder.decode(piece))

@@ -1,0 +1,56 @@
+"""What a worker is to serve, as its supervisor tells each runner that it starts."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from ovbatch_core.jobs import Offer
+from ovbatch_core.settings import Settings
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.presence import new_worker_id
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str  # as jobs call it
+    prepared: PreparedModel
+
+    @property
+    def offer(self) -> Offer:
+        model = self.prepared
+        width = model.width if model.kind == "embedding" else None
+        return Offer(self.name, model.precision, model.fingerprint, width)
+
+
+class Assignment(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    worker_id: str
+    settings: Settings
+    models: tuple[ServedModel, ...]
+    device: Device
+    pulse_file: Path
+    job_id: str | None = None  # the only job to work on
+    engines: str = "ovbatch_worker.engines.model_engines:ModelEngines"
+    """The class that loads a model's engines, by name, since the runner is another process."""
+
+
+@contextmanager
+def assignment_for(
+    settings: Settings, models: Sequence[ServedModel], device: Device, *, job_id: str | None = None
+) -> Iterator[Assignment]:
+    """The assignment of a new worker, with a folder for its pulse."""
+    with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+        yield Assignment(
+            worker_id=new_worker_id(),
+            settings=settings,
+            models=tuple(models),
+            device=device,
+            pulse_file=Path(folder, "pulse"),
+            job_id=job_id,
+        )

@@ -1,0 +1,64 @@
+"""Runs a language model's body over its paged cache, and its head over the hidden states kept beside it."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import openvino as ov
+
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.kv_cache import KvCache
+from ovbatch_worker.engines.paged_graph import body_and_head
+from ovbatch_worker.engines.prefix_tree import Node
+from ovbatch_worker.engines.sampler import Floats
+from ovbatch_worker.engines.tree_scheduler import Run
+from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
+
+
+class PagedModel:
+    def __init__(self, model: PreparedModel, device: Device, cache_tokens: int) -> None:
+        body, head = body_and_head(model.folder / GRAPH_FILE, model.architecture)
+        core, properties = ov.Core(), device.language_properties(model.precision)
+        compiled = core.compile_model(body, device.name, properties)
+        self._body = compiled.create_infer_request()
+        self._head = core.compile_model(head, device.name, properties).create_infer_request()
+        self.cache = KvCache(compiled, self._body, cache_tokens)
+        width = head.input().partial_shape[2].get_length()
+        self._hidden = np.zeros((self.cache.block_count * self.cache.block_size, 1, width), np.float32)
+
+    def feed(self, runs: Sequence[Run]) -> None:
+        """Computes the runs' tokens into the cache."""
+        nodes = [node for run in runs for node in run.nodes]
+        positions = np.array([node.position for node in nodes], np.int64)
+        inputs = {
+            "input_ids": np.fromiter(chain.from_iterable(run.tokens for run in runs), np.int64),
+            "position_ids": positions,
+            "max_context_len": np.array(positions.max() + 1, np.int32),
+            "past_lens": np.array([run.nodes[0].position for run in runs], np.int32),
+            "subsequence_begins": np.cumsum([0, *(len(run.nodes) for run in runs)], dtype=np.int32),
+            "block_indices": np.fromiter(chain.from_iterable(run.block_table for run in runs), np.int32),
+            "block_indices_begins": np.cumsum([0, *(len(run.block_table) for run in runs)], dtype=np.int32),
+        }
+        for name, value in inputs.items():
+            self._body.set_tensor(name, ov.Tensor(value))
+        self._hidden[self._slots(nodes)] = _run(self._body)[0]
+
+    def logits_after(self, nodes: Sequence[Node]) -> tuple[Floats, Floats]:
+        """A row of logits for each node, and the number that turns each row into logprobs when subtracted.
+
+        Both are views that the next call overwrites.
+        """
+        self._head.set_input_tensor(ov.Tensor(self._hidden[self._slots(nodes)]))
+        logits, log_sums = _run(self._head)
+        return logits[:, 0], log_sums[:, 0, 0]
+
+    def _slots(self, nodes: Sequence[Node]) -> list[int]:
+        size = self.cache.block_size
+        return [node.block.index * size + node.position % size for node in nodes if node.block]
+
+
+def _run(request: ov.InferRequest) -> list[Floats]:
+    # Unlike infer(), this copies no output.
+    request.start_async()
+    request.wait()
+    return [tensor.data for tensor in request.output_tensors]

@@ -1,0 +1,63 @@
+"""Chooses the next token from the model's logits, for the tasks that decode on the prefix tree."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ovbatch_core.requests import Sampling
+
+Floats = NDArray[np.float32]
+
+_COLDEST = 1e-5  # dividing by a lower temperature overflows, and would choose the same tokens
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    """Whether the options leave only the likeliest token."""
+    return sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p < _COLDEST or sampling.min_p == 1
+
+
+def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
+    """The `count` best tokens, best first."""
+    if count == 1:
+        return np.array([logits.argmax()])
+    best = np.argpartition(logits, -count)[-count:] if count < len(logits) else np.arange(len(logits))
+    return best[np.lexsort((best, -logits[best]))]
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._sampling = sampling
+        self._prompt = prompt
+        self._random = np.random.default_rng(sampling.seed)
+
+    def choose(self, logits: Floats, generated: Sequence[int]) -> int:
+        logits = self.adjusted(logits, generated)
+        if is_greedy(self._sampling):
+            return int(logits.argmax())
+        tokens, chances = self.candidates(logits)
+        return int(self._random.choice(tokens, p=chances))
+
+    def adjusted(self, logits: Floats, generated: Sequence[int]) -> Floats:
+        """After the repetition penalty as transformers defines it, then the rest as OpenAI does."""
+        sampling, logits = self._sampling, logits.copy()
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = np.unique([*self._prompt, *generated])
+            logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
+        if generated and (sampling.presence_penalty or sampling.frequency_penalty):
+            seen, counts = np.unique(generated, return_counts=True)
+            logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if sampling.logit_bias:
+            logits[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        return logits
+
+    def candidates(self, logits: Floats) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The tokens left by temperature, top_k, top_p and min_p, in transformers' order, with their chances."""
+        sampling = self._sampling
+        needs_order = sampling.top_k or sampling.top_p < 1
+        tokens = likeliest(logits, sampling.top_k or len(logits)) if needs_order else np.arange(len(logits))
+        weights = np.exp((logits[tokens] - logits.max()).astype(np.float64) / sampling.temperature)
+        kept = weights >= sampling.min_p
+        if sampling.top_p < 1:
+            kept &= np.cumsum(weights) - weights < sampling.top_p * weights.sum()
+        return tokens[kept], weights[kept] / weights[kept].sum()

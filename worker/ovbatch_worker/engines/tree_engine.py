@@ -1,0 +1,175 @@
+"""The engine for logprobs: scores, echo, alternatives, and the generation that needs one of them."""
+
+import math
+
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_worker.engines.completion import Completion, Vocabulary
+from ovbatch_worker.engines.paged_model import PagedModel
+from ovbatch_worker.engines.prefix_tree import Node, PrefixTree
+from ovbatch_worker.engines.sampler import Floats, Sampler, likeliest
+from ovbatch_worker.engines.tasks import Finished, LanguageTask, Outcome, TokenScore, cache_too_small
+from ovbatch_worker.engines.tree_scheduler import TreeScheduler, Walk
+
+# The logits that the head may hold at once: 32 MB, and a few times that in its temporaries.
+_HEAD_FLOATS = 8_000_000
+
+
+class _Progress:
+    """How far one task is."""
+
+    def __init__(self, task: LanguageTask, vocabulary: Vocabulary) -> None:
+        self.task = task
+        self.walk = Walk(list(task.tokens if task.sampling else task.tokens[:-1]))
+        self.next_scored = task.score_from or len(task.tokens)
+        self.scores: list[TokenScore] = []
+        self.completion = Completion(task.sampling, vocabulary) if task.sampling else None
+        self.sampler = Sampler(task.sampling, task.tokens) if task.sampling else None
+        self.is_broken = False
+
+    def scorable(self) -> range:
+        """The indexes of the prompt's tokens that wait for a score and whose predecessors are computed."""
+        return range(self.next_scored, min(len(self.walk.path) + 1, len(self.task.tokens)))
+
+    @property
+    def wants_token(self) -> bool:
+        is_scored = self.next_scored == len(self.task.tokens)
+        return self.completion is not None and is_scored and not self.walk.remaining
+
+    @property
+    def is_done(self) -> bool:
+        has_ended = self.completion is None or self.completion.finish_reason is not None
+        return self.is_broken or (has_ended and self.next_scored == len(self.task.tokens))
+
+
+class TreeEngine:
+    def __init__(self, model: PagedModel, vocabulary: Vocabulary, step_tokens: int) -> None:
+        self._model = model
+        self._vocabulary = vocabulary
+        self._step_tokens = step_tokens
+        self._head_rows = max(1, _HEAD_FLOATS // vocabulary.size)
+        self._tree = PrefixTree(model.cache.block_count, model.cache.block_size)
+        self._scheduler = TreeScheduler(self._tree, step_tokens)
+        self._tasks: dict[LanguageTask, _Progress] = {}
+        self._is_hungry = True
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
+
+    @property
+    def is_hungry(self) -> bool:
+        return self._is_hungry or not self._tasks
+
+    def add(self, task: LanguageTask) -> None:
+        capacity = self._tree.block_count * self._tree.block_size
+        if task.positions > capacity:
+            raise cache_too_small(task, capacity)
+        self._tasks[task] = _Progress(task, self._vocabulary)
+        self._is_hungry = False
+
+    def cancel(self, task: LanguageTask) -> None:
+        self._scheduler.leave(self._tasks.pop(task).walk)
+
+    def step(self) -> Finished:
+        admitted = self._admitted()
+        runs = self._scheduler.schedule([progress.walk for progress in admitted])
+        if runs:
+            self._model.cache.copy(self._tree.take_copies())
+            self._model.feed(runs)
+            for run in runs:
+                for node in run.nodes:
+                    node.is_computed = True
+        self._score(admitted)
+        self._generate([progress for progress in admitted if progress.wants_token])
+        finished: Finished = [(progress.task, _outcome(progress)) for progress in admitted if progress.is_done]
+        for progress in admitted:
+            if progress.is_done:
+                self.cancel(progress.task)
+        was_full = sum(len(run.nodes) for run in runs) == self._step_tokens
+        all_admitted = len(admitted) - len(finished) == len(self._tasks)
+        left = sum(progress.walk.remaining for progress in self._tasks.values())
+        self._is_hungry = all_admitted and (not was_full or left < 2 * self._step_tokens)
+        return finished
+
+    def _admitted(self) -> list[_Progress]:
+        """The oldest tasks, as far as the cache can take all that they may generate; more would evict each other."""
+        admitted, blocks = [], 0
+        for task, progress in self._tasks.items():
+            if task.sampling:
+                blocks += math.ceil(task.positions / self._tree.block_size)
+            if blocks > self._tree.block_count:
+                break
+            admitted.append(progress)
+        return admitted
+
+    def _score(self, admitted: list[_Progress]) -> None:
+        """Runs the head where the tree does not know a wanted logprob yet, then hands each task its scores."""
+        wanted: dict[Node, set[int]] = {}
+        ranks: dict[Node, int] = {}
+        for progress in admitted:
+            for index in progress.scorable():
+                node, token = progress.walk.path[index - 1], progress.task.tokens[index]
+                if not self._knows(node, token, progress.task) and (node in wanted or len(wanted) < self._step_tokens):
+                    wanted.setdefault(node, set()).add(token)
+                    ranks[node] = max(ranks.get(node, 0), progress.task.alternatives)
+        nodes = list(wanted)
+        for start in range(0, len(nodes), self._head_rows):
+            chunk = nodes[start : start + self._head_rows]
+            for node, logits, log_sum in zip(chunk, *self._model.logits_after(chunk), strict=True):
+                _remember(node, logits, log_sum, wanted[node], ranks[node])
+        for progress in admitted:
+            for index in progress.scorable():
+                node, token = progress.walk.path[index - 1], progress.task.tokens[index]
+                if not self._knows(node, token, progress.task):
+                    break
+                _record(progress, node, token)
+                progress.next_scored += 1
+
+    def _generate(self, ready: list[_Progress]) -> None:
+        for start in range(0, len(ready), self._head_rows):
+            chunk = ready[start : start + self._head_rows]
+            tips = [progress.walk.path[-1] for progress in chunk]
+            for progress, tip, logits, log_sum in zip(chunk, tips, *self._model.logits_after(tips), strict=True):
+                assert progress.completion is not None
+                assert progress.sampler is not None
+                if not math.isfinite(log_sum):
+                    progress.is_broken = True
+                    continue
+                token = progress.sampler.choose(logits, progress.completion.tokens)
+                _remember(tip, logits, log_sum, {token}, progress.task.alternatives)
+                _record(progress, tip, token)
+                progress.completion.push(token)
+                if progress.completion.finish_reason is None:
+                    progress.walk.tokens.append(token)
+
+    def _knows(self, node: Node, token: int, task: LanguageTask) -> bool:
+        return token in node.logprobs and len(node.ranking) >= min(task.alternatives, self._vocabulary.size)
+
+
+def _remember(node: Node, logits: Floats, log_sum: float, tokens: set[int], alternatives: int) -> None:
+    if len(node.ranking) < max(alternatives, 1):
+        node.ranking = tuple(likeliest(logits, max(alternatives, 1)).tolist())
+    # A token keeps the first value found for it, so it has the same float as a choice and as an alternative.
+    for token in (*tokens, *node.ranking):
+        node.logprobs.setdefault(token, min(float(logits[token] - log_sum), 0.0))
+
+
+def _record(progress: _Progress, node: Node, token: int) -> None:
+    logprob = node.logprobs[token]
+    alternatives = tuple((other, node.logprobs[other]) for other in node.ranking[: progress.task.alternatives])
+    progress.scores.append(TokenScore(token, logprob, logprob >= node.logprobs[node.ranking[0]], alternatives))
+    progress.is_broken |= not math.isfinite(logprob)
+
+
+def _outcome(progress: _Progress) -> Outcome | RowError:
+    if progress.is_broken:
+        return RowError(ErrorCode.NUMERICAL_ERROR, "the model gave a logprob that is not a number")
+    walk, completion = progress.walk, progress.completion
+    return Outcome(
+        scores=tuple(progress.scores),
+        generated=tuple(completion.tokens) if completion else (),
+        text=completion.text if completion else "",
+        finish_reason=(completion and completion.finish_reason) or "length",
+        computed_tokens=walk.computed,
+        shared_tokens=max(len(walk.tokens) - walk.computed, 0),
+    )

@@ -1,0 +1,44 @@
+"""Proof of life on one machine: a worker holds a file lock, which the system drops the moment it dies."""
+
+import os
+import re
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+
+def new_worker_id() -> str:
+    return f"{_host()}-{os.getpid()}-{secrets.token_hex(2)}"
+
+
+class Presence:
+    """It only spares the wait for a lease to run out, so a home that cannot hold locks does no harm."""
+
+    def __init__(self, home: Path, worker_id: str) -> None:
+        self._folder = home / "workers"
+        self._path = self._folder / f"{worker_id}.lock"
+        self._lock = FileLock(self._path, thread_local=False)
+        with suppress(OSError):
+            self._lock.acquire()
+
+    def dead_neighbours(self) -> Iterator[str]:
+        """The ids of workers that died on this host. Each is forgotten once the caller has dealt with it."""
+        # On a shared folder, another host's lock may not be visible from here.
+        for path in self._folder.glob(f"{_host()}-*.lock"):
+            if path != self._path:
+                with suppress(Timeout, OSError), FileLock(path, timeout=0):
+                    yield path.stem
+                    path.unlink(missing_ok=True)
+
+    def end(self) -> None:
+        self._lock.release()
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def _host() -> str:
+    return re.sub(r"[^\w.-]", "_", socket.gethostname())

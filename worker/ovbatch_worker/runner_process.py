@@ -1,0 +1,45 @@
+"""The process that runs a runner where there is no Celery: it polls the database for work."""
+
+import ctypes
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+
+from ovbatch_worker.assignment import Assignment
+from ovbatch_worker.runner import Runner
+
+_IDLE_SECONDS = 0.1
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    assignment = Assignment.model_validate_json(sys.stdin.buffer.readline())
+    _die_with_parent()
+    # A signal to the whole service reaches this process too; the supervisor then asks it to stop, in good order.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    runner = Runner(assignment)
+    status = 0
+    try:
+        while not runner.is_stopping:
+            runner.work()
+            time.sleep(_IDLE_SECONDS * (not runner.is_stopping))
+    except Exception as error:
+        logging.error("the engine failed: %s", " ".join(f"{type(error).__name__}: {error}".split()))
+        status = 1
+    # Everything is recorded, and taking the models apart in order would only keep the user waiting.
+    os._exit(status)
+
+
+def _die_with_parent() -> None:
+    def wait_for_end_of_pipe() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=wait_for_end_of_pipe, daemon=True).start()
+    if sys.platform == "linux":
+        # The thread cannot run while an engine holds the GIL. This needs nothing of the process.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

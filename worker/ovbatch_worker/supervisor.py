@@ -1,0 +1,124 @@
+"""The supervisor: in the runner's parent, it renews leases while the runner makes progress, and acts when not."""
+
+import logging
+import time
+from contextlib import suppress
+
+import psutil
+
+from ovbatch_core.backend import Backend
+from ovbatch_core.errors import ModelError, OvbatchError, UnavailableError
+from ovbatch_core.store.workers import Service
+from ovbatch_worker.assignment import Assignment
+from ovbatch_worker.presence import Presence
+from ovbatch_worker.pulse import Phase, Pulse
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.05
+_MAX_DEATHS_WHILE_LOADING = 5
+
+
+class Supervisor:
+    def __init__(self, backend: Backend, assignment: Assignment) -> None:
+        self.pulse = Pulse(assignment.pulse_file)
+        self._backend = backend
+        self._assignment = assignment
+        self._presence = Presence(assignment.settings.home, assignment.worker_id)
+        self._ticked_at = time.monotonic()
+        self._rounds_due_at = 0.0
+        self._beats, self._stalled_seconds = 0, 0.0
+        self._deaths_while_loading = 0
+        self._outage: str | None = None
+
+    def tick(self) -> None:
+        """Call it every TICK_SECONDS. It raises when this worker can never do its work."""
+        try:
+            self._watch_runner()
+            if time.monotonic() >= self._rounds_due_at:
+                self._make_rounds()
+        except UnavailableError as error:
+            if str(error) != self._outage:
+                log.warning("%s; trying again", error)
+            self._outage = str(error)
+            self._rounds_due_at = time.monotonic() + 1
+        if self.pulse.shared.has_given_up:
+            raise ModelError(self.pulse.problem)
+
+    def sign_off(self) -> None:
+        """Hands back what the runner, which has ended, still holds. A problem stays on record, for `status`."""
+        with suppress(OvbatchError):
+            self._backend.shards.release_all(self._assignment.worker_id)
+            services = self._services() if self.pulse.shared.has_given_up else []
+            self._backend.workers.announce(self._assignment.worker_id, services)
+        self._presence.end()
+
+    def _watch_runner(self) -> None:
+        shared, now = self.pulse.shared, time.monotonic()
+        # A long gap between ticks means that this process was frozen or asleep, and likely the runner with it.
+        elapsed, self._ticked_at = min(now - self._ticked_at, 1.0), now
+        if shared.beats != self._beats or shared.phase in (Phase.IDLE, Phase.LOADING):
+            self._beats, self._stalled_seconds = shared.beats, 0.0
+        else:
+            self._stalled_seconds += elapsed
+        if not shared.pid:
+            return
+        runner = _living_process(shared.pid)
+        if runner is None:
+            self._after_death()
+        elif self._stalled_seconds > self._assignment.settings.hang_seconds:
+            log.warning("the engine has made no progress for %.0f s; stopping it", self._stalled_seconds)
+            self._stalled_seconds = 0.0
+            with suppress(psutil.NoSuchProcess):
+                runner.kill()
+
+    def _after_death(self) -> None:
+        shared, worker_id = self.pulse.shared, self._assignment.worker_id
+        if shared.phase == Phase.COMPUTING:
+            self._backend.shards.release_after_crash(worker_id)
+            log.warning("the engine died; its rows run again in smaller groups, to find any that is the cause")
+        else:
+            self._backend.shards.release_all(worker_id)
+        self._deaths_while_loading = self._deaths_while_loading + 1 if shared.phase == Phase.LOADING else 0
+        if self._deaths_while_loading == _MAX_DEATHS_WHILE_LOADING:
+            self.pulse.problem = "the engine dies each time that it loads the model; memory may be short"
+            shared.has_given_up = True
+        shared.phase, shared.unrecorded_rows, shared.unrecorded_tokens = Phase.IDLE, 0, 0
+        shared.pid = 0
+
+    def _make_rounds(self) -> None:
+        """Every worker also does the cluster's chores, so no further service is needed for them."""
+        backend, worker_id = self._backend, self._assignment.worker_id
+        backend.shards.renew(worker_id)
+        backend.workers.announce(worker_id, self._services())
+        for dead in self._presence.dead_neighbours():
+            backend.shards.release_all(dead)
+            backend.workers.announce(dead, [])
+        backend.shards.release_expired()
+        backend.jobs.fail_abandoned_intakes()
+        backend.workers.forget_the_dead()
+        self._outage = None
+        self._rounds_due_at = time.monotonic() + min(self._assignment.settings.lease_seconds / 4, 2)
+
+    def _services(self) -> list[Service]:
+        assignment = self._assignment
+        return [
+            Service(
+                id=assignment.worker_id,
+                model=model.name,
+                precision=model.prepared.precision,
+                fingerprint=model.prepared.fingerprint,
+                device=assignment.device.name,
+                job_id=assignment.job_id,
+                problem=self.pulse.problem,
+            )
+            for model in assignment.models
+        ]
+
+
+def _living_process(pid: int) -> psutil.Process | None:
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None
