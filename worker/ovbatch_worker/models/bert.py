@@ -33,7 +33,7 @@ def build(config: Config, weights: Weights, kind: Kind) -> ov.Model:
         return layers.layer_norm(x, weights, f"{name}.LayerNorm", config.layer_norm_eps)
 
     def embed(name: str) -> Node:
-        words = layers.matrix(weights.read(f"{name}.word_embeddings.weight"))
+        words = layers.token_table(config, weights, f"{name}.word_embeddings.weight")
         # A text to embed is all of the first segment, so that segment's vector is part of every position's.
         first_segment = widened(weights.read(f"{name}.token_type_embeddings.weight"))[0]
         positions = real(widened(weights.read(f"{name}.position_embeddings.weight")) + first_segment)

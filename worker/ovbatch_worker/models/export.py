@@ -14,22 +14,16 @@ from ovbatch_worker.models.progress import Progress
 _TASKS = {"language": "text-generation-with-past", "embedding": "feature-extraction"}
 
 
-def export(
-    name: str, reason: str, source: Path, kind: Kind, progress: Progress, *, trust_remote_code: bool
-) -> Path:
+def export(name: str, reason: str, source: Path, kind: Kind, progress: Progress, *, trust_remote_code: bool) -> Path:
     """The folder, beside `source`, that the graph was written to."""
     if not (find_spec("optimum") and find_spec("optimum.intel")):
-        raise ModelError(
-            f"{name} uses {reason}, which takes optimum-intel; run pip install 'ovbatch[convert]'"
-        )
+        raise ModelError(f"{name} uses {reason}, which takes optimum-intel; run pip install 'ovbatch[convert]'")
     progress.begin(f"exporting with optimum-intel, because of {reason}")
     target, log = source.with_name("exported"), source.with_name("export.log")
     command = [sys.executable, "-m", __name__, str(source), str(target), _TASKS[kind], str(trust_remote_code)]
     with (
         log.open("wb") as output,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, cwd=log.parent
-        ) as child,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, cwd=log.parent) as child,
     ):
         status = child.wait()
     if status == 0:
@@ -37,9 +31,7 @@ def export(
     if status < 0:
         raise ModelError(f"the export of {name} was ended by signal {-status}; it may need more memory")
     last_words = log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
-    raise ModelError(
-        f"optimum-intel cannot export {name} ({last_words}); use a ready OpenVINO copy"
-    )
+    raise ModelError(f"optimum-intel cannot export {name} ({last_words}); use a ready OpenVINO copy")
 
 
 def _export_here(source: str, target: str, task: str, trust_remote_code: str) -> None:

@@ -1,6 +1,5 @@
 """Finds out what a model is, and its sizes, from its configuration and its graph and never from its name."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.layers import Config
+from ovbatch_worker.models.layout import read_json
 from ovbatch_worker.models.prepared import Kind
 from ovbatch_worker.models.recipe import Recipe
 
@@ -21,7 +21,7 @@ _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 
 def load_config(name: str, source: Path, *, trust_remote_code: bool) -> Config:
-    stated = json.loads((source / "config.json").read_bytes())
+    stated = read_json(source / "config.json")
     model_type = stated.get("model_type")
     if model_type not in CONFIG_MAPPING:
         if "auto_map" not in stated:
@@ -50,7 +50,7 @@ def kind_of(name: str, config: Config, source: Path) -> Kind:
 
 def end_tokens(config: Config, tokenizer: Any, source: Path) -> frozenset[int]:
     path = source / "generation_config.json"
-    generation = json.loads(path.read_bytes()) if path.exists() else {}
+    generation = read_json(path) if path.exists() else {}
     stated = [generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id]
     tokens = [token for entry in stated for token in (entry if isinstance(entry, list) else [entry])]
     return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)

@@ -36,7 +36,7 @@ def build(config: Config, weights: Weights, kind: Kind) -> ov.Model:
     def feed_forward(x: Node, name: str) -> Node:
         return linear(activation(linear(x, f"{name}.c_fc")), f"{name}.c_proj")
 
-    embeddings = layers.matrix(weights.read(f"{body}wte.weight"))
+    embeddings = layers.token_table(config, weights, f"{body}wte.weight")
     positions = layers.matrix(weights.read(f"{body}wpe.weight"))
     x = op.add(layers.look_up(embeddings, decoder.tokens), layers.look_up(positions, decoder.positions))
     for index in range(config.n_layer):

@@ -5,60 +5,74 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.layout import model_files
 from ovbatch_worker.models.progress import Progress
 
+_TIMEOUT_SECONDS = 30
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_FAILURES = (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 
 
 def download(name: str, progress: Progress, *, with_code: bool) -> Path:
     """The folder, in Hugging Face's own cache, that holds the model `id` or `id@revision`."""
-    repository, _, revision = name.partition("@")
+    repository, _, stated = name.partition("@")
+    revision = stated or None
     try:
-        return _download(repository, revision or None, progress, with_code)
+        listing = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
     except errors.HFValidationError:
         raise ModelError(f"{name} is neither a folder nor a Hugging Face id such as owner/name") from None
-    except errors.GatedRepoError:
-        raise ModelError(f"{name} is gated; accept its terms on Hugging Face, then {_LOG_IN}") from None
-    except errors.RevisionNotFoundError:
-        raise ModelError(f"{repository} has no revision {revision}; name a branch, tag or commit") from None
-    except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError) as error:
+    except _FAILURES as error:
         try:
-            return Path(snapshot_download(repository, revision=revision or None, local_files_only=True))
+            return Path(snapshot_download(repository, revision=revision, local_files_only=True))
         except errors.LocalEntryNotFoundError:
-            raise ModelError(_why_unavailable(name, error)) from None
+            raise _explained(name, error) from None
+
+    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or []}
+    paths = list(model_files(sizes, with_code=with_code).values())
+    if not paths:
+        raise ModelError(f"{repository} holds no model in safetensors, PyTorch or OpenVINO form; use another")
+    progress.begin("fetching", sum(sizes[path] for path in paths))
+    try:
+        folder = snapshot_download(repository, revision=revision, allow_patterns=paths, tqdm_class=_bar(progress))
+    except _FAILURES as error:
+        raise _explained(name, error) from None
+    # When the connection drops, the library settles for whatever an earlier attempt left.
+    if not all(Path(folder, path).exists() for path in paths):
+        raise ModelError(f"the download of {name} broke off; check the connection and try again")
+    return Path(folder)
 
 
-def _download(repository: str, revision: str | None, progress: Progress, with_code: bool) -> Path:
-    class Reporter(tqdm):
+def _bar(progress: Progress) -> type[tqdm]:
+    """The library's progress bar, made to draw nothing and to pass its byte counts on."""
+
+    class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
+            self._counts_bytes = options.get("unit") == "B"
             super().__init__(*arguments, **options | {"file": io.StringIO()})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
-            progress.advance(n or 0)
+            if self._counts_bytes:
+                progress.advance(n or 0)
 
-    listing = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=30)
-    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or []}
-    paths = sorted(model_files(sizes, with_code=with_code).values())
-    if not paths:
-        raise ModelError(f"{repository} holds no model in safetensors, PyTorch or OpenVINO form")
-    progress.begin("fetching", sum(sizes[path] for path in paths))
-    for path in paths:
-        # By commit, so that a push in the meantime cannot mix the files of two versions.
-        fetched = hf_hub_download(repository, path, revision=listing.sha, tqdm_class=Reporter)
-    return Path(fetched.removesuffix(path))
+    return Bar
 
 
-def _why_unavailable(name: str, error: Exception) -> str:
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-        return (
-            f"{name} is not a folder, and Hugging Face has no such model for you; "
-            f"check the spelling or, if it is private, {_LOG_IN}"
-        )
-    offline = isinstance(error, errors.OfflineModeIsEnabled)
-    cause = "HF_HUB_OFFLINE is set" if offline else "Hugging Face cannot be reached"
-    return f"{name} is not on this machine and {cause}; go online for its first use, or name a folder"
+def _explained(name: str, error: Exception) -> ModelError:
+    match error:
+        case errors.GatedRepoError():
+            return ModelError(f"{name} is gated; accept its terms on Hugging Face, then {_LOG_IN}")
+        case errors.RevisionNotFoundError():
+            repository, _, revision = name.partition("@")
+            return ModelError(f"{repository} has no revision {revision}; name a branch, a tag or a commit")
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
+            return ModelError(
+                f"{name} is not a folder, and Hugging Face has no such model for you; "
+                f"check the spelling or, if it is private, {_LOG_IN}"
+            )
+    is_offline = isinstance(error, errors.OfflineModeIsEnabled)
+    cause = "HF_HUB_OFFLINE is set" if is_offline else "Hugging Face cannot be reached"
+    return ModelError(f"{name} is not on this machine and {cause}; go online for its first use, or name a folder")

@@ -7,6 +7,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset15 as op
 
+from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.weights import BFLOAT16, Array, Unsupported, Weights, widened
 
 Node: TypeAlias = ov.Node
@@ -80,12 +81,22 @@ def linear(x: Node, weights: Weights, *names: str, bias: bool, transposed: bool 
     return op.add(x, _along_last_axis(x, weights.stacked([f"{n}.bias" for n in names]))) if bias else x
 
 
+def token_table(config: Config, weights: Weights, name: str) -> Node:
+    table = weights.read(name)
+    if len(table) != config.vocab_size:
+        raise ModelError(
+            f"the checkpoint has {len(table):,} tokens and vocab_size is {config.vocab_size:,}; "
+            "check that its weights belong to its config.json"
+        )
+    return matrix(table)
+
+
 def output_head(config: Config, weights: Weights, embeddings: Node) -> Node:
     # Like transformers, this trusts a head that is in the checkpoint over a config that says it is tied.
     # Where the two are equal, OpenVINO stores them once.
     if config.tie_word_embeddings and "lm_head.weight" not in weights.names:
         return embeddings
-    return matrix(weights.read("lm_head.weight"))
+    return token_table(config, weights, "lm_head.weight")
 
 
 def rms_norm(x: Node, scale: Array, epsilon: float) -> Node:

@@ -1,9 +1,12 @@
-"""Picks, from the files of a folder or a repository, those that make up the model."""
+"""Knows which files of a folder or a repository make up the model."""
 
+import json
 import re
 from collections.abc import Collection
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from typing import Any
 
+from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.prepared import GRAPH_FILE
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -44,6 +47,13 @@ def model_files(paths: Collection[str], *, with_code: bool) -> dict[str, str]:
 
 def has_weights(names: Collection[str]) -> bool:
     return any(weights.fullmatch(name) for weights in _WEIGHT_FORMATS for name in names)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ModelError(f"{path.resolve()} is not JSON ({error}); mend it, or download it again") from None
 
 
 def _newest_version(paths: Collection[str]) -> dict[str, str]:

@@ -32,7 +32,7 @@ class _Llama:
         self.rotary = Rotary(self.decoder.positions, self.head_size, config.rope_parameters)
 
     def graph(self) -> ov.Model:
-        embeddings = layers.matrix(self.weights.read(f"{self.body}embed_tokens.weight"))
+        embeddings = layers.token_table(self.config, self.weights, f"{self.body}embed_tokens.weight")
         x = layers.look_up(embeddings, self.decoder.tokens)
         for index in range(self.config.num_hidden_layers):
             name = f"{self.body}layers.{index}"

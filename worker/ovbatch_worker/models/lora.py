@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.layout import ADAPTER_CONFIG
+from ovbatch_worker.models.layout import ADAPTER_CONFIG, read_json
 from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.weights import INDEX_FILE, Array, Weights, checkpoint_files, widened, write_tensors
 
@@ -32,7 +32,7 @@ _HEAD = "lm_head.weight"
 
 def merge_adapter(name: str, source: Path, progress: Progress) -> None:
     """Replaces the links to a base and an adapter in the scratch folder `source` with one checkpoint."""
-    config = json.loads((source / "config.json").read_bytes())
+    config = read_json(source / "config.json")
     base_files = checkpoint_files(source)
     if not base_files or config.get("quantization_config"):
         raise ModelError(f"the base of {name} is not plain safetensors; name one that is with --base")
@@ -110,7 +110,7 @@ class _Adapter:
 
 
 def _plain_settings(name: str, source: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = json.loads((source / ADAPTER_CONFIG).read_bytes())
+    settings: dict[str, Any] = read_json(source / ADAPTER_CONFIG)
     remedy = "merge it with PEFT, and name the merged folder"
     if settings.get("peft_type") != "LORA":
         raise ModelError(f"{name} is an adapter of type {settings.get('peft_type')}, not LORA; {remedy}")

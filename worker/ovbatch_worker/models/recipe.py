@@ -1,11 +1,11 @@
 """Reads how a model makes one embedding of a text's hidden states, from its sentence-transformers files."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.layout import read_json
 
 _POOLING_SWITCHES = {
     "pooling_mode_cls_token": "cls",
@@ -98,7 +98,7 @@ def _dense(place: Path) -> Dense:
 
 def _read(path: Path, *, required: bool = False) -> Any:
     if path.exists():
-        return json.loads(path.read_bytes())
+        return read_json(path)
     if required:
         raise ModelError(f"the model lacks {path.parent.name}/{path.name}; copy or download it again")
     return {}

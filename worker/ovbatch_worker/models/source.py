@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.layout import ADAPTER_CONFIG, TOKENIZER_FILES, has_weights, model_files
+from ovbatch_worker.models.layout import ADAPTER_CONFIG, TOKENIZER_FILES, has_weights, model_files, read_json
+from ovbatch_worker.models.prepared import GRAPH_FILE
 from ovbatch_worker.models.progress import Progress
 
 _CHUNK_BYTES = 1 << 22
@@ -51,7 +52,7 @@ class Source:
         """The model's files by their usual names. An adapter's lie over those of its base."""
         self.can_change = False
         files = self._files_of(self.name, progress, with_code)
-        if ADAPTER_CONFIG in files and "openvino_model.xml" not in files:
+        if ADAPTER_CONFIG in files and GRAPH_FILE not in files:
             files = _overlaid(self._files_of(self._base_of(files), progress, with_code), files)
         elif self.base:
             raise ModelError(f"{self.name} is not an adapter, so it has no base; leave out --base")
@@ -100,7 +101,7 @@ class Source:
     def _base_of(self, adapter: dict[str, Path]) -> str:
         if self.base:
             return self.base
-        settings = json.loads(adapter[ADAPTER_CONFIG].read_bytes())
+        settings = read_json(adapter[ADAPTER_CONFIG])
         stated, revision = settings.get("base_model_name_or_path"), settings.get("revision")
         base = full_name(stated or "")
         if stated and not Path(base).is_absolute():

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.layout import read_json
 from ovbatch_worker.models.progress import Progress
 
 Array = NDArray[Any]
@@ -87,7 +88,7 @@ def checkpoint_files(folder: Path) -> list[Path]:
     index = folder / INDEX_FILE
     if not index.exists():
         return sorted(folder.glob("model*.safetensors"))
-    names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    names = sorted(set(read_json(index)["weight_map"].values()))
     if missing := [name for name in names if not (folder / name).exists()]:
         raise ModelError(f"the checkpoint lacks its part {missing[0]}; copy or download it again")
     return [folder / name for name in names]

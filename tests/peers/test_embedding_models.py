@@ -1,0 +1,90 @@
+"""Embedding models, real and tiny, against sentence-transformers."""
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+from transformers import AutoModel, AutoModelForMaskedLM
+
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.model_engines import ModelEngines
+from ovbatch_worker.engines.tasks import EmbeddingTask
+from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.models.tokenizer import Tokenizer
+from tests.models import MINILM
+from tests.peers.tiny_models import randomise, run, save_tiny
+
+TEXTS = [
+    "The harbour was quiet before dawn.",
+    "The harbour was LOUD before noon, too",
+    "  Spaces around it, and a\nline break. ",
+    "Привет, как твои дела сегодня?",
+    "東京は日本の首都です。",
+    "مرحبا بالعالم 🙂 naïve café",
+    "A sentence that goes on, and is then repeated. " * 80,
+]
+
+
+def embed(model, texts):
+    engines = ModelEngines(model, Device())
+    encoded = [engines.tokenizer.encode_to_embed(model.default_prompt + text) for text in texts]
+    outcomes = run(engines, [EmbeddingTask(tuple(tokens)) for tokens, _ in encoded])
+    return np.array([np.frombuffer(outcome.vector, "<f4") for outcome in outcomes])
+
+
+def assert_agrees(source, cache):
+    model = prepare(source, cache)
+    reference = SentenceTransformer(source, device="cpu", model_kwargs={"dtype": torch.float32})
+    assert (model.max_length, model.width) == (reference.max_seq_length, reference.get_embedding_dimension())
+    for text in TEXTS:
+        expected = reference.preprocess([text])["input_ids"][0].tolist()
+        assert Tokenizer(model).encode_to_embed(text) == (expected, text == TEXTS[-1])
+    ours, theirs = embed(model, TEXTS), reference.encode(TEXTS, batch_size=1)
+    cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
+    assert cosines.min() > 0.9999
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+    return model
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        MINILM,
+        "sentence-transformers/all-mpnet-base-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "intfloat/e5-small-v2",
+    ],
+)
+def test_a_published_model_agrees(name, tmp_path):
+    assert_agrees(name, tmp_path)
+
+
+@pytest.mark.parametrize("mode", [*Pooling.POOLING_MODES, ("max", "cls")], ids=str)
+def test_each_pooling_agrees(mode, tmp_path):
+    body = Transformer(save_tiny(tmp_path / "body", "bert", auto_class=AutoModel), max_seq_length=100)
+    SentenceTransformer(modules=[body, Pooling(64, mode)]).save(str(tmp_path / "model"), create_model_card=False)
+    assert_agrees(str(tmp_path / "model"), tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [("bert", {"dtype": torch.float16}), ("qwen3", {"num_key_value_heads": 2, "head_dim": 32}), ("gpt2", {})],
+)
+def test_dense_layers_and_prompts_agree_on_each_kind_of_body(model_type, options, tmp_path):
+    body = Transformer(save_tiny(tmp_path / "body", model_type, auto_class=AutoModel, **options))
+    activations = [torch.nn.Sigmoid(), torch.nn.ReLU(), torch.nn.GELU(), torch.nn.SiLU(), None]
+    dense = [
+        Dense(64, 24, use_residual=True),
+        *(Dense(24, 24, activation_function=f, bias=bool(f), use_residual=bool(f)) for f in activations),
+    ]
+    prompts = {"query": "query: ", "document": "passage: "}
+    modules = [body, Pooling(64, "lasttoken"), *map(randomise, dense), Normalize()]
+    whole = SentenceTransformer(modules=modules, prompts=prompts, default_prompt_name="query")
+    whole.save(str(tmp_path / "model"), create_model_card=False)
+    model = assert_agrees(str(tmp_path / "model"), tmp_path / "cache")
+    assert (model.prompts, model.default_prompt) == (prompts, "query: ")
+
+
+def test_a_plain_bert_checkpoint_is_pooled_by_its_mean(tmp_path):
+    assert_agrees(save_tiny(tmp_path / "model", "bert", auto_class=AutoModelForMaskedLM), tmp_path / "cache")

@@ -1,0 +1,118 @@
+"""Models by their Hugging Face id, from a stand-in for the hub on this machine."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.cache import prepare
+from tests.worker.models.tiny import tiny_llama
+
+COMMITS = {"main": "a" * 40, "v1": "b" * 40}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.versions`, a folder for each commit, as owner/llama and as owner/gated."""
+
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        match urlsplit(self.path).path.strip("/").split("/"):
+            case ["api", "models", "owner", "llama" | "gated" as name]:
+                self.list_files(name, "main")
+            case ["api", "models", "owner", name, "revision", revision]:
+                self.list_files(name, revision)
+            case ["owner", "llama", "resolve", commit, file]:
+                body = (self.server.versions[commit] / file).read_bytes()
+                self.reply(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()})
+            case ["owner", "gated", *_]:
+                self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
+            case _:
+                self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def list_files(self, name, revision):
+        if revision not in COMMITS:
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        files = [{"rfilename": path.name} for path in self.server.versions[COMMITS[revision]].iterdir()]
+        listing = {"id": f"owner/{name}", "sha": COMMITS[revision], "siblings": files}
+        return self.reply(200, json.dumps(listing).encode(), {})
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(checkpoint, tmp_path, monkeypatch):
+    (checkpoint / "pytorch_model.bin").write_text("the same weights in another format")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.paths = []
+        server.versions = {COMMITS["main"]: checkpoint, COMMITS["v1"]: tiny_llama(tmp_path / "v1", seed=1)}
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "downloads"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_needed_files_are_fetched_and_they_make_the_same_model(hub, checkpoint, cache):
+    assert prepare("owner/llama", cache) == prepare(str(checkpoint), cache)
+    assert not any("pytorch_model" in path for path in hub.paths)
+
+
+def test_a_revision_names_its_own_files(hub, cache, tmp_path):
+    assert prepare("owner/llama@v1", cache) == prepare(str(tmp_path / "v1"), cache)
+
+
+def test_a_prepared_model_needs_neither_the_hub_nor_the_download(hub, cache, tmp_path):
+    model = prepare("owner/llama", cache)
+    hub.paths.clear()
+    shutil.rmtree(tmp_path / "downloads")
+    assert prepare("owner/llama", cache) == model
+    assert hub.paths == []
+
+
+def test_a_downloaded_model_is_prepared_offline(hub, cache, tmp_path, monkeypatch):
+    fingerprint = prepare("owner/llama", cache).fingerprint
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert prepare("owner/llama", tmp_path / "other").fingerprint == fingerprint
+    with pytest.raises(ModelError, match="not on this machine and HF_HUB_OFFLINE is set"):
+        prepare("owner/llama@v1", cache)
+
+
+def test_an_unreachable_hub_is_told_in_plain_words(hub, cache):
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(ModelError, match="cannot be reached; go online"):
+        prepare("owner/llama", cache)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("owner/lama", "no such model for you; check the spelling"),
+        ("owner/gated", "is gated; accept its terms"),
+        ("owner/llama@v2", "has no revision v2"),
+    ],
+)
+def test_a_refusal_by_the_hub_is_told_in_plain_words(hub, cache, name, message):
+    with pytest.raises(ModelError, match=message):
+        prepare(name, cache)
