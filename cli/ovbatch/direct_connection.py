@@ -13,7 +13,6 @@ from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ModelError, UnavailableError
 from ovbatch_core.export import Export
 from ovbatch_core.jobs import Job, Precision
-from ovbatch_core.readers.jsonl import read_jsonl
 from ovbatch_core.rows.openai_batch import Batch
 from ovbatch_core.service import JobService
 from ovbatch_core.writers.output import Output
@@ -38,7 +37,7 @@ class DirectConnection(Connection):
 
     def submit(self, submission: Submission) -> Batch:
         with submission.as_file() as file:
-            job = self._service.submit(submission.new_job(), read_jsonl(file), strict=submission.strict)
+            job = self._service.submit(submission.new_job(), submission.records(file), strict=submission.strict)
         return self.status(job.id)
 
     def submit_or_resume(self, submission: Submission) -> Batch:
@@ -54,7 +53,7 @@ class DirectConnection(Connection):
                     )
                     return self.status(job.id)
                 log.info("%s has changed since %s began, so the rows run anew.", job.model, job.id)
-            job = self._service.submit(submission.new_job(key), read_jsonl(file), strict=submission.strict)
+            job = self._service.submit(submission.new_job(key), submission.records(file), strict=submission.strict)
         if not self._has_cluster and not job.status.is_final:
             # After intake, so that a bad file is reported before a long download.
             try:
@@ -76,8 +75,8 @@ class DirectConnection(Connection):
     def cancel(self, job_id: str) -> Batch:
         return self._service.cancel(job_id)
 
-    def retry(self, job_id: str, defaults: Mapping[str, Any]) -> Batch:
-        return self._service.retry(job_id, defaults)
+    def retry(self, job_id: str, overrides: Mapping[str, Any]) -> Batch:
+        return self._service.retry(job_id, overrides)
 
     def delete(self, job_id: str) -> None:
         self._service.delete(job_id)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands import jobs, run
+from ovbatch.commands import check, cluster, doctor, evaluate, jobs, models, results, run, serve
 from ovbatch.exit_codes import ExitCode
 from ovbatch_core.errors import OvbatchError, UsageError
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for group in (run, jobs):
+for group in (run, check, jobs, results, evaluate, serve, cluster, models, doctor):
     app.add_typer(group.app)
 
 

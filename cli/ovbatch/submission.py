@@ -11,6 +11,8 @@ from pathlib import Path
 
 from ovbatch_core.errors import UsageError
 from ovbatch_core.jobs import JobOptions, Precision
+from ovbatch_core.readers import Record
+from ovbatch_core.readers.jsonl import read_jsonl
 from ovbatch_core.rows.generation import check_defaults
 from ovbatch_core.store.jobs import NewJob
 
@@ -38,6 +40,9 @@ class Submission:
             priority=self.priority,
             resume_key=resume_key,
         )
+
+    def records(self, file: Path) -> Iterator[Record]:
+        return read_jsonl(file)
 
     def resume_key(self, file: Path) -> str:
         """The same for two submissions whose results would be: by the file's content, not by its name."""

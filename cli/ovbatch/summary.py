@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
 from ovbatch.display import Speed, duration
-from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.rows.openai_batch import Batch, Estimate
+from ovbatch_core.store.workers import Sighting
 
 
 def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None = None) -> str:
@@ -35,6 +36,23 @@ def job_table(batches: Sequence[Batch]) -> str:
     return table([("JOB", "STATUS", "ROWS", "FAILED", "CREATED", "MODEL", "INPUT"), *rows])
 
 
+def worker_table(sightings: Sequence[Sighting]) -> str:
+    rows = [
+        (
+            seen.service.id,
+            seen.service.model,
+            seen.service.precision,
+            (seen.service.fingerprint or "")[:12],
+            seen.service.device,
+            str(seen.shards_held),
+            f"{duration(max(seen.silent_seconds, 0))} ago",
+            seen.service.problem or ("silent" if not seen.is_alive else "working" if seen.shards_held else "idle"),
+        )
+        for seen in sightings
+    ]
+    return table([("WORKER", "MODEL", "PRECISION", "FINGERPRINT", "DEVICE", "SHARDS", "HEARD", "STATE"), *rows])
+
+
 def table(rows: Iterable[Sequence[str]]) -> str:
     """Aligned columns that are never cut, so an id can be copied whole and a script can read them."""
     cells = [[_printable(cell) for cell in row] for row in rows]
@@ -45,6 +63,10 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 def _printable(text: str) -> str:
     """A file's name or a row's model must not drive the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _estimate(estimate: Estimate) -> str:
+    return f"{estimate.value:.4f}" + ("" if estimate.standard_error is None else f" ± {estimate.standard_error:.4f}")
 
 
 def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
@@ -59,6 +81,13 @@ def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
     yield "rows", f"{counts.completed:,} of {counts.total:,} succeeded{others}"
     if batch.failures:
         yield "failures", ", ".join(f"{count:,} {code}" for code, count in batch.failures.items())
+    if batch.reused_rows or batch.repeated_rows:
+        yield "copied", f"{batch.reused_rows:,} rows from an earlier job, {batch.repeated_rows:,} from identical rows"
+    if batch.accuracy and batch.normalised_accuracy:
+        normalised = f"{_estimate(batch.normalised_accuracy)} normalised by length"
+        yield "accuracy", f"{_estimate(batch.accuracy)}, and {normalised}, over {batch.graded_rows:,} rows"
+    if batch.perplexity:
+        yield "perplexity", f"{batch.perplexity:,.3f} per token"
     if usage.total_tokens:
         yield "tokens", f"{usage.input_tokens:,} in, {usage.output_tokens:,} out"
         about = "about " * batch.computed_tokens_is_estimate

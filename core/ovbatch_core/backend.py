@@ -2,9 +2,11 @@
 
 from types import TracebackType
 
+from ovbatch_core.broker import Broker
 from ovbatch_core.errors import UsageError
 from ovbatch_core.settings import Settings
 from ovbatch_core.storage import Storage
+from ovbatch_core.store.calls import Calls
 from ovbatch_core.store.database import Database
 from ovbatch_core.store.jobs import Jobs
 from ovbatch_core.store.schema import require_current_schema
@@ -28,6 +30,7 @@ class Backend:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.storage = Storage(settings.storage_url or str(settings.home / "storage"))
+        self.broker = Broker(settings.broker_url) if settings.broker_url else None
         self.database = open_database(settings)
         try:
             require_current_schema(self.database)
@@ -36,6 +39,7 @@ class Backend:
             raise
         self.jobs = Jobs(self.database, settings.lease_seconds)
         self.shards = Shards(self.database, settings.lease_seconds)
+        self.calls = Calls(self.database, settings.lease_seconds)
         self.workers = Workers(self.database, settings.lease_seconds)
 
     def __enter__(self) -> "Backend":
@@ -45,3 +49,5 @@ class Backend:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.database.close()
+        if self.broker:
+            self.broker.close()

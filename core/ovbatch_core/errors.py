@@ -40,6 +40,8 @@ class ErrorCode(str, Enum):
     CHAT_TEMPLATE_ERROR = "chat_template_error"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     CACHE_TOO_SMALL = "cache_too_small"
+    INVALID_SCHEMA = "invalid_schema"
+    INCOMPLETE_JSON = "incomplete_json"
     NUMERICAL_ERROR = "numerical_error"
     ENGINE_CRASHED = "engine_crashed"
 

@@ -32,7 +32,13 @@ class JobOptions(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     defaults: dict[str, Any] = {}  # request options for the rows that do not give them
+    overrides: dict[str, Any] = {}  # request options that a retry puts above the rows' own
     truncate: Literal["left", "right"] | None = None
+    prefix: str | None = None  # goes before each text to embed, in place of the model's default prompt
+    prompt_name: str | None = None  # picks that prefix from the model's own prompts
+    chunk: int | None = None  # embeds each text in pieces of this many tokens
+    overlap: int = 0  # the tokens that a piece shares with the one before
+    reuse: str | None = None  # the id of the job whose results intake may copy
 
 
 @dataclass
@@ -42,11 +48,18 @@ class Tally:
     succeeded: int = 0
     failures: Counter[str] = field(default_factory=Counter)  # rows by error code
     truncated: int = 0
+    reused: int = 0  # rows copied from an earlier job
+    repeated: int = 0  # rows copied from an identical row of this job
     prompt_tokens: int = 0
     completion_tokens: int = 0
     computed_tokens: int = 0  # went through the model
     estimated_tokens: int = 0  # the part of computed_tokens that the generation pipeline cannot confirm
     shared_tokens: int = 0  # were not computed, because another request had the same prefix
+    graded: int = 0  # rows of choices that name the right one
+    correct: int = 0
+    correct_normalised: int = 0  # by logprob per character
+    text_tokens: int = 0  # of whole texts that were scored
+    text_logprob: float = 0.0
 
     @property
     def failed(self) -> int:

@@ -1,5 +1,6 @@
 """What a row asks of a model, whichever shape the row came in."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +30,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # the number of alternatives; None asks for no logprobs at all
     json_schema: str | None = None
+    needs_whole_json: bool = False  # JSON that is cut off is the row's error, where OpenAI would return it
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Score:
 
     context: Prompt
     continuations: tuple[Prompt, ...]
-    gold: int | None = None
+    gold: int | None = field(default=None, repr=False)  # the right continuation's index; no part of the question
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,16 @@ class Text:
     """A bare text: an embedding model embeds it, and a language model scores it whole."""
 
     text: str
+    dimensions: int | None = None
 
 
 Request = Complete | Chat | Score | Embed | Text
+
+
+def request_key(request: Request) -> bytes | None:
+    """Equal for requests that one model answers alike. None for a request that is sampled with no seed."""
+    if isinstance(request, Complete | Chat):
+        sampling = request.sampling
+        if sampling.temperature and sampling.max_tokens and sampling.seed is None:
+            return None
+    return hashlib.blake2b(repr(request).encode(), digest_size=16).digest()

@@ -49,12 +49,16 @@ class Result:
     generations: tuple[Generation, ...] = ()
     likelihoods: tuple[Likelihood, ...] = ()
     vectors: tuple[bytes, ...] = ()  # little-endian float32
+    spans: tuple[tuple[int, int], ...] = ()  # for a text embedded in pieces, the characters behind each vector
     truncated: bool = False
+    reused: bool = False  # copied from an earlier job
     prompt_tokens: int = 0
     completion_tokens: int = 0
     error_code: str | None = None
     error_message: str | None = None
 
     @classmethod
-    def failure(cls, row: int, line: int, error: RowError) -> "Result":
-        return cls(row=row, error_code=error.code.value, error_message=f"line {line}: {error.message}")
+    def failure(cls, row: int, line: int | None, error: RowError) -> "Result":
+        """A direct request has no line."""
+        message = error.message if line is None else f"line {line}: {error.message}"
+        return cls(row=row, error_code=error.code.value, error_message=message)

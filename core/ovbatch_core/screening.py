@@ -25,7 +25,7 @@ class Screening:
         self.failures: Counter[str] = Counter()
         self.first_faults: list[str] = []
         self._model_is_given = model is not None
-        self._defaults = options.defaults
+        self._options = options
         # Digests, not ids: a million ids of any length then take the same few dozen megabytes.
         self._seen_ids: set[bytes] = set()
 
@@ -54,7 +54,7 @@ class Screening:
             self._check_id(fields)
         if not self._model_is_given:
             self._check_model(fields)
-        return shapes.parse_request(self.shape, fields, self._defaults)
+        return shapes.parse_request(self.shape, fields, self._options)
 
     def _check_id(self, fields: Fields) -> None:
         custom_id = shapes.custom_id_of(fields)

@@ -1,18 +1,22 @@
 """What can be done with jobs, for the command line and the REST API alike."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.errors import OvbatchError
+from ovbatch_core.errors import OvbatchError, UnavailableError
 from ovbatch_core.intake import take_in
 from ovbatch_core.job_files import job_folder
 from ovbatch_core.jobs import Job
 from ovbatch_core.readers import Record
+from ovbatch_core.rows.generation import check_defaults
 from ovbatch_core.rows.openai_batch import Batch
 from ovbatch_core.store.jobs import NewJob
 from ovbatch_core.waiting import waiting_reason
+
+log = logging.getLogger(__name__)
 
 
 class JobService:
@@ -23,11 +27,13 @@ class JobService:
         """An input that is refused, or whose reading is interrupted, leaves no job behind."""
         job = self.backend.jobs.create(new)
         try:
-            return take_in(self.backend, job, records, strict=strict)
+            job = take_in(self.backend, job, records, strict=strict)
         except BaseException:
             with suppress(OvbatchError):
                 self.delete(job.id)
             raise
+        self.wake_workers(job)
+        return job
 
     def status(self, job_id: str) -> Batch:
         return self.describe([self.backend.jobs.get(job_id)])[0]
@@ -40,11 +46,22 @@ class JobService:
         self.backend.jobs.cancel(job_id)
         return self.status(job_id)
 
-    def retry(self, job_id: str, defaults: Mapping[str, Any] | None = None) -> Batch:
-        self.backend.jobs.retry(job_id, defaults)
+    def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Batch:
+        check_defaults(overrides or {})
+        self.wake_workers(self.backend.jobs.retry(job_id, overrides))
         return self.status(job_id)
 
     def delete(self, job_id: str) -> None:
         """The record goes first. A file that a worker still writes for it is then one for `gc`."""
         self.backend.jobs.delete(job_id)
         self.backend.storage.remove_folder(job_folder(job_id))
+
+    def wake_workers(self, job: Job) -> None:
+        """Only saves the job a wait: an idle worker that sees waiting work sends itself the same message."""
+        broker = self.backend.broker
+        if broker and job.model and not job.status.is_final:
+            try:
+                serving = sum(seen.service.model == job.model for seen in self.backend.workers.sightings())
+                broker.wake(job.model, job.precision, max(serving, 1))
+            except UnavailableError as error:
+                log.warning("%s; the job is stored, and starts when that is mended", error)

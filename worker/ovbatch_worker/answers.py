@@ -1,10 +1,10 @@
 """Puts the outcomes of a row's tasks together into its result."""
 
 import codecs
-from collections import Counter
+import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from ovbatch_core.jobs import Tally
+from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.requests import Chat, Complete, Tokens
 from ovbatch_core.results import Alternative, Generation, Likelihood, Position, Result
 from ovbatch_worker.engines.tasks import Outcome, Task, TokenScore
@@ -12,7 +12,8 @@ from ovbatch_worker.models.tokenizer import Tokenizer
 from ovbatch_worker.plans import Part, Plan
 
 
-def assemble(row: int, plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer) -> Result:
+def assemble(plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer) -> Result:
+    """The result has the row number 0, since it may serve several rows. It raises for an answer of no use."""
     generations: list[Generation] = []
     likelihoods: list[Likelihood] = []
     vectors: list[bytes] = []
@@ -29,33 +30,22 @@ def assemble(row: int, plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: 
             total = sum(score.logprob for score in scores)
             likelihoods.append(Likelihood(total, all(score.is_greedy for score in scores), len(scores)))
     return Result(
-        row=row,
+        row=0,
         generations=tuple(generations),
         likelihoods=tuple(likelihoods),
         vectors=tuple(vectors),
+        spans=tuple(part.span for part in plan.parts if part.span),
         truncated=any(part.is_truncated for part in plan.parts),
         prompt_tokens=sum(len(part.tokens) for part in plan.parts),
         completion_tokens=sum(len(outcome.generated) for outcome in outcomes.values()),
     )
 
 
-def tally_of(result: Result, outcomes: Sequence[Outcome]) -> Tally:
-    if result.error_code:
-        return Tally(failures=Counter([result.error_code]))
-    return Tally(
-        succeeded=1,
-        truncated=int(result.truncated),
-        prompt_tokens=result.prompt_tokens,
-        completion_tokens=result.completion_tokens,
-        computed_tokens=sum(outcome.computed_tokens for outcome in outcomes),
-        estimated_tokens=sum(outcome.computed_tokens for outcome in outcomes if outcome.is_estimate),
-        shared_tokens=sum(outcome.shared_tokens for outcome in outcomes),
-    )
-
-
 def _generation(request: Complete | Chat, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+    if request.sampling.needs_whole_json:
+        _check_whole_json(outcome)
     if isinstance(request, Chat):
-        return _reply(request, outcome, tokenizer)
+        return _reply(request, part, outcome, tokenizer)
     as_sent = part.source if isinstance(part.source, str) and not part.is_truncated else None
     prompt = _spelt(part.tokens, tokenizer) if as_sent is None else as_sent
     text = prompt + outcome.text if request.echo else outcome.text
@@ -71,15 +61,37 @@ def _generation(request: Complete | Chat, part: Part, outcome: Outcome, tokenize
     )
 
 
-def _reply(request: Chat, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+def _check_whole_json(outcome: Outcome) -> None:
+    try:
+        value = json.loads(outcome.text)
+        # A number that is cut off still parses.
+        is_whole = outcome.finish_reason == "stop" or not isinstance(value, int | float)
+    except (ValueError, RecursionError):
+        is_whole = False
+    if not is_whole:
+        count = len(outcome.generated)
+        remedy = "retry with a higher --max-tokens" if outcome.finish_reason == "length" else "remove the stop"
+        raise RowError(ErrorCode.INCOMPLETE_JSON, f"the JSON answer was cut off after {count:,} tokens; {remedy}")
+
+
+def split_reasoning(prompt: str, text: str) -> tuple[str | None, str]:
+    """A reasoning model's thoughts and its answer. Some templates open the thoughts themselves, in the prompt."""
+    if not (text.lstrip().startswith("<think>") or prompt.rstrip().endswith("<think>")):
+        return None, text
+    thoughts, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
+    return thoughts.strip(), answer.lstrip()
+
+
+def _reply(request: Chat, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
     text = outcome.text.removeprefix(" ") if tokenizer.adds_leading_space else outcome.text
+    reasoning, text = split_reasoning(str(part.source), text)
     if request.sampling.logprobs is None:
-        return Generation(text, outcome.finish_reason)
+        return Generation(text, outcome.finish_reason, None, reasoning)
     offsets = _offsets(outcome.generated, 0, tokenizer, hidden=tokenizer.special_tokens)
     positions = _positions(outcome.scores, list(offsets), tokenizer)
     # A chat lists the tokens of its content, so not the end of the turn or a stop string.
     shown = tuple(position for position in positions if position.offset < len(outcome.text))
-    return Generation(text, outcome.finish_reason, shown)
+    return Generation(text, outcome.finish_reason, shown, reasoning)
 
 
 def _positions(scores: Sequence[TokenScore], offsets: Sequence[int], tokenizer: Tokenizer) -> tuple[Position, ...]:

@@ -14,6 +14,8 @@ from ovbatch_worker.engines.device import Device
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.presence import new_worker_id
 
+ASSIGNMENT_VARIABLE = "_OVBATCH_ASSIGNMENT"  # how it reaches a process that Celery starts
+
 
 @dataclass(frozen=True)
 class ServedModel:

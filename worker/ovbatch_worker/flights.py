@@ -1,26 +1,26 @@
-"""Rows in flight: each goes into the engines as tasks, and comes back as one result."""
+"""Requests in flight: each goes into the engines as tasks, and comes back as one answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ovbatch_core.errors import RowError
-from ovbatch_core.jobs import Tally
 from ovbatch_core.results import Result
-from ovbatch_worker.answers import assemble, tally_of
+from ovbatch_worker.answers import assemble
 from ovbatch_worker.engines.model_engines import ModelEngines, engine_kind
-from ovbatch_worker.engines.tasks import Engine, Outcome, Task
+from ovbatch_worker.engines.tasks import Engine, Finished, Outcome, Task
 from ovbatch_worker.plans import Plan
 from ovbatch_worker.pulse import Phase, Pulse
+
+# While one engine has urgent tasks, the others get one step in this many.
+_URGENT_SHARE = 32
 
 
 @dataclass(eq=False)
 class Flight:
-    row: int
-    line: int
     plan: Plan
     engines: ModelEngines
-    land: Callable[[Result, Tally], None]
+    land: Callable[[Result | RowError, Sequence[Outcome]], None]
     pending: dict[Task, Engine[Any]] = field(default_factory=dict)
     outcomes: dict[Task, Outcome] = field(default_factory=dict)
 
@@ -29,7 +29,9 @@ class Flights:
     def __init__(self, pulse: Pulse) -> None:
         self._pulse = pulse
         self._by_task: dict[Task, Flight] = {}
+        self._urgent: dict[Task, Engine[Any]] = {}
         self._engines: dict[Engine[Any], None] = {}  # those with tasks, as an ordered set
+        self._steps = 0
 
     @property
     def is_busy(self) -> bool:
@@ -40,6 +42,7 @@ class Flights:
         return all(engine.is_hungry for engine in self._engines)
 
     def launch(self, flight: Flight) -> None:
+        self._pulse.beat()
         try:
             for task in flight.plan.tasks:
                 with self._pulse.during(Phase.LOADING):
@@ -48,45 +51,61 @@ class Flights:
                 flight.pending[task] = engine
                 self._by_task[task] = flight
                 self._engines[engine] = None
+                if task.is_urgent:
+                    self._urgent[task] = engine
         except RowError as error:
             self._fail(flight, error)
         else:
             self._land_if_complete(flight)
 
     def cancel(self, flight: Flight) -> None:
-        while flight.pending:
-            task, engine = flight.pending.popitem()
-            del self._by_task[task]
+        for task, engine in list(flight.pending.items()):
             engine.cancel(task)
+            self._forget(task)
 
     def step(self) -> None:
         """One step of each engine that has work."""
+        self._steps += 1
+        hurried = set(self._urgent.values()) if self._steps % _URGENT_SHARE else set()
         for engine in list(self._engines):
-            finished = engine.step() if engine.is_busy else []
-            # First all are taken off the books, because a failed task cancels those of its row that remain.
-            landed = [(self._by_task.pop(task), task, outcome) for task, outcome in finished]
-            failures: dict[Flight, RowError] = {}
-            for flight, task, outcome in landed:
-                del flight.pending[task]
-                if isinstance(outcome, RowError):
-                    failures[flight] = outcome
-                else:
-                    flight.outcomes[task] = outcome
-            for flight in dict.fromkeys(flight for flight, _, _ in landed):
-                if flight in failures:
-                    self._fail(flight, failures[flight])
-                else:
-                    self._land_if_complete(flight)
+            if engine.is_busy and (not hurried or engine in hurried):
+                self._collect(engine.step())
+                self._pulse.beat()
             if not engine.is_busy:
                 del self._engines[engine]
-            self._pulse.beat()
+
+    def _collect(self, finished: Finished) -> None:
+        # All are taken off the books first, because a failed task cancels what remains of its flight.
+        errors: dict[Flight, RowError | None] = {}
+        for task, outcome in finished:
+            flight = self._forget(task)
+            if isinstance(outcome, RowError):
+                errors[flight] = outcome
+            else:
+                flight.outcomes[task] = outcome
+                errors.setdefault(flight)
+        for flight, error in errors.items():
+            if error:
+                self._fail(flight, error)
+            else:
+                self._land_if_complete(flight)
+
+    def _forget(self, task: Task) -> Flight:
+        flight = self._by_task.pop(task)
+        del flight.pending[task]
+        self._urgent.pop(task, None)
+        return flight
 
     def _land_if_complete(self, flight: Flight) -> None:
-        if not flight.pending:
-            result = assemble(flight.row, flight.plan, flight.outcomes, flight.engines.tokenizer)
-            flight.land(result, tally_of(result, list(flight.outcomes.values())))
+        if flight.pending:
+            return
+        try:
+            result = assemble(flight.plan, flight.outcomes, flight.engines.tokenizer)
+        except RowError as error:
+            self._fail(flight, error)
+        else:
+            flight.land(result, list(flight.outcomes.values()))
 
     def _fail(self, flight: Flight, error: RowError) -> None:
         self.cancel(flight)
-        result = Result.failure(flight.row, flight.line, error)
-        flight.land(result, tally_of(result, ()))
+        flight.land(error, ())

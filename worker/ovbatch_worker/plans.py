@@ -10,6 +10,7 @@ from ovbatch_core.requests import Chat, Complete, Embed, Prompt, Request, Sampli
 from ovbatch_worker.engines.tasks import EmbeddingTask, LanguageTask, Task
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Tokenizer
+from ovbatch_worker.pieces import piece_spans
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Part:
     tokens: Tokens  # as the model gets it
     tasks: tuple[Task, ...]
     is_truncated: bool = False
+    span: tuple[int, int] | None = None  # where in its text a piece to embed stands
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,13 @@ class Plan:
     def tasks(self) -> list[Task]:
         return [task for part in self.parts for task in part.tasks]
 
+    def hurried(self) -> "Plan":
+        """The same plan, to go before all others."""
+        parts = (
+            replace(part, tasks=tuple(replace(task, is_urgent=True) for task in part.tasks)) for part in self.parts
+        )
+        return Plan(self.request, tuple(parts))
+
 
 class Planner:
     """Checks what the engines do not: given a token past the vocabulary or the context, they answer garbage."""
@@ -38,6 +47,7 @@ class Planner:
     def __init__(self, model: PreparedModel, tokenizer: Tokenizer, options: JobOptions) -> None:
         self._model = model
         self._tokenizer = tokenizer
+        self._options = options
         self._truncate = options.truncate
 
     def plan(self, request: Request, row_key: str) -> Plan:
@@ -47,8 +57,13 @@ class Planner:
     def _parts(self, request: Request, row_key: str) -> list[Part]:
         is_embedder = self._model.kind == "embedding"
         match request:
-            case Text(text) if is_embedder:
-                return [self._to_embed("text", text, None)]
+            case Text(text, dimensions) if is_embedder and self._options.chunk:
+                spans = piece_spans(text, self._tokenizer, self._piece_tokens(), self._options.overlap)
+                return [replace(self._to_embed("text", text[slice(*span)], dimensions), span=span) for span in spans]
+            case Text(text, dimensions) if is_embedder:
+                return [self._to_embed("text", text, dimensions)]
+            case _ if self._options.chunk:
+                raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
             case Embed(inputs, dimensions) if is_embedder:
                 return [self._to_embed("input", source, dimensions) for source in inputs]
             case _ if is_embedder:
@@ -77,12 +92,30 @@ class Planner:
             message = f'"dimensions" is {dimensions:,} and the model\'s vectors have {self._model.width:,}'
             raise RowError(ErrorCode.INVALID_VALUE, message)
         if isinstance(source, str):
-            ids, is_cut = self._tokenizer.encode_to_embed(self._model.default_prompt + source)
+            ids, is_cut = self._tokenizer.encode_to_embed(self._prefix() + source)
             tokens = _not_empty(name, tuple(ids))
         else:
             tokens = self._fitted(name, self._encode(name, source), self._model.max_length)
             is_cut = len(tokens) < len(source)
         return Part(source, tokens, (EmbeddingTask(tokens, dimensions),), is_cut)
+
+    def _prefix(self) -> str:
+        name, prompts = self._options.prompt_name, self._model.prompts
+        if name is None:
+            return self._model.default_prompt if self._options.prefix is None else self._options.prefix
+        if name not in prompts:
+            has = f"it has {', '.join(prompts)}" if prompts else "give the text itself with --prefix"
+            raise _wrong_model(f"the model has no prompt named {name!r}; {has}")
+        return prompts[name]
+
+    def _piece_tokens(self) -> int:
+        """A piece may be as long as the model's whole length; the prefix and special tokens then come out of it."""
+        chunk, limit = self._options.chunk or 0, self._model.max_length
+        room = min(chunk, limit - len(self._tokenizer.encode(self._prefix())))
+        if chunk > limit or room <= self._options.overlap:
+            message = f"--chunk {chunk} with --overlap {self._options.overlap} does not fit the model's {limit} tokens"
+            raise RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message)
+        return room
 
     def _whole_text(self, text: str) -> Part:
         """Every token is scored once, in lm-eval's rolling windows: each is as full as the text allows."""

@@ -15,6 +15,10 @@ def new_worker_id() -> str:
     return f"{_host()}-{os.getpid()}-{secrets.token_hex(2)}"
 
 
+def is_on_this_host(worker_id: str) -> bool:
+    return worker_id.rsplit("-", 2)[0] == _host()
+
+
 class Presence:
     """It only spares the wait for a lease to run out, so a home that cannot hold locks does no harm."""
 
@@ -28,8 +32,8 @@ class Presence:
     def dead_neighbours(self) -> Iterator[str]:
         """The ids of workers that died on this host. Each is forgotten once the caller has dealt with it."""
         # On a shared folder, another host's lock may not be visible from here.
-        for path in self._folder.glob(f"{_host()}-*.lock"):
-            if path != self._path:
+        for path in self._folder.glob("*.lock"):
+            if path != self._path and is_on_this_host(path.stem):
                 with suppress(Timeout, OSError), FileLock(path, timeout=0):
                     yield path.stem
                     path.unlink(missing_ok=True)

@@ -6,6 +6,8 @@ learn nothing from the runner after the fact.
 
 import ctypes
 import mmap
+import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -47,6 +49,12 @@ class Pulse:
     @problem.setter
     def problem(self, text: str | None) -> None:
         self.shared.problem = (text or "").encode(errors="replace")[: _Fields.problem.size]
+
+    def attach(self) -> None:
+        """Makes this process the runner, once the supervisor has dealt with what an earlier one held."""
+        while self.shared.pid:
+            time.sleep(0.05)
+        self.shared.pid = os.getpid()
 
     def beat(self) -> None:
         self.shared.beats += 1

@@ -1,97 +1,72 @@
-"""The runner: it claims shards, keeps the engines fed, and commits results. It is the same under Celery."""
+"""The runner: it claims work, keeps the engines fed, and records results. It is the same under Celery."""
 
 import logging
 import os
 import pkgutil
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import cached_property
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.errors import ErrorCode, ModelError, RowError, UnavailableError
+from ovbatch_core.errors import ModelError, UnavailableError
 from ovbatch_core.job_files import JobFiles
-from ovbatch_core.jobs import Job, Lease, Status, Tally
-from ovbatch_core.results import Result
-from ovbatch_core.rows import Row, shapes
-from ovbatch_core.store.shards import Commit
-from ovbatch_worker.answers import tally_of
+from ovbatch_core.jobs import Lease, Status
 from ovbatch_worker.assignment import Assignment
+from ovbatch_worker.call_work import CallWork
 from ovbatch_worker.engines.model_engines import ModelEngines
-from ovbatch_worker.flights import Flight, Flights
-from ovbatch_worker.plans import Planner
+from ovbatch_worker.flights import Flights
 from ovbatch_worker.pulse import Phase, Pulse
+from ovbatch_worker.shard_work import ShardWork
 
 log = logging.getLogger(__name__)
 
 # Generation needs several shards to fill a batch. The bound limits what a crash costs, and what one worker hoards.
 MAX_SHARDS_HELD = 8
-MAX_CRASHES_ALONE = 2
 _POLL_SECONDS = 0.5
-
-
-@dataclass(eq=False)
-class _Held:
-    """A shard under lease, and what has come of its rows so far."""
-
-    lease: Lease
-    rows: list[Row]
-    engines: ModelEngines
-    flights: list[Flight] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
-    result_name: str | None = None  # once the file is written
-    is_closed: bool = False  # no more results will come
-
-    def land(self, result: Result, tally: Tally) -> None:
-        self.results.append(result)
-        self.tally += tally
-        self.is_closed = len(self.results) == len(self.rows)
 
 
 class Runner:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
+        self._owner = assignment.worker_id
+        self._offers = [model.offer for model in assignment.models]
         self._pulse = Pulse(assignment.pulse_file)
-        self._attach()
-        self._backend: Backend | None = None
+        self._pulse.attach()
         self._flights = Flights(self._pulse)
         self._engines: dict[tuple[str, str], ModelEngines] = {}
-        self._held: list[_Held] = []
-        self._polled_at = self._found_nothing_at = 0.0
+        self._shards: list[ShardWork] = []
+        self._calls = CallWork(self._owner, self._flights, self._pulse, self._engines_for)
+        self._check_due_at = self._claim_due_at = 0.0
 
     @property
     def is_stopping(self) -> bool:
         return bool(self._pulse.shared.stop_wanted or self._pulse.shared.has_given_up)
 
-    def work(self, seconds: float = float("inf")) -> bool:
-        """Works until nothing is left or the time is up, and returns whether it still holds work."""
-        deadline = time.monotonic() + seconds
-        self._found_nothing_at = 0.0
-        while not self.is_stopping and time.monotonic() < deadline:
-            if not self._turn():
-                break
+    def work(self, *, is_woken: bool = True) -> None:
+        """Returns when no work is left, or the supervisor wants it to stop. A fault of the engine ends the process."""
+        if is_woken:
+            self._claim_due_at = 0.0
+        try:
+            while not self.is_stopping and self._turn():
+                pass
+        except Exception as error:
+            # After an exception no engine can be trusted. The supervisor finds the cause as it does for a crash.
+            log.error("the engine failed: %s", " ".join(f"{type(error).__name__}: {error}".split()))
+            os._exit(1)
         if self.is_stopping:
             self._hand_back()
         self._pulse.shared.phase = Phase.IDLE
-        return bool(self._held)
 
-    def _attach(self) -> None:
-        """Waits until the supervisor has dealt with what an earlier runner held."""
-        while self._pulse.shared.pid not in (0, os.getpid()):
-            time.sleep(0.05)
-        self._pulse.shared.pid = os.getpid()
-
-    @property
-    def _store(self) -> Backend:
-        self._backend = self._backend or Backend(self._assignment.settings)
-        return self._backend
+    @cached_property
+    def _backend(self) -> Backend:
+        return Backend(self._assignment.settings)
 
     def _turn(self) -> bool:
+        """Returns whether there is more to do."""
         self._pulse.shared.phase = Phase.KEEPING_BOOKS
         try:
-            self._check_leases()
-            self._commit_closed()
-            self._claim_enough()
+            self._keep_books()
         except UnavailableError as error:
             # Nothing is lost: the rows in flight go on, and finished ones stay in memory until they are recorded.
             if str(error) != self._pulse.problem:
@@ -104,137 +79,95 @@ class Runner:
             self._pulse.problem = str(error)
             self._pulse.shared.has_given_up = True
             return False
-        else:
-            self._pulse.problem = None
-            self._pulse.beat()
         with self._pulse.during(Phase.COMPUTING):
             self._flights.step()
         self._show_progress()
-        return bool(self._held)
+        return bool(self._shards) or self._calls.is_busy
+
+    def _keep_books(self) -> None:
+        if self._assignment.job_id is None:
+            self._calls.tend(self._backend.calls, self._offers)
+        self._check_leases()
+        self._record_closed()
+        self._claim_enough()
+        self._pulse.problem = None
+        self._pulse.beat()
 
     def _check_leases(self) -> None:
         """Finds the shards that were taken away or deleted, and the jobs that were cancelled."""
-        if time.monotonic() - self._polled_at < _POLL_SECONDS:
+        if time.monotonic() < self._check_due_at and not self._pulse.problem:
             return
-        statuses = self._store.shards.held_by(self._assignment.worker_id)
-        self._polled_at = time.monotonic()
-        for held in list(self._held):
-            status = statuses.pop((held.lease.shard, held.lease.token), None)
+        statuses = self._backend.shards.held_by(self._owner)
+        self._check_due_at = time.monotonic() + _POLL_SECONDS
+        for work in list(self._shards):
+            status = statuses.pop((work.lease.shard, work.lease.token), None)
             if status is not Status.IN_PROGRESS:
-                self._close(held)
+                work.close()
             if status is None:
-                self._held.remove(held)
+                self._drop(work)
         # These are leases whose claim was cut short by an outage. The supervisor would renew them for ever.
         for shard, token in statuses:
-            self._store.shards.release(shard, token)
+            self._backend.shards.release(shard, token)
 
     def _claim_enough(self) -> None:
         """Claims before the engines drain, so that the device does not idle at a shard's end."""
-        while self._flights.is_hungry and len(self._held) < MAX_SHARDS_HELD and not self.is_stopping:
-            is_too_soon = self._held and time.monotonic() - self._found_nothing_at < _POLL_SECONDS
-            if is_too_soon or any(held.lease.suspect for held in self._held):
+        while self._flights.is_hungry and len(self._shards) < MAX_SHARDS_HELD and not self.is_stopping:
+            if time.monotonic() < self._claim_due_at or any(work.lease.suspect for work in self._shards):
                 return
-            offers = [model.offer for model in self._assignment.models]
-            lease = self._store.shards.claim(self._assignment.worker_id, offers, job_id=self._assignment.job_id)
-            if lease and lease.suspect and self._held:
+            lease = self._backend.shards.claim(self._owner, self._offers, job_id=self._assignment.job_id)
+            if lease and lease.suspect and self._shards:
                 # It must run alone, or its crash would take others with it. It is still first when they are done.
-                self._store.shards.release(lease.shard, lease.token)
+                self._backend.shards.release(lease.shard, lease.token)
                 lease = None
             if lease is None:
-                self._found_nothing_at = time.monotonic()
+                self._claim_due_at = time.monotonic() + _POLL_SECONDS
                 return
             self._start(lease)
 
     def _start(self, lease: Lease) -> None:
-        rows = JobFiles(self._store.storage, lease.job.id).read_shard(lease)
+        rows = JobFiles(self._backend.storage, lease.job.id).read_shard(lease)
         if lease.suspect and len(rows) > 1:
             numbers, half = [row.number for row in rows], len(rows) // 2
-            if not self._store.shards.split(lease, numbers[:half], numbers[half:]):
+            if not self._backend.shards.split(lease, numbers[:half], numbers[half:]):
                 return
             rows, lease = rows[:half], replace(lease, rows=tuple(numbers[:half]))
-        held = _Held(lease, rows, self._engines_for(lease.job))
-        self._held.append(held)
-        planner = Planner(held.engines.model, held.engines.tokenizer, lease.job.options)
+        work = ShardWork(lease, rows, self._engines_for(lease.job.model or "", lease.job.precision), self._flights)
+        self._shards.append(work)
         with self._pulse.during(Phase.COMPUTING):
-            for row in rows:
-                self._launch(held, planner, row)
-                self._pulse.beat()
+            work.launch()
 
-    def _launch(self, held: _Held, planner: Planner, row: Row) -> None:
-        job = held.lease.job
-        try:
-            if held.lease.crashes >= MAX_CRASHES_ALONE:
-                raise RowError(ErrorCode.ENGINE_CRASHED, "the engine crashed or hung on this row, twice and alone")
-            request = shapes.parse_request(job.shape, row.fields, job.options.defaults)
-            plan = planner.plan(request, f"{job.id}/{row.number}")
-        except RowError as error:
-            result = Result.failure(row.number, row.line, error)
-            held.land(result, tally_of(result, ()))
-        else:
-            held.flights.append(Flight(row.number, row.line, plan, held.engines, held.land))
-            self._flights.launch(held.flights[-1])
-
-    def _engines_for(self, job: Job) -> ModelEngines:
-        served = next(m for m in self._assignment.models if (m.name, m.offer.precision) == (job.model, job.precision))
-        key = (served.name, job.precision)
-        if key not in self._engines:
+    def _engines_for(self, model: str, precision: str) -> ModelEngines:
+        if (model, precision) not in self._engines:
+            served = next(m for m in self._assignment.models if (m.name, m.prepared.precision) == (model, precision))
             with self._pulse.during(Phase.LOADING):
                 load = pkgutil.resolve_name(self._assignment.engines)
-                self._engines[key] = load(served.prepared, self._assignment.device)
-        return self._engines[key]
+                self._engines[model, precision] = load(served.prepared, self._assignment.device)
+        return self._engines[model, precision]
 
-    def _close(self, held: _Held) -> None:
-        for flight in held.flights:
-            self._flights.cancel(flight)
-        held.is_closed = True
-
-    def _commit_closed(self) -> None:
-        for held in [held for held in self._held if held.is_closed]:
-            if held.results:
-                self._commit(held)
-            else:
-                self._store.shards.release(held.lease.shard, held.lease.token)
-            self._held.remove(held)
-            self._show_progress()
-
-    def _commit(self, held: _Held) -> None:
-        lease, engines = held.lease, held.engines
-        # Written once only: if the commit below went through unacknowledged, readers already have this file.
-        if held.result_name is None:
-            provenance = {
-                "ovbatch.fingerprint": engines.model.fingerprint,
-                "ovbatch.precision": engines.model.precision,
-                "ovbatch.arithmetic": engines.device.arithmetic(engines.model.precision),
-            }
-            held.result_name = JobFiles(self._store.storage, lease.job.id).write_results(
-                lease, held.results, provenance
-            )
-        finished = {result.row for result in held.results}
-        commit = Commit(
-            result_name=held.result_name,
-            tally=held.tally,
-            failures={result.row: result.error_code for result in held.results if result.error_code},
-            unfinished=[row.number for row in held.rows if row.number not in finished],
-        )
-        if self._store.shards.commit(lease, commit):
+    def _record_closed(self) -> None:
+        for work in [work for work in self._shards if work.is_closed]:
+            if not work.record(self._backend):
+                lease = work.lease
+                log.warning(
+                    "shard %d of %s is not this worker's now; its results are dropped", lease.shard, lease.job.id
+                )
+            self._drop(work)
             self._pulse.shared.commits += 1
-        else:
-            log.warning(
-                "shard %d of %s is not this worker's any more; its results are dropped",
-                lease.shard,
-                lease.job.id,
-            )
+
+    def _drop(self, work: ShardWork) -> None:
+        self._shards.remove(work)
+        self._claim_due_at = 0.0
+        self._show_progress()
 
     def _hand_back(self) -> None:
         """Records the rows that are finished. What an outage keeps it from, the supervisor releases."""
         self._pulse.shared.phase = Phase.KEEPING_BOOKS
-        for held in self._held:
-            self._close(held)
+        for work in self._shards:
+            work.close()
         with suppress(UnavailableError):
-            self._commit_closed()
-        self._held.clear()
+            self._record_closed()
 
     def _show_progress(self) -> None:
-        tallies = [held.tally for held in self._held]
+        tallies = [work.tally for work in self._shards]
         self._pulse.shared.unrecorded_rows = sum(tally.finished for tally in tallies)
-        self._pulse.shared.unrecorded_tokens = sum(t.prompt_tokens + t.completion_tokens for t in tallies)
+        self._pulse.shared.unrecorded_tokens = sum(tally.prompt_tokens + tally.completion_tokens for tally in tallies)

@@ -11,7 +11,7 @@ import time
 from ovbatch_worker.assignment import Assignment
 from ovbatch_worker.runner import Runner
 
-_IDLE_SECONDS = 0.1
+_IDLE_SECONDS = 0.02  # what a direct request waits, at most, before an idle runner sees it
 _PR_SET_PDEATHSIG = 1
 
 
@@ -22,16 +22,11 @@ def main() -> None:
     # A signal to the whole service reaches this process too; the supervisor then asks it to stop, in good order.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     runner = Runner(assignment)
-    status = 0
-    try:
-        while not runner.is_stopping:
-            runner.work()
-            time.sleep(_IDLE_SECONDS * (not runner.is_stopping))
-    except Exception as error:
-        logging.error("the engine failed: %s", " ".join(f"{type(error).__name__}: {error}".split()))
-        status = 1
+    while not runner.is_stopping:
+        runner.work(is_woken=False)
+        time.sleep(_IDLE_SECONDS)
     # Everything is recorded, and taking the models apart in order would only keep the user waiting.
-    os._exit(status)
+    os._exit(0)
 
 
 def _die_with_parent() -> None:

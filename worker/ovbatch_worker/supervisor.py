@@ -16,6 +16,8 @@ from ovbatch_worker.pulse import Phase, Pulse
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.05
+# What a stopping runner gets to end its step and record its rows. Docker kills a container after 10 s.
+GRACE_SECONDS = 7.0
 _MAX_DEATHS_WHILE_LOADING = 5
 
 
@@ -45,10 +47,15 @@ class Supervisor:
         if self.pulse.shared.has_given_up:
             raise ModelError(self.pulse.problem)
 
+    def kill_runner(self) -> None:
+        if runner := _living_process(self.pulse.shared.pid):
+            with suppress(psutil.NoSuchProcess):
+                runner.kill()
+
     def sign_off(self) -> None:
         """Hands back what the runner, which has ended, still holds. A problem stays on record, for `status`."""
         with suppress(OvbatchError):
-            self._backend.shards.release_all(self._assignment.worker_id)
+            self._release(self._assignment.worker_id)
             services = self._services() if self.pulse.shared.has_given_up else []
             self._backend.workers.announce(self._assignment.worker_id, services)
         self._presence.end()
@@ -63,22 +70,21 @@ class Supervisor:
             self._stalled_seconds += elapsed
         if not shared.pid:
             return
-        runner = _living_process(shared.pid)
-        if runner is None:
+        if _living_process(shared.pid) is None:
             self._after_death()
         elif self._stalled_seconds > self._assignment.settings.hang_seconds:
             log.warning("the engine has made no progress for %.0f s; stopping it", self._stalled_seconds)
             self._stalled_seconds = 0.0
-            with suppress(psutil.NoSuchProcess):
-                runner.kill()
+            self.kill_runner()
 
     def _after_death(self) -> None:
         shared, worker_id = self.pulse.shared, self._assignment.worker_id
-        if shared.phase == Phase.COMPUTING:
-            self._backend.shards.release_after_crash(worker_id)
+        if shared.phase == Phase.COMPUTING and not shared.stop_wanted:
+            had_calls = self._backend.calls.release(worker_id, after_crash=True)
+            self._backend.shards.release_after_crash(worker_id, had_other_work=had_calls)
             log.warning("the engine died; its rows run again in smaller groups, to find any that is the cause")
         else:
-            self._backend.shards.release_all(worker_id)
+            self._release(worker_id)
         self._deaths_while_loading = self._deaths_while_loading + 1 if shared.phase == Phase.LOADING else 0
         if self._deaths_while_loading == _MAX_DEATHS_WHILE_LOADING:
             self.pulse.problem = "the engine dies each time that it loads the model; memory may be short"
@@ -92,13 +98,18 @@ class Supervisor:
         backend.shards.renew(worker_id)
         backend.workers.announce(worker_id, self._services())
         for dead in self._presence.dead_neighbours():
-            backend.shards.release_all(dead)
+            self._release(dead)
             backend.workers.announce(dead, [])
         backend.shards.release_expired()
+        backend.calls.sweep()
         backend.jobs.fail_abandoned_intakes()
         backend.workers.forget_the_dead()
         self._outage = None
         self._rounds_due_at = time.monotonic() + min(self._assignment.settings.lease_seconds / 4, 2)
+
+    def _release(self, worker_id: str) -> None:
+        self._backend.shards.release_all(worker_id)
+        self._backend.calls.release(worker_id)
 
     def _services(self) -> list[Service]:
         assignment = self._assignment
@@ -119,6 +130,6 @@ class Supervisor:
 def _living_process(pid: int) -> psutil.Process | None:
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        if process.status() != psutil.STATUS_ZOMBIE:
+        if pid and process.status() != psutil.STATUS_ZOMBIE:
             return process
     return None

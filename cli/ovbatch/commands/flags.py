@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+
+from ovbatch_core.errors import UsageError
 
 if TYPE_CHECKING:
     from ovbatch.submission import Submission
@@ -41,15 +44,58 @@ class DefaultFlags:
     n: Annotated[int | None, typer.Option("--n", help="Completions for each prompt.")] = None
     stop: Annotated[list[str] | None, typer.Option(help="End a completion before this text. Repeatable.")] = None
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")] = False
+    presence_penalty: Annotated[float | None, typer.Option(help="From -2 to 2, as OpenAI defines it.")] = None
+    frequency_penalty: Annotated[float | None, typer.Option(help="From -2 to 2, as OpenAI defines it.")] = None
+    json_schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Make each answer JSON that follows the schema in this file.")
+    ] = None
+    thinking: Annotated[
+        Literal["on", "off"] | None, typer.Option(help="Whether a reasoning model thinks first. Default: off.")
+    ] = None
 
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        """As the fields of a row."""
+        options = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        if path := options.pop("json_schema", None):
+            options["response_format"] = {"type": "json_schema", "json_schema": {"schema": _read_schema(path)}}
+        if thinking := options.pop("thinking", None):
+            options["chat_template_kwargs"] = {"enable_thinking": thinking == "on"}
+        return options
+
+
+def _read_schema(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read the schema {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"the schema {path} is not valid JSON: {error}") from None
+
+
+@dataclass(frozen=True)
+class EmbeddingFlags:
+    prefix: Annotated[str | None, typer.Option(help='Text to put before each text to embed, such as "query: ".')] = None
+    prompt_name: Annotated[str | None, typer.Option(help="Use the model's prompt of this name as the prefix.")] = None
+    dimensions: Annotated[int | None, typer.Option(min=1, help="Cut each vector to this length and renormalise.")] = (
+        None
+    )
+    chunk: Annotated[
+        int | None, typer.Option(min=1, metavar="TOKENS", help="Embed each text in pieces of this many tokens.")
+    ] = None
+    overlap: Annotated[int, typer.Option(min=0, help="Tokens that a piece shares with the one before.")] = 0
+
+    def __post_init__(self) -> None:
+        if self.prefix is not None and self.prompt_name is not None:
+            raise UsageError("--prefix and --prompt-name both set the prefix; give one of them")
+        if self.overlap and self.overlap >= (self.chunk or 0):
+            raise UsageError(f"--overlap {self.overlap} needs a --chunk that is larger")
 
 
 @dataclass(frozen=True)
 class JobFlags:
     input_path: Annotated[Path, typer.Argument(metavar="INPUT", help="A JSONL file of requests.")]
     defaults: DefaultFlags
+    embedding: EmbeddingFlags
     model: Annotated[
         str | None,
         typer.Option(
@@ -69,7 +115,9 @@ class JobFlags:
         from ovbatch.submission import Submission
         from ovbatch_core.jobs import JobOptions
 
-        options = JobOptions(defaults=self.defaults.given(), truncate=self.truncate)
+        embedding = dict(vars(self.embedding))
+        dimensions = {"dimensions": size} if (size := embedding.pop("dimensions")) else {}
+        options = JobOptions(defaults=self.defaults.given() | dimensions, truncate=self.truncate, **embedding)
         return Submission(
             self.input_path,
             model=self.model,

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands.flags import AsJson, DefaultFlags, DeviceFlags, JobId, OutputPath, with_groups
+from ovbatch.commands.flags import AsJson, DefaultFlags, DeviceFlags, JobId, with_groups
 from ovbatch.exit_codes import ExitCode
-from ovbatch_core.errors import OvbatchError
 
 app = typer.Typer()
 
@@ -51,33 +50,6 @@ def list_jobs(
 
 
 @app.command()
-def results(
-    job_id: JobId,
-    output: OutputPath = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait for the job to end.")] = False,
-    partial: Annotated[bool, typer.Option("--partial", help="Write the finished rows of an unfinished job.")] = False,
-) -> None:
-    """Write a job's results, in input order."""
-    from ovbatch.connection import connect
-    from ovbatch.display import progress_display
-    from ovbatch_core.writers.output import Output
-
-    destination = Output(output)
-    with connect() as jobs:
-        batch = jobs.status(job_id)
-        if wait:
-            with progress_display() as display:
-                batch = jobs.wait(job_id, display.update)
-        if batch.status != "completed" and not partial:
-            state = f"{batch.status.value}, with {batch.finished_rows:,} of {batch.request_counts.total:,} rows done"
-            remedy = f"run `ovbatch retry {job_id}`" if batch.status.is_final else "pass --wait"
-            raise OvbatchError(f"{job_id} is {state}; {remedy}, or pass --partial for those rows")
-        jobs.write_results(job_id, destination)
-    if batch.status == "completed":
-        raise typer.Exit(ExitCode.of(batch))
-
-
-@app.command()
 def cancel(job_id: JobId) -> None:
     """Stop a job. Its finished rows are kept."""
     from ovbatch.connection import connect
@@ -88,8 +60,8 @@ def cancel(job_id: JobId) -> None:
 
 @app.command()
 @with_groups
-def retry(job_id: JobId, defaults: DefaultFlags, device: DeviceFlags) -> None:
-    """Run a job's failed and unfinished rows again, with new defaults if any are given.
+def retry(job_id: JobId, overrides: DefaultFlags, device: DeviceFlags) -> None:
+    """Run a job's failed and unfinished rows again, with any options given here put above the rows' own.
 
     With no broker and no worker for the job's model, the rows run here and now.
     """
@@ -98,7 +70,7 @@ def retry(job_id: JobId, defaults: DefaultFlags, device: DeviceFlags) -> None:
     from ovbatch.summary import summary
 
     with connect() as jobs:
-        batch = jobs.retry(job_id, defaults.given())
+        batch = jobs.retry(job_id, overrides.given())
         if batch.waiting_reason and jobs.can_work_on(batch):
             with progress_display() as display:
                 batch = jobs.finish(job_id, display.update, device.chosen())

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
+from ovbatch_core.jobs import JobOptions
 from ovbatch_core.requests import Chat, Complete, Prompt, Sampling
-from ovbatch_core.rows import values
+from ovbatch_core.rows import Fields, values
 
 MAX_ALTERNATIVES = 20
 MAX_CHOICES = 128
@@ -75,33 +76,38 @@ class ChatOptions(Options):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-def complete(prompts: tuple[Prompt, ...], fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Complete:
-    options = values.validated(CompletionOptions, _merged(fields, defaults))
+def complete(prompts: tuple[Prompt, ...], fields: Fields, job: JobOptions, defaults: Fields) -> Complete:
+    """`defaults` are those of the row's shape, and the job's own come before them."""
+    asked = _asked(fields, job)
+    options = values.validated(CompletionOptions, defaults | job.defaults | asked)
     if options.echo and _json_schema(options):
         raise _not_with_schema("echo")
-    alternatives = None if fields.get("logprobs") is False else options.logprobs
-    return Complete(prompts, _sampling(options, fields, alternatives), options.echo)
+    alternatives = None if asked.get("logprobs") is False else options.logprobs
+    return Complete(prompts, _sampling(options, asked, alternatives), options.echo)
 
 
-def chat(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Chat:
-    messages = values.messages(fields.get("messages"))
-    options = values.validated(ChatOptions, _merged(fields, defaults))
+def chat(fields: Fields, job: JobOptions, defaults: Fields) -> Chat:
+    messages, asked = values.messages(fields.get("messages")), _asked(fields, job)
+    options = values.validated(ChatOptions, defaults | job.defaults | asked)
     if options.top_logprobs and not options.logprobs:
         raise RowError(ErrorCode.INVALID_VALUE, '"top_logprobs" needs "logprobs": true beside it')
-    sampling = _sampling(options, fields, options.top_logprobs if options.logprobs else None)
-    arguments = {"enable_thinking": False, **defaults.get("chat_template_kwargs", {})}
-    return Chat(messages, sampling, arguments | options.chat_template_kwargs)
+    arguments = {"enable_thinking": False} | job.defaults.get("chat_template_kwargs", {}) | options.chat_template_kwargs
+    if arguments["enable_thinking"] and _json_schema(options):
+        raise _not_with_schema("enable_thinking")
+    return Chat(messages, _sampling(options, asked, options.top_logprobs if options.logprobs else None), arguments)
 
 
-def _merged(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in fields.items() if value is not None}
-    for name in sorted(given.keys() & REFUSED.keys()):
-        if given[name] not in REFUSED[name]:
+def _asked(fields: Fields, job: JobOptions) -> Fields:
+    asked = values.given(fields)
+    for name in sorted(asked.keys() & REFUSED.keys()):
+        if asked[name] not in REFUSED[name]:
             raise RowError(ErrorCode.UNSUPPORTED_FIELD, f'"{name}" is not supported; remove it')
-    return {**defaults, **given}
+    if "max_tokens" in job.overrides:
+        asked.pop("max_completion_tokens", None)
+    return asked | job.overrides
 
 
-def _sampling(options: Options, fields: Mapping[str, Any], logprobs: int | None) -> Sampling:
+def _sampling(options: Options, asked: Fields, logprobs: int | None) -> Sampling:
     limit = options.max_tokens if options.max_completion_tokens is None else options.max_completion_tokens
     assert limit is not None, "both shapes of row have a default"
     schema = _json_schema(options)
@@ -116,7 +122,7 @@ def _sampling(options: Options, fields: Mapping[str, Any], logprobs: int | None)
             raise _not_with_schema("ignore_eos")
     return Sampling(
         max_tokens=limit,
-        max_tokens_is_default=fields.get("max_tokens") is None and options.max_completion_tokens is None,
+        max_tokens_is_default="max_tokens" not in asked and options.max_completion_tokens is None,
         temperature=options.temperature,
         top_p=options.top_p,
         top_k=max(options.top_k, 0),

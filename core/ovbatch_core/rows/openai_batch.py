@@ -1,5 +1,6 @@
 """A job as OpenAI's batch object, with our own fields added. It is all that a client knows of a job."""
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel
@@ -42,6 +43,18 @@ class BatchErrors(BaseModel):
     data: list[BatchError]
 
 
+class Estimate(BaseModel):
+    value: float
+    standard_error: float | None  # None for a single row
+
+    @classmethod
+    def of_share(cls, hits: int, rows: int) -> "Estimate | None":
+        if not rows:
+            return None
+        share = hits / rows
+        return cls(value=share, standard_error=math.sqrt(share * (1 - share) / (rows - 1)) if rows > 1 else None)
+
+
 class Batch(BaseModel):
     id: str
     object: Literal["batch"] = "batch"
@@ -67,7 +80,13 @@ class Batch(BaseModel):
     computed_tokens: int
     computed_tokens_is_estimate: bool
     truncated_rows: int
+    reused_rows: int
+    repeated_rows: int
     failures: dict[str, int]
+    graded_rows: int
+    accuracy: Estimate | None
+    normalised_accuracy: Estimate | None
+    perplexity: float | None
     waiting_reason: str | None
 
     @classmethod
@@ -98,6 +117,12 @@ class Batch(BaseModel):
             computed_tokens=tally.computed_tokens,
             computed_tokens_is_estimate=tally.estimated_tokens > 0,
             truncated_rows=tally.truncated,
+            reused_rows=tally.reused,
+            repeated_rows=tally.repeated,
+            graded_rows=tally.graded,
+            accuracy=Estimate.of_share(tally.correct, tally.graded),
+            normalised_accuracy=Estimate.of_share(tally.correct_normalised, tally.graded),
+            perplexity=math.exp(-tally.text_logprob / tally.text_tokens) if tally.text_tokens else None,
             failures=dict(tally.failures.most_common()),
             waiting_reason=waiting_reason,
         )

@@ -1,12 +1,12 @@
 """OpenAI's request bodies and batch lines, read into requests."""
 
 import difflib
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.jobs import JobOptions
 from ovbatch_core.requests import Embed, Request
 from ovbatch_core.rows import Fields, generation, values
 
@@ -45,7 +45,7 @@ _KNOWN = {
 }
 
 
-def parse_line(fields: Fields, defaults: Mapping[str, Any]) -> Request:
+def parse_line(fields: Fields, job: JobOptions) -> Request:
     """One line of a batch file."""
     url, method, body = fields.get("url"), fields.get("method", "POST"), fields.get("body")
     if not isinstance(url, str) or url not in _KNOWN:
@@ -55,19 +55,19 @@ def parse_line(fields: Fields, defaults: Mapping[str, Any]) -> Request:
         raise values.invalid("method", method, '"POST"')
     if not isinstance(body, dict):
         raise values.invalid("body", body, "an object")
-    return parse_body(url, body, defaults)
+    return parse_body(url, body, job)
 
 
-def parse_body(url: str, body: Fields, defaults: Mapping[str, Any]) -> Request:
+def parse_body(url: str, body: Fields, job: JobOptions) -> Request:
     """The body of a request to one of the three endpoints."""
     _refuse_unknown_fields(url, body)
     if url == EMBEDDINGS:
-        options = values.validated(EmbeddingOptions, body)
+        options = values.validated(EmbeddingOptions, {**job.defaults, **values.given(body)})
         return Embed(values.prompts("input", body.get("input")), options.dimensions)
     if url == CHAT:
-        return generation.chat(body, {"max_tokens": CHAT_MAX_TOKENS, "temperature": 1.0, **defaults})
+        return generation.chat(body, job, {"max_tokens": CHAT_MAX_TOKENS, "temperature": 1.0})
     prompts = values.prompts("prompt", body.get("prompt"))
-    return generation.complete(prompts, body, {"max_tokens": 16, "temperature": 1.0, **defaults})
+    return generation.complete(prompts, body, job, {"max_tokens": 16, "temperature": 1.0})
 
 
 def _refuse_unknown_fields(url: str, body: Fields) -> None:

@@ -1,10 +1,10 @@
 """Plain rows, read into requests."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.requests import Prompt, Request, Score, Text
+from ovbatch_core.jobs import JobOptions
+from ovbatch_core.requests import Chat, Complete, Prompt, Request, Score, Text
 from ovbatch_core.rows import Fields, generation, values
 
 DEFAULTS = {"max_tokens": 256, "temperature": 0.0}
@@ -26,21 +26,21 @@ def kind_of(fields: Fields) -> str | None:
     return next((kind for kind in present if fields[kind] is not None), present[0] if present else None)
 
 
-def parse_row(fields: Fields, defaults: Mapping[str, Any]) -> Request:
+def parse_row(fields: Fields, job: JobOptions) -> Request:
     match kind_of(fields):
         case "prompt":
             _refuse_both(fields, "prompt", "messages")
             prompt = values.prompt("prompt", fields["prompt"])
-            return generation.complete((prompt,), fields, {**DEFAULTS, **defaults})
+            return _with_whole_json(generation.complete((prompt,), fields, job, DEFAULTS))
         case "messages":
-            return generation.chat(fields, {**DEFAULTS, **defaults})
+            return _with_whole_json(generation.chat(fields, job, DEFAULTS))
         case "continuation":
             _refuse_both(fields, "continuation", "choices")
             return _score(fields, (values.prompt("continuation", fields["continuation"]),))
         case "choices":
             return _score(fields, values.prompt_list("choices", fields["choices"]))
         case "text":
-            return Text(values.text("text", fields["text"]))
+            return Text(values.text("text", fields["text"]), job.defaults.get("dimensions"))
     message = f"the row has the fields {values.shown(list(fields))} and needs {EXPECTED}"
     raise RowError(ErrorCode.INVALID_ROW, message)
 
@@ -55,4 +55,23 @@ def _score(fields: Fields, continuations: tuple[Prompt, ...]) -> Score:
     if any(type(continuation) is not type(context) for continuation in continuations):
         message = "the context and its continuations must be all text or all lists of token ids"
         raise RowError(ErrorCode.INVALID_VALUE, message)
-    return Score(context, continuations)
+    return Score(context, continuations, _gold(fields) if fields.get("choices") else None)
+
+
+def _gold(fields: Fields) -> int | None:
+    """The index of the right choice, where `gold` gives it or that choice's text. Anything else is only a column."""
+    gold, choices = fields.get("gold"), fields["choices"]
+    if isinstance(gold, str):
+        texts = [str(choice).strip() for choice in choices]
+        if gold.strip() in texts:
+            return texts.index(gold.strip())
+    spelt = [str(index) for index in range(len(choices))]
+    index = str(gold).removesuffix(".0")
+    return spelt.index(index) if index in spelt else None
+
+
+def _with_whole_json(request: Complete | Chat) -> Request:
+    """A plain row's JSON comes back parsed, and half of it cannot."""
+    if request.sampling.json_schema is None:
+        return request
+    return replace(request, sampling=replace(request.sampling, needs_whole_json=True))

@@ -1,10 +1,8 @@
 """What can be asked of a row of either shape: its shape, kind, id, model, request and other columns."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
-from ovbatch_core.jobs import Shape
+from ovbatch_core.jobs import JobOptions, Shape
 from ovbatch_core.requests import Request
 from ovbatch_core.rows import Fields, openai_requests, plain_requests
 
@@ -31,10 +29,10 @@ def kind_of(shape: Shape | None, fields: Fields) -> str | None:
     return plain_requests.kind_of(fields)
 
 
-def parse_request(shape: Shape | None, fields: Fields, defaults: Mapping[str, Any]) -> Request:
+def parse_request(shape: Shape | None, fields: Fields, options: JobOptions) -> Request:
     if shape == "openai":
-        return openai_requests.parse_line(fields, defaults)
-    return plain_requests.parse_row(fields, defaults)
+        return openai_requests.parse_line(fields, options)
+    return plain_requests.parse_row(fields, options)
 
 
 def model_of(shape: Shape | None, fields: Fields) -> str | None:

@@ -25,10 +25,15 @@ def invalid(name: str, value: Any, expected: str) -> RowError:
     return RowError(ErrorCode.INVALID_VALUE, f'"{name}" is {shown(value)}; it must be {expected}')
 
 
+def given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A null stands for a field that was left out."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def validated(model: type[Model], fields: Mapping[str, Any]) -> Model:
-    """The fields as a pydantic model. A null stands for a field that was left out."""
+    """The fields as a pydantic model."""
     try:
-        return model.model_validate({name: value for name, value in fields.items() if value is not None})
+        return model.model_validate(given(fields))
     except ValidationError as error:
         fault = error.errors()[0]
         name = ".".join(str(part) for part in fault["loc"])

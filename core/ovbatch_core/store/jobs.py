@@ -127,8 +127,8 @@ class Jobs:
             job = lock_job(connection, job_id)
             return job if job.status.is_final else update_job(connection, job_id, **self._failure(error))
 
-    def retry(self, job_id: str, defaults: Mapping[str, Any] | None = None) -> Job:
-        """Runs an ended job's unfinished rows, and again those that failed in a worker, with new `defaults`."""
+    def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Job:
+        """Runs an ended job's unfinished rows, and again those that failed in a worker, with new options."""
         with self._database.writing() as connection:
             job = lock_job(connection, job_id)
             if not job.status.is_final:
@@ -136,7 +136,7 @@ class Jobs:
             if job.published_at is None:
                 raise UsageError(f"the input of {job_id} was never read to the end; submit it again")
             tally = replace(job.tally, failures=job.tally.failures - _reopen_failures(connection, job_id))
-            options = job.options.model_copy(update={"defaults": {**job.options.defaults, **(defaults or {})}})
+            options = job.options.model_copy(update={"overrides": {**job.options.overrides, **(overrides or {})}})
             job = update_job(
                 connection,
                 job_id,
@@ -144,8 +144,8 @@ class Jobs:
                 tally=stored(tally),
                 options=options.model_dump(mode="json"),
                 crash_streak=0,
-                # With other defaults it is no longer the job that its command would make.
-                **({"resume_key": None} if defaults else {}),
+                # With other options it is no longer the job that its command would make.
+                **({"resume_key": None} if overrides else {}),
                 **dict.fromkeys(("error", "cancelling_at", "ended_at")),
             )
             return settle(connection, job, self._now)

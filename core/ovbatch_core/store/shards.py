@@ -107,11 +107,11 @@ class Shards:
     def release_expired(self) -> None:
         self._hand_back(shards.c.lease_expires_at < self._now)
 
-    def release_after_crash(self, owner: str) -> None:
+    def release_after_crash(self, owner: str, *, had_other_work: bool = False) -> None:
         """Hands back what was in an engine that died. A single row that died alone has the crash counted."""
         with self._database.reading() as connection:
             held = connection.execute(sa.select(shards.c.size, shards.c.suspect).where(shards.c.owner == owner)).all()
-        alone = [tuple(shard) for shard in held] == [(1, True)]
+        alone = [tuple(shard) for shard in held] == [(1, True)] and not had_other_work
         self._hand_back(shards.c.owner == owner, suspect=True, crashes=shards.c.crashes + int(alone))
 
     def split(self, lease: Lease, kept: Sequence[int], rest: Sequence[int]) -> bool:
@@ -129,6 +129,12 @@ class Shards:
         recorded = (shards.c.job_id == job_id, shards.c.state == "done", shards.c.window == window)
         with self._database.reading() as connection:
             return list(connection.scalars(sa.select(shards.c.result_name).where(*recorded).order_by(shards.c.id)))
+
+    def live_tokens(self, job_id: str) -> list[tuple[int, int]]:
+        """Each (shard, token) whose file is recorded, or may still be."""
+        query = sa.select(shards.c.id, shards.c.token).where(shards.c.job_id == job_id, shards.c.state != "waiting")
+        with self._database.reading() as connection:
+            return [(shard, token) for shard, token in connection.execute(query)]
 
     def _lease(self, connection: sa.Connection, job: Job, owner: str, offer: Offer) -> Lease | None:
         # The smallest piece of a row group goes first, so that the search for a fatal row goes straight down.

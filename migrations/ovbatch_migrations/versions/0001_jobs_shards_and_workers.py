@@ -87,3 +87,17 @@ def upgrade() -> None:
         sa.Column("problem", sa.Text),
         sa.Column("heartbeat_at", sa.Double, nullable=False),
     )
+
+    op.create_table(
+        "calls",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("model", sa.Text, nullable=False),
+        sa.Column("precision", sa.Text, nullable=False),
+        sa.Column("url", sa.Text, nullable=False),
+        sa.Column("body", sa.LargeBinary, nullable=False),
+        sa.Column("owner", sa.Text),
+        sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("answer", sa.LargeBinary),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("expires_at", sa.Double, nullable=False),
+    )

@@ -45,9 +45,11 @@ class Admission:
         """Whether another request is computing a prefix that this one could take from the cache afterwards."""
         return any(prefix in self._in_flight for prefix in request.prefixes)
 
-    def has_room(self, request: Footprint) -> bool:
+    def has_room(self, request: Footprint, *, is_urgent: bool = False) -> bool:
+        """A little is kept back for urgent requests, unless the cache has nothing else in it."""
+        spare = 0 if is_urgent or not self._reserved else self.block_count // 20
         new = sum(prefix not in self._holders for prefix in request.prefixes)
-        return self._reserved + new + request.own_blocks <= self.block_count
+        return self._reserved + new + request.own_blocks + spare <= self.block_count
 
     def enter(self, request: Footprint) -> int:
         """Returns how many of its blocks the pipeline will probably find in its cache."""

@@ -1,6 +1,6 @@
 """The engine for embeddings: batches of texts of about one length, on parallel streams."""
 
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,7 +33,7 @@ class EmbeddingEngine:
         self._idle = [compiled.create_infer_request() for _ in range(count)]
         self._enough_tokens = 4 * count * BATCH_TOKENS
         self._started: deque[_Batch] = deque()
-        self._waiting: dict[EmbeddingTask, None] = {}  # an ordered set
+        self._waiting: OrderedDict[EmbeddingTask, None] = OrderedDict()
         self._by_length: defaultdict[int, dict[EmbeddingTask, None]] = defaultdict(dict)
         self._waiting_tokens = 0
         self._running: set[EmbeddingTask] = set()
@@ -48,6 +48,7 @@ class EmbeddingEngine:
 
     def add(self, task: EmbeddingTask) -> None:
         self._waiting[task] = self._by_length[len(task.tokens)][task] = None
+        self._waiting.move_to_end(task, last=not task.is_urgent)
         self._waiting_tokens += len(task.tokens)
 
     def cancel(self, task: EmbeddingTask) -> None:

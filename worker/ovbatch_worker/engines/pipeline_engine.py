@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+from collections.abc import Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +11,7 @@ import openvino as ov
 import openvino_genai as genai
 from openvino_genai.py_openvino_genai import GenerationHandle
 
+from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.requests import Sampling
 from ovbatch_worker.engines.admission import Admission, Footprint
 from ovbatch_worker.engines.completion import Completion, Vocabulary
@@ -18,6 +21,8 @@ from ovbatch_worker.engines.tasks import Finished, LanguageTask, Outcome, cache_
 from ovbatch_worker.models.prepared import PreparedModel
 
 MAX_RUNNING = 256
+_SCHEMAS_REMEMBERED = 10_000
+_SOURCE_PLACE = re.compile(r"^.*\.(cc|cpp|h):\d+: ")  # how the library's messages begin
 
 
 def suits_pipeline(task: LanguageTask) -> bool:
@@ -60,6 +65,7 @@ class PipelineEngine:
         self._running: dict[LanguageTask, _Running] = {}
         self._request_ids = itertools.count()
         self._is_full = False
+        self._schema_faults: dict[str, str | None] = {}
 
     @property
     def is_busy(self) -> bool:
@@ -84,9 +90,9 @@ class PipelineEngine:
             self._admission.leave(running.footprint)
 
     def step(self) -> Finished:
+        finished = self._refuse_bad_schemas()
         self._admit()
         self._pipeline.step()
-        finished: Finished = []
         for task, running in list(self._running.items()):
             self._collect(running)
             if running.completion.finish_reason:
@@ -98,22 +104,57 @@ class PipelineEngine:
         """Lets in little more than the next step can start, so that later requests find more in the cache."""
         budget = self._step_tokens - self._prompt_tokens_to_go() // 2
         self._is_full = False
-        for task, footprint in list(self._waiting.items()):
-            if budget <= 0:
+        # Beside an urgent request no other prompt starts: it would make each of that request's steps a long one.
+        is_hurried = any(task.is_urgent for task in itertools.chain(self._waiting, self._running))
+        for task, footprint in [item for item in self._waiting.items() if item[0].is_urgent or not is_hurried]:
+            if budget <= 0 and not task.is_urgent:
+                return
+            if self._is_unchecked(task):
+                self._is_full = True  # so that the pipeline drains, and the schema can be tried
                 return
             if self._admission.must_wait(footprint):
                 continue
-            if len(self._running) == MAX_RUNNING or not self._admission.has_room(footprint):
+            is_crowded = len(self._running) >= MAX_RUNNING and not task.is_urgent
+            if is_crowded or not self._admission.has_room(footprint, is_urgent=task.is_urgent):
                 self._is_full = True
                 return
             assert task.sampling is not None
             completion = Completion(task.sampling, self._vocabulary)
             # Given text, the pipeline would put it into the chat template.
             prompt = ov.Tensor(np.array([task.tokens], np.int64))
-            handle = self._pipeline.add_request(next(self._request_ids), prompt, _config(task.sampling, completion))
+            handle = self._pipeline.add_request(
+                next(self._request_ids), prompt, _config(task.sampling, completion.end_tokens)
+            )
             cached_tokens = self._admission.enter(self._waiting.pop(task)) * self._block_size
             self._running[task] = _Running(handle, footprint, completion, cached_tokens)
             budget -= len(task.tokens) - cached_tokens
+
+    def _is_unchecked(self, task: LanguageTask) -> bool:
+        return (schema := _schema(task)) is not None and schema not in self._schema_faults
+
+    def _refuse_bad_schemas(self) -> Finished:
+        """A bad schema passes add_request and then breaks step() for good. Only an idle pipeline survives it."""
+        refused: Finished = []
+        if len(self._schema_faults) > _SCHEMAS_REMEMBERED and not self._running:
+            self._schema_faults.clear()
+        for task in list(self._waiting):
+            schema = _schema(task)
+            if schema and schema not in self._schema_faults and not self._running:
+                self._schema_faults[schema] = self._try_schema(schema)
+            if schema and (fault := self._schema_faults.get(schema)):
+                refused.append((task, RowError(ErrorCode.INVALID_SCHEMA, f"the JSON schema cannot be used: {fault}")))
+                self.cancel(task)
+        return refused
+
+    def _try_schema(self, schema: str) -> str | None:
+        while self._pipeline.has_non_finished_requests():
+            self._pipeline.step()  # drops the requests that were cancelled
+        config = _config(Sampling(max_tokens=1, json_schema=schema), self._vocabulary.end_tokens)
+        try:
+            self._pipeline.generate([ov.Tensor(np.zeros((1, 1), np.int64))], [config])
+        except RuntimeError as error:
+            return _SOURCE_PLACE.sub("", " ".join(str(error).split()))[:300]
+        return None
 
     def _collect(self, running: _Running) -> None:
         completion, handle = running.completion, running.handle
@@ -135,11 +176,18 @@ class PipelineEngine:
         return sum(len(task.tokens) - running.cached_tokens for task, running in starting)
 
 
-def _config(sampling: Sampling, completion: Completion) -> genai.GenerationConfig:
+def _schema(task: LanguageTask) -> str | None:
+    return task.sampling.json_schema if task.sampling else None
+
+
+def _config(sampling: Sampling, end_tokens: Set[int]) -> genai.GenerationConfig:
     """The pipeline trims stop strings by whole tokens and can miss them, so `Completion` decides every ending."""
     config = genai.GenerationConfig()
     config.max_new_tokens = sampling.max_tokens
-    config.ignore_eos = True
+    config.ignore_eos = sampling.json_schema is None  # a grammar must know that its last token ends the text
+    if sampling.json_schema:
+        config.stop_token_ids = set(end_tokens)
+        config.structured_output_config = genai.StructuredOutputConfig(json_schema=sampling.json_schema)
     config.repetition_penalty = sampling.repetition_penalty
     if not is_greedy(sampling):
         config.do_sample = True

@@ -16,6 +16,7 @@ class LanguageTask:
     score_from: int | None = None  # the index of the first token to score, at least 1
     sampling: Sampling | None = None  # for one choice, with a seed, and with at least one token to generate
     alternatives: int = 0
+    is_urgent: bool = False  # somebody waits for it, so it goes before the others
 
     @property
     def positions(self) -> int:
@@ -27,6 +28,7 @@ class LanguageTask:
 class EmbeddingTask:
     tokens: Tokens
     dimensions: int | None = None
+    is_urgent: bool = False
 
 
 Task = LanguageTask | EmbeddingTask

@@ -72,7 +72,10 @@ class TreeEngine:
 
     def step(self) -> Finished:
         admitted = self._admitted()
-        runs = self._scheduler.schedule([progress.walk for progress in admitted])
+        # Beside an urgent task, others only go on decoding: their prompts would make each of its steps a long one.
+        is_hurried = bool(admitted) and admitted[0].task.is_urgent
+        movers = [each for each in admitted if not is_hurried or each.task.is_urgent or each.walk.remaining == 1]
+        runs = self._scheduler.schedule([progress.walk for progress in movers])
         if runs:
             self._model.cache.copy(self._tree.take_copies())
             self._model.feed(runs)
@@ -94,7 +97,7 @@ class TreeEngine:
     def _admitted(self) -> list[_Progress]:
         """The oldest tasks, as far as the cache can take all that they may generate; more would evict each other."""
         admitted, blocks = [], 0
-        for task, progress in self._tasks.items():
+        for task, progress in sorted(self._tasks.items(), key=lambda item: not item[0].is_urgent):
             if task.sampling:
                 blocks += math.ceil(task.positions / self._tree.block_size)
             if blocks > self._tree.block_count:

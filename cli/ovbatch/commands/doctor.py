@@ -1,0 +1,5 @@
+"""The command that checks a machine and its services."""
+
+import typer
+
+app = typer.Typer()

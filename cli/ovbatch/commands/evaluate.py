@@ -1,0 +1,5 @@
+"""The command that runs lm-evaluation-harness."""
+
+import typer
+
+app = typer.Typer()

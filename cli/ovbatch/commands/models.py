@@ -1,0 +1,5 @@
+"""The commands that look after the model cache."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""The command that starts the REST API."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,56 @@
+"""The flags that say which models a worker serves."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, get_args
+
+import typer
+
+from ovbatch.commands.flags import PrecisionName
+from ovbatch_core.errors import UsageError
+
+if TYPE_CHECKING:
+    from ovbatch_worker.serving import ModelChoice
+
+
+@dataclass(frozen=True)
+class SourceFlags:
+    base: Annotated[str | None, typer.Option(help="A LoRA adapter's base model, where it has moved.")] = None
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let a model run its own Python code while it is converted.")
+    ] = False
+
+
+@dataclass(frozen=True)
+class ServedFlags:
+    source: SourceFlags
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", "-m", metavar="[NAME=]MODEL", help="A Hugging Face id or a folder. Repeatable."),
+    ] = None
+    precisions: Annotated[
+        list[str] | None,
+        typer.Option("--precision", metavar="[exact|half|int8|int4]", help="Default: exact. Repeatable."),
+    ] = None
+
+    def choices(self) -> "list[ModelChoice]":
+        from ovbatch_worker.serving import ModelChoice
+
+        wanted = self.precisions or ["exact"]
+        precisions = [precision for precision in get_args(PrecisionName) if precision in wanted]
+        if unknown := set(wanted) - set(precisions):
+            raise UsageError(f"--precision {min(unknown)} is not one of {', '.join(get_args(PrecisionName))}")
+        return [
+            ModelChoice(*_name_and_source(text), precision, self.source.base, self.source.trust_remote_code)
+            for text in self.models or ()
+            for precision in precisions
+        ]
+
+
+def _name_and_source(text: str) -> tuple[str, str]:
+    name, equals, source = text.partition("=")
+    if not equals or Path(text).exists():  # runs/lr=0.1 is a folder
+        return text, text
+    if not name or not source:
+        raise UsageError(f"--model {text!r} must be MODEL or NAME=MODEL")
+    return name, source

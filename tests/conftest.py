@@ -1,0 +1,65 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import servers
+from tests.commandline import CommandLine
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Whatever cluster the developer works with, the tests never touch it. The model cache is shared, to save time.
+for name in [name for name in os.environ if name.startswith("OVBATCH_") and name != "OVBATCH_MODEL_CACHE"]:
+    del os.environ[name]
+os.environ.update(servers.S3_CLIENT_ENVIRONMENT)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """The installed command, with a home of its own and no server."""
+    with CommandLine(tmp_path) as command_line:
+        yield command_line
+
+
+@pytest.fixture
+def cluster_cli(cli, postgres_url, redis_url):
+    """The same command, on Postgres and Redis."""
+    cli.environment.update(OVBATCH_DATABASE_URL=postgres_url, OVBATCH_BROKER_URL=redis_url)
+    return cli
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from _running(servers.Postgres)
+
+
+@pytest.fixture(scope="session")
+def redis():
+    yield from _running(servers.Redis)
+
+
+@pytest.fixture(scope="session")
+def s3():
+    yield from _running(servers.S3)
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    return postgres.new_database()
+
+
+@pytest.fixture
+def redis_url(redis):
+    redis.flush()
+    return redis.url
+
+
+def _running(kind):
+    if not kind.is_installed():
+        message = f"needs {kind.program}: install conda-forge's {kind.package}, or micromamba and run `make test`"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
+    with kind() as server:
+        yield server

@@ -1,0 +1,66 @@
+"""The direct requests in a runner's hands. It looks for them between steps, and they go before all shards."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.jobs import JobOptions, Offer
+from ovbatch_core.results import Result
+from ovbatch_core.rows.openai_requests import parse_body
+from ovbatch_core.store.calls import Call, Calls
+from ovbatch_worker.engines.model_engines import ModelEngines
+from ovbatch_worker.engines.tasks import Outcome
+from ovbatch_worker.flights import Flight, Flights
+from ovbatch_worker.plans import Planner
+from ovbatch_worker.pulse import Phase, Pulse
+
+# A call never runs alone, so a crash may be another row's fault; but its caller cannot wait for a search.
+_MAX_CRASHES = 2
+# A worker takes this many at a step and leaves the rest to others, or to its next step.
+_CLAIMED_AT_ONCE = 32
+
+
+class CallWork:
+    def __init__(
+        self, owner: str, flights: Flights, pulse: Pulse, engines_for: Callable[[str, str], ModelEngines]
+    ) -> None:
+        self._owner = owner
+        self._flights = flights
+        self._pulse = pulse
+        self._engines_for = engines_for
+        self._in_flight: dict[str, Flight] = {}
+        self._unsent: dict[str, Result] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._in_flight or self._unsent)
+
+    def tend(self, calls: Calls, offers: Sequence[Offer]) -> None:
+        """Sends the answers that are ready, drops the calls whose caller has left, and starts new ones."""
+        for call_id, result in list(self._unsent.items()):
+            calls.answer(self._owner, call_id, result)
+            del self._unsent[call_id]
+        unanswered = calls.open_to(self._owner, offers)
+        for call_id in [call_id for call_id in self._in_flight if not unanswered.get(call_id)]:
+            self._flights.cancel(self._in_flight.pop(call_id))
+        if new := [call_id for call_id in unanswered if call_id not in self._in_flight]:
+            for call in calls.claim(self._owner, new[:_CLAIMED_AT_ONCE]):
+                with self._pulse.during(Phase.COMPUTING):
+                    self._launch(call)
+
+    def _launch(self, call: Call) -> None:
+        engines, options = self._engines_for(call.model, call.precision), JobOptions()
+        try:
+            if call.crashes >= _MAX_CRASHES:
+                raise RowError(ErrorCode.ENGINE_CRASHED, "the engine crashed or hung twice while it held this request")
+            request = parse_body(call.url, call.body, options)
+            plan = Planner(engines.model, engines.tokenizer, options).plan(request, call.id).hurried()
+        except RowError as error:
+            self._land(call.id, error, ())
+        else:
+            flight = self._in_flight[call.id] = Flight(plan, engines, partial(self._land, call.id))
+            self._flights.launch(flight)
+
+    def _land(self, call_id: str, answer: Result | RowError, _outcomes: Sequence[Outcome]) -> None:
+        self._in_flight.pop(call_id, None)
+        self._unsent[call_id] = Result.failure(0, None, answer) if isinstance(answer, RowError) else answer

@@ -1,0 +1,73 @@
+"""A worker from start to stop: it prepares its models, then serves them, through Celery where there is a broker."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ovbatch_core.backend import Backend
+from ovbatch_core.errors import ModelError, UnavailableError, UsageError
+from ovbatch_core.jobs import Precision
+from ovbatch_core.store.workers import Service
+from ovbatch_worker.assignment import Assignment, ServedModel
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.local_worker import LocalWorker
+from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.presence import new_worker_id
+from ovbatch_worker.supervisor import GRACE_SECONDS
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    name: str  # as jobs call it
+    source: str  # a Hugging Face id or a folder
+    precision: Precision = "exact"
+    base: str | None = None
+    trust_remote_code: bool = False
+
+
+def prepare_to_serve(backend: Backend, choices: Sequence[ModelChoice], device: Device) -> list[ServedModel]:
+    """A model that cannot be prepared goes on record, so that the jobs that wait for it can say why."""
+    served: dict[tuple[str, str], ServedModel] = {}
+    for choice in choices:
+        if (choice.name, choice.precision) in served:
+            raise UsageError(f"--model names {choice.name} twice")
+        try:
+            model = prepare(
+                choice.source,
+                backend.settings.model_cache,
+                precision=choice.precision,
+                base=choice.base,
+                trust_remote_code=choice.trust_remote_code,
+            )
+        except ModelError as error:
+            failed = Service(
+                id=new_worker_id(),
+                model=choice.name,
+                precision=choice.precision,
+                fingerprint=None,
+                device=device.name,
+                problem=str(error),
+            )
+            with suppress(UnavailableError):
+                backend.workers.announce(failed.id, [failed])
+            raise
+        served[choice.name, choice.precision] = ServedModel(choice.name, model)
+    return list(served.values())
+
+
+def serve(backend: Backend, assignment: Assignment) -> None:
+    """Until SIGTERM or SIGINT, after which it records its finished rows and hands the rest back."""
+    names = ", ".join(f"{model.name} ({model.prepared.precision})" for model in assignment.models)
+    log.info("Worker %s serves %s on %s.", assignment.worker_id, names, assignment.device.name)
+    if backend.broker:
+        from ovbatch_worker.celery_worker import serve_with_celery
+
+        serve_with_celery(backend, backend.broker, assignment)
+    else:
+        with suppress(KeyboardInterrupt), LocalWorker(backend, assignment, grace_seconds=GRACE_SECONDS) as worker:
+            while True:
+                worker.tick()
+    log.info("Worker %s has stopped.", assignment.worker_id)
