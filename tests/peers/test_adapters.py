@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from ovbatch_worker.models.cache import prepare
 from tests.peers.tiny_models import assert_agrees, load_reference, randomise, save_tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+# PEFT warns of each unusual choice that these cases make on purpose.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 TIED = {"tie_word_embeddings": True}
 CASES = {
@@ -27,8 +29,6 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_merged_adapter_agrees_with_peft(case, tmp_path):
-    from peft import LoraConfig, get_peft_model
-
     model_type, options, settings = CASES[case]
     base = load_reference(save_tiny(tmp_path / "base", model_type, **options))
     adapted = randomise(get_peft_model(base, LoraConfig(r=4, lora_alpha=6, **settings)), seed=1)
@@ -37,8 +37,6 @@ def test_a_merged_adapter_agrees_with_peft(case, tmp_path):
 
 
 def test_an_adapter_that_added_tokens_agrees_with_peft(tmp_path):
-    from peft import LoraConfig, get_peft_model
-
     base = load_reference(save_tiny(tmp_path / "base", "llama", **TIED))
     base.resize_token_embeddings(336, mean_resizing=False)
     adapted = randomise(get_peft_model(base, LoraConfig(r=4)), seed=1)

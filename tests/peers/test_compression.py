@@ -8,8 +8,7 @@ from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.inventory import list_prepared
 from tests.models import MINILM
-from tests.peers.test_embedding_models import TEXTS, embed
-from tests.peers.tiny_models import logprobs, save_tiny
+from tests.peers.tiny_models import embed, logprobs, save_tiny
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -29,5 +28,6 @@ def test_fewer_bits_take_less_room_and_drift_further(dtype, tmp_path, capfd):
 
 
 def test_an_embedding_model_in_int8_stays_close(tmp_path):
-    exact, int8 = (embed(prepare(MINILM, tmp_path, precision=p), TEXTS) for p in ("exact", "int8"))
+    texts = ["The harbour was quiet before dawn.", "Привет, как твои дела сегодня?"]
+    exact, int8 = (embed(prepare(MINILM, tmp_path, precision=p), texts) for p in ("exact", "int8"))
     assert 0.99 < (exact * int8).sum(axis=1).min() < 1

@@ -7,13 +7,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 from transformers import AutoModel, AutoModelForMaskedLM
 
-from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.model_engines import ModelEngines
-from ovbatch_worker.engines.tasks import EmbeddingTask
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.tokenizer import Tokenizer
 from tests.models import MINILM
-from tests.peers.tiny_models import randomise, run, save_tiny
+from tests.peers.tiny_models import embed, randomise, save_tiny
 
 TEXTS = [
     "The harbour was quiet before dawn.",
@@ -24,13 +21,6 @@ TEXTS = [
     "مرحبا بالعالم 🙂 naïve café",
     "A sentence that goes on, and is then repeated. " * 80,
 ]
-
-
-def embed(model, texts):
-    engines = ModelEngines(model, Device())
-    encoded = [engines.tokenizer.encode_to_embed(model.default_prompt + text) for text in texts]
-    outcomes = run(engines, [EmbeddingTask(tuple(tokens)) for tokens, _ in encoded])
-    return np.array([np.frombuffer(outcome.vector, "<f4") for outcome in outcomes])
 
 
 def assert_agrees(source, cache):

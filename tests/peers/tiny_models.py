@@ -11,7 +11,7 @@ from ovbatch_core.errors import RowError
 from ovbatch_core.requests import Sampling
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.model_engines import ModelEngines, engine_kind
-from ovbatch_worker.engines.tasks import LanguageTask, Outcome, Task
+from ovbatch_worker.engines.tasks import EmbeddingTask, LanguageTask, Outcome, Task
 from ovbatch_worker.models.prepared import PreparedModel
 from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer
 
@@ -74,6 +74,13 @@ def run(engines: ModelEngines, tasks: list[Task]) -> list[Outcome]:
 def logprobs(model: PreparedModel, prompts: list[tuple[int, ...]] = PROMPTS) -> np.ndarray:
     outcomes = run(ModelEngines(model, Device(cache_gb=0.05)), [LanguageTask(p, score_from=1) for p in prompts])
     return np.array([score.logprob for outcome in outcomes for score in outcome.scores])
+
+
+def embed(model: PreparedModel, texts: list[str]) -> np.ndarray:
+    engines = ModelEngines(model, Device())
+    encoded = [engines.tokenizer.encode_to_embed(model.default_prompt + text) for text in texts]
+    outcomes = run(engines, [EmbeddingTask(tuple(tokens)) for tokens, _ in encoded])
+    return np.array([np.frombuffer(outcome.vector, "<f4") for outcome in outcomes])
 
 
 @torch.no_grad()
