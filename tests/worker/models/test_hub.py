@@ -27,6 +27,10 @@ class Hub(BaseHTTPRequestHandler):
                 self.list_files(name, "main")
             case ["api", "models", "owner", name, "revision", revision]:
                 self.list_files(name, revision)
+            case ["api", "models", "owner", _, "tree", commit]:
+                paths = self.server.versions[commit].iterdir()
+                tree = [{"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "c" * 40} for p in paths]
+                self.reply(200, json.dumps(tree).encode(), {})
             case ["owner", "llama", "resolve", commit, file]:
                 body = (self.server.versions[commit] / file).read_bytes()
                 self.reply(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()})

@@ -14,6 +14,7 @@ from ovbatch_worker.models.layers import Config
 from ovbatch_worker.models.layout import ADAPTER_CONFIG
 from ovbatch_worker.models.lora import merge_adapter
 from ovbatch_worker.models.paging import servable_length
+from ovbatch_worker.models.pipeline_files import write_pipeline_files
 from ovbatch_worker.models.pooling import with_pooling
 from ovbatch_worker.models.prepared import GRAPH_FILE, LARGE_PARAMETER_COUNT, Kind, PreparedModel
 from ovbatch_worker.models.progress import Progress
@@ -75,7 +76,7 @@ def convert(
         shutil.copyfile(source / "config.json", folder / "config.json")
         tokenizer_files.write_tokenizer(tokenizer, folder, lower_case=bool(recipe and recipe.lower_case))
         if kind == "language":
-            tokenizer_files.write_pipeline_files(tokenizer, model.end_tokens, folder)
+            write_pipeline_files(model, tokenizer)
 
 
 def _gathered(files: dict[str, Path], folder: Path) -> Path:

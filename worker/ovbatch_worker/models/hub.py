@@ -14,6 +14,17 @@ from ovbatch_worker.models.progress import Progress
 
 _TIMEOUT_SECONDS = 30
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
+# Offline, the library takes a download to be broken if it lacks any file that is asked for. Only some are
+# ever fetched, so it is asked for those whose absence nothing later would notice.
+_VITAL = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+]
 _FAILURES = (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 
 
@@ -27,7 +38,7 @@ def download(name: str, progress: Progress, *, with_code: bool) -> Path:
         raise ModelError(f"{name} is neither a folder nor a Hugging Face id such as owner/name") from None
     except _FAILURES as error:
         try:
-            return Path(snapshot_download(repository, revision=revision, local_files_only=True))
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=_VITAL, local_files_only=True))
         except errors.LocalEntryNotFoundError:
             raise _explained(name, error) from None
 

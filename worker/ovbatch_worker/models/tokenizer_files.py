@@ -1,13 +1,11 @@
-"""Writes a model's tokenizer, as transformers loads it, in the forms that ovbatch and OpenVINO read."""
+"""Writes a model's tokenizer, as transformers loads it, in a form that loads without transformers."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import openvino as ov
 import tokenizers
-from openvino_tokenizers import convert_tokenizer
 from transformers import AutoTokenizer
 
 from ovbatch_core.errors import ModelError
@@ -47,16 +45,6 @@ def write_tokenizer(tokenizer: Any, folder: Path, *, lower_case: bool = False) -
         "adds_leading_space": _strips_first_space(tokenizer.backend_tokenizer),
     }
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2))
-
-
-def write_pipeline_files(tokenizer: Any, end_tokens: frozenset[int], folder: Path) -> None:
-    """What the generation pipeline reads: the tokens that end a text, and a vocabulary for grammars."""
-    # It would take the model's own sampling settings for defaults, so they are left out.
-    generation = {"eos_token_id": sorted(end_tokens)} if end_tokens else {}
-    (folder / "generation_config.json").write_text(json.dumps(generation))
-    graphs = convert_tokenizer(tokenizer, with_detokenizer=True, clean_up_tokenization_spaces=False)
-    for role, graph in zip(("tokenizer", "detokenizer"), graphs, strict=True):
-        ov.save_model(graph, folder / f"openvino_{role}.xml")
 
 
 def _strips_first_space(backend: tokenizers.Tokenizer) -> bool:
