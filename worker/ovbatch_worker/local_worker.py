@@ -32,6 +32,10 @@ class LocalWorker:
         self._start_runner()
         return self
 
+    def turn_to(self, job_id: str) -> None:
+        """Makes this the only job that it works on, with the model still loaded from the last one."""
+        self.supervisor.pulse.shared.job_id = job_id.encode()
+
     def tick(self) -> None:
         """Takes TICK_SECONDS."""
         shared = self.supervisor.pulse.shared

@@ -31,6 +31,7 @@ class _Fields(ctypes.Structure):
         ("has_given_up", ctypes.c_bool),  # `problem` is one that a new runner would have too
         ("unrecorded_rows", ctypes.c_int64),
         ("unrecorded_tokens", ctypes.c_int64),
+        ("job_id", ctypes.c_char * 64),  # takes the place of the assignment's, when a worker is kept for a next job
         ("problem", ctypes.c_char * 2000),
     )
 

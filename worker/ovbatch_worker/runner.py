@@ -38,6 +38,7 @@ class Runner:
         self._shards: list[ShardWork] = []
         self._calls = CallWork(self._owner, self._flights, self._pulse, self._engines_for)
         self._check_due_at = self._claim_due_at = 0.0
+        self._job_id = assignment.job_id
 
     @property
     def is_stopping(self) -> bool:
@@ -111,10 +112,12 @@ class Runner:
 
     def _claim_enough(self) -> None:
         """Claims before the engines drain, so that the device does not idle at a shard's end."""
+        if (job_id := self._pulse.shared.job_id.decode()) and job_id != self._job_id:
+            self._job_id, self._claim_due_at = job_id, 0.0
         while self._flights.is_hungry and len(self._shards) < MAX_SHARDS_HELD and not self.is_stopping:
             if time.monotonic() < self._claim_due_at or any(work.lease.suspect for work in self._shards):
                 return
-            lease = self._backend.shards.claim(self._owner, self._offers, job_id=self._assignment.job_id)
+            lease = self._backend.shards.claim(self._owner, self._offers, job_id=self._job_id)
             if lease and lease.suspect and self._shards:
                 # It must run alone, or its crash would take others with it. It is still first when they are done.
                 self._backend.shards.release(lease.shard, lease.token)

@@ -120,7 +120,7 @@ class Supervisor:
                 precision=model.prepared.precision,
                 fingerprint=model.prepared.fingerprint,
                 device=assignment.device.name,
-                job_id=assignment.job_id,
+                job_id=self.pulse.shared.job_id.decode() or assignment.job_id,
                 problem=self.pulse.problem,
             )
             for model in assignment.models
