@@ -1,0 +1,78 @@
+"""Times whole jobs, from intake to the written file, on workers that have already loaded their model."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ovbatch.connection import connect
+from ovbatch.submission import Submission
+from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.settings import Settings
+from ovbatch_core.writers.output import Output
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class TimedJob:
+    seconds: float
+    batch: Batch
+    results: list[dict[str, Any]]
+
+
+def timed_job(
+    model: str, rows: Rows, warm_up: Rows, *, workers: Sequence[Sequence[str]] = ((),), **settings: str
+) -> TimedJob:
+    """`workers` holds each worker's flags. They are new, so no prefix is cached but those of `warm_up`."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, settings = Path(name), {"home": name, **settings}
+        with _workers(model, workers, settings, lambda: _run(folder, model, warm_up, settings)):
+            return _run(folder, model, rows, settings)
+
+
+def _run(folder: Path, model: str, rows: Rows, settings: Mapping[str, Any]) -> TimedJob:
+    source, target = folder / "rows.jsonl", folder / "results.jsonl"
+    source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with connect(Settings(**settings)) as jobs:
+        started = time.perf_counter()
+        batch = jobs.wait(jobs.submit(Submission(source, model=model)).id, lambda _: None)
+        jobs.write_results(batch.id, Output(target))
+        seconds = time.perf_counter() - started
+    assert batch.request_counts.completed == len(rows), batch
+    return TimedJob(seconds, batch, [json.loads(line) for line in target.read_text().splitlines()])
+
+
+@contextmanager
+def _workers(model: str, flags: Sequence[Sequence[str]], settings: Mapping[str, str], warm_up: Callable[[], object]) -> Iterator[None]:
+    """Each is warmed while those before it are paused, so that every one has loaded its engine."""
+    environment = os.environ | {f"OVBATCH_{name.upper()}": value for name, value in settings.items()}
+    started: list[psutil.Popen] = []
+    paused: list[psutil.Process] = []
+    try:
+        for own in flags:
+            paused = [child for worker in started for child in worker.children()]
+            for process in paused:
+                process.suspend()
+            command = [sys.executable, "-m", "ovbatch", "worker", "--model", model, *own]
+            started.append(psutil.Popen(command, env=environment, stderr=subprocess.DEVNULL))
+            warm_up()
+            while paused:
+                paused.pop().resume()
+        yield
+    finally:
+        for process in paused:
+            process.resume()
+        for worker in started:
+            worker.terminate()
+        for worker in started:
+            worker.wait()
