@@ -26,6 +26,8 @@ class Submission:
     options: JobOptions = JobOptions()  # noqa: RUF009 (it is frozen)
     priority: int = 0
     strict: bool = False
+    base: str | None = None  # these two say how to prepare the model, where this process does that
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         check_defaults(self.options.defaults)
@@ -46,7 +48,7 @@ class Submission:
 
     def resume_key(self, file: Path) -> str:
         """The same for two submissions whose results would be: by the file's content, not by its name."""
-        digest = hashlib.sha256(repr((self.model, self.precision, self.strict, self.options)).encode())
+        digest = hashlib.sha256(repr((self.model, self.precision, self.strict, self.options, self.base)).encode())
         with file.open("rb") as stream:
             while chunk := stream.read(2**20):
                 digest.update(chunk)

@@ -1,6 +1,9 @@
 """A job's rows with their results, in input order, one window in memory at a time."""
 
 from collections.abc import Iterator
+from copy import copy
+
+import pyarrow as pa
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.job_files import JobFiles
@@ -10,23 +13,56 @@ from ovbatch_core.rows import Row
 
 Answered = list[tuple[Row, Result]]
 
+_ARITHMETIC = "ovbatch.arithmetic"
+
 
 class Export:
     """The results that were recorded when it was made. It can be read more than once, and gives the same."""
 
-    def __init__(self, backend: Backend, job: Job) -> None:
+    def __init__(self, backend: Backend, job: Job, *, changed_only: bool = False) -> None:
         self._files = JobFiles(backend.storage, job.id)
         self._recorded = [backend.shards.result_names(job.id, window) for window in range(job.windows)]
         # Read again, last: the claim behind any result listed above has by now set the job's fingerprint.
         self.job = backend.jobs.get(job.id)
+        self._changed_only = changed_only
+        self._arithmetic: set[str] = set()
+
+    def without_reused(self) -> "Export":
+        narrowed = copy(self)
+        narrowed._changed_only = True
+        return narrowed
 
     def windows(self) -> Iterator[Answered]:
         for window, names in enumerate(self._recorded):
-            results = {result.row: result for name in names for result in self._files.read_results(name)}
+            results = {result.row: result for name in names for result in self._results_in(name)}
             answered = []
             for stored in self._files.read_window(window):
                 if stored.error:
                     answered.append((stored.load(), Result.failure(stored.number, stored.line, stored.error)))
-                elif stored.number in results:
-                    answered.append((stored.load(), results[stored.number]))
+                elif (result := results.get(stored.number)) and not (self._changed_only and result.reused):
+                    answered.append((stored.load(), result))
             yield answered
+
+    def typed_schema(self) -> pa.Schema:
+        """The columns whose types the input stated."""
+        return self._files.read_typed_columns(0, []).schema if self._files.has_typed_columns() else pa.schema([])
+
+    def typed_columns(self, window: int, answered: Answered) -> pa.Table:
+        return self._files.read_typed_columns(window, [row.number for row, _ in answered])
+
+    def provenance(self) -> dict[str, str]:
+        """Complete once the windows have been read, since each worker states its own arithmetic."""
+        facts = {
+            "ovbatch.job": self.job.id,
+            "ovbatch.model": self.job.model,
+            "ovbatch.fingerprint": self.job.fingerprint,
+            "ovbatch.precision": self.job.precision,
+            _ARITHMETIC: "; ".join(sorted(self._arithmetic)),
+        }
+        return {name: value for name, value in facts.items() if value}
+
+    def _results_in(self, name: str) -> list[Result]:
+        results, provenance = self._files.read_results(name)
+        if _ARITHMETIC in provenance:
+            self._arithmetic.add(provenance[_ARITHMETIC])
+        return results

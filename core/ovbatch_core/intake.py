@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -35,7 +35,14 @@ class _Window:
         return len(self.runnable) + len(self.refused) >= WINDOW_ROWS or self.size >= WINDOW_BYTES
 
 
-def take_in(backend: Backend, job: Job, records: Iterable[Record], *, strict: bool = False) -> Job:
+def take_in(
+    backend: Backend,
+    job: Job,
+    records: Iterable[Record],
+    *,
+    strict: bool = False,
+    warn: Callable[[str], None] = log.warning,
+) -> Job:
     """Stores the records of a job that is `validating`, and publishes all of its shards or none."""
     screening = Screening(job.model, job.options)
     files = JobFiles(backend.storage, job.id)
@@ -48,10 +55,8 @@ def take_in(backend: Backend, job: Job, records: Iterable[Record], *, strict: bo
             files.write_window(windows, [*groups, window.refused] if window.refused else groups)
             windows += 1
     contents = _contents(job, screening, windows, strict)
-    if refused := screening.failures.total():
-        lines = "".join(f"\n  {fault}" for fault in screening.first_faults)
-        more = f"\n  and {refused - len(screening.first_faults):,} more" * (refused > len(screening.first_faults))
-        log.warning("%s of %s rows cannot run:%s%s", f"{refused:,}", f"{screening.total:,}", lines, more)
+    if screening.failures:
+        warn(screening.report())
     return backend.jobs.publish(job.id, contents, shards)
 
 
@@ -74,17 +79,11 @@ def _windows(records: Iterable[Record], screening: Screening) -> Iterator[_Windo
 
 
 def _contents(job: Job, screening: Screening, windows: int, strict: bool) -> Contents:
-    if not screening.total:
-        raise UsageError(f"{job.input_name} has no rows")
-    if screening.shape is None:
-        raise UsageError(f"{job.input_name} has no row that can be read; {screening.first_faults[0]}")
-    if strict and screening.failures:
-        count = f"{screening.failures.total():,} of {screening.total:,} rows"
-        raise UsageError(f"{job.input_name} is refused, as {count} cannot run; {screening.first_faults[0]}")
+    shape = screening.conclude(job.input_name, strict=strict)
     if screening.model is None:
         raise UsageError(f"the rows of {job.input_name} name no model; pass --model")
     tally = Tally(failures=screening.failures)
-    return Contents(screening.model, screening.shape, tuple(screening.kinds), screening.total, windows, tally)
+    return Contents(screening.model, shape, tuple(screening.kinds), screening.total, windows, tally)
 
 
 @contextmanager

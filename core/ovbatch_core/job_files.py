@@ -1,8 +1,7 @@
 """The Parquet files of a job: one for each window of its input, and one for each commit of results."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,23 +9,21 @@ from pydantic import TypeAdapter
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs import Lease
+from ovbatch_core.json_text import DECODER
 from ovbatch_core.results import Result
-from ovbatch_core.rows import Row
+from ovbatch_core.rows import Earlier, Row
 from ovbatch_core.storage import Storage
 
 JOBS_FOLDER = "jobs"
 _FORMAT = {"ovbatch.format": "1"}
 
-_WINDOW = pa.schema(
-    {
-        "row": pa.int64(),
-        "line": pa.int64(),
-        "fields": pa.binary(),
-        "error_code": pa.string(),
-        "error_message": pa.string(),
-    },
-    metadata=_FORMAT,
-)
+_INPUT = {
+    "row": pa.int64(),
+    "line": pa.int64(),
+    "fields": pa.binary(),
+    "error_code": pa.string(),
+    "error_message": pa.string(),
+}
 _TOKEN = pa.struct({"id": pa.int32(), "utf8": pa.binary(), "logprob": pa.float64()})
 _POSITION = pa.struct({"token": _TOKEN, "offset": pa.int64(), "alternatives": pa.list_(_TOKEN)})
 _GENERATION = pa.struct(
@@ -53,20 +50,23 @@ _RESULTS = pa.schema(
         "error_message": pa.string(),
     }
 )
+_EARLIER = pa.struct({"fingerprint": pa.string(), "result": pa.struct(_RESULTS)})
 _RESULT_LIST = TypeAdapter(list[Result])
+_EARLIER_LIST = TypeAdapter(list[Earlier | None])
+_FIRST_ROW = b"ovbatch.first_row"
 
 
-@dataclass(frozen=True)
-class StoredRow:
+class StoredRow(NamedTuple):
     """A row as intake keeps it. The user's own JSON is the stored form, so it outlives our classes."""
 
     number: int
     line: int
     fields_json: bytes
     error: RowError | None = None  # intake refused it, so it is in no shard
+    earlier: Earlier | None = None
 
     def load(self) -> Row:
-        return Row(self.number, self.line, json.loads(self.fields_json))
+        return Row(self.number, self.line, DECODER.decode(self.fields_json.decode()), self.earlier)
 
 
 def job_folder(job_id: str) -> str:
@@ -86,7 +86,11 @@ class JobFiles:
     def write_window(self, window: int, groups: Sequence[Sequence[StoredRow]]) -> None:
         """Each group becomes a row group, which a worker can fetch without the others."""
         buffer = pa.BufferOutputStream()
-        with pq.ParquetWriter(buffer, _WINDOW, compression="zstd", write_statistics=False) as writer:
+        reuses = any(row.earlier for group in groups for row in group)
+        schema = pa.schema(_INPUT | ({"earlier": _EARLIER} if reuses else {}), metadata=_FORMAT)
+        with pq.ParquetWriter(
+            buffer, schema, compression="zstd", use_dictionary=False, write_statistics=False
+        ) as writer:
             for group in groups:
                 columns = [
                     [row.number for row in group],
@@ -95,13 +99,30 @@ class JobFiles:
                     [row.error and row.error.code.value for row in group],
                     [row.error and row.error.message for row in group],
                 ]
-                writer.write_table(pa.table(columns, schema=_WINDOW))
+                if reuses:
+                    columns.append(_EARLIER_LIST.dump_python([row.earlier for row in group]))
+                writer.write_table(pa.table(columns, schema=schema))
         self._storage.write(self._window_path(window), buffer.getvalue())
 
+    def write_typed_columns(self, window: int, first_row: int, columns: pa.Table) -> None:
+        """Keeps a window's columns as a typed input had them, since JSON knows no dates, decimals or bytes."""
+        buffer = pa.BufferOutputStream()
+        pq.write_table(columns.replace_schema_metadata({_FIRST_ROW: str(first_row)}), buffer, compression="zstd")
+        self._storage.write(f"{self._folder}/{_columns_name(window)}", buffer.getvalue())
+
+    def has_typed_columns(self) -> bool:
+        return self._storage.holds(f"{self._folder}/{_columns_name(0)}")
+
+    def read_typed_columns(self, window: int, rows: Sequence[int]) -> pa.Table:
+        with self._storage.open(f"{self._folder}/{_columns_name(window)}") as file:
+            columns = pq.ParquetFile(file).read(use_threads=False)
+        first_row = int(columns.schema.metadata[_FIRST_ROW])
+        return columns.take(pa.array([row - first_row for row in rows], pa.int64()))
+
     def read_window(self, window: int) -> list[StoredRow]:
-        """In input order."""
+        """In input order, and without what was copied from an earlier job."""
         with self._storage.open(self._window_path(window)) as file:
-            return _stored_rows(pq.ParquetFile(file).read(use_threads=False).sort_by("row"))
+            return _stored_rows(pq.ParquetFile(file).read(list(_INPUT), use_threads=False).sort_by("row"))
 
     def read_shard(self, lease: Lease) -> list[Row]:
         """In the order that keeps common prefixes together."""
@@ -119,16 +140,25 @@ class JobFiles:
         self._storage.write(f"{self._folder}/{name}", buffer.getvalue())
         return name
 
-    def read_results(self, name: str) -> list[Result]:
+    def read_results(self, name: str) -> tuple[list[Result], dict[str, str]]:
+        """The results in a file, and the provenance that was written with them."""
         with self._storage.open(f"{self._folder}/{name}") as file:
-            return _RESULT_LIST.validate_python(pq.ParquetFile(file).read(use_threads=False).to_pylist())
+            table = pq.ParquetFile(file).read(use_threads=False)
+        provenance = {key.decode(): value.decode() for key, value in table.schema.metadata.items()}
+        return _RESULT_LIST.validate_python(table.to_pylist()), provenance
 
     def _window_path(self, window: int) -> str:
         return f"{self._folder}/input-{window}.parquet"
 
 
+def _columns_name(window: int) -> str:
+    return f"columns-{window}.parquet"
+
+
 def _stored_rows(table: pa.Table) -> list[StoredRow]:
+    columns = table.to_pydict()
+    copies = _EARLIER_LIST.validate_python(columns.pop("earlier", [None] * len(table)))
     return [
-        StoredRow(number, line, fields, RowError(ErrorCode(code), message) if code else None)
-        for number, line, fields, code, message in zip(*table.to_pydict().values(), strict=True)
+        StoredRow(number, line, fields, RowError(ErrorCode(code), message) if code else None, earlier)
+        for number, line, fields, code, message, earlier in zip(*columns.values(), copies, strict=True)
     ]

@@ -20,10 +20,11 @@ class Status(str, Enum):
     COMPLETED = "completed"
     CANCELLED = "cancelled"
     FAILED = "failed"
+    EXPIRED = "expired"
 
     @property
     def is_final(self) -> bool:
-        return self in (Status.COMPLETED, Status.CANCELLED, Status.FAILED)
+        return self in (Status.COMPLETED, Status.CANCELLED, Status.FAILED, Status.EXPIRED)
 
 
 class JobOptions(BaseModel):
@@ -38,6 +39,7 @@ class JobOptions(BaseModel):
     prompt_name: str | None = None  # picks that prefix from the model's own prompts
     chunk: int | None = None  # embeds each text in pieces of this many tokens
     overlap: int = 0  # the tokens that a piece shares with the one before
+    text_kind: Literal["embed", "score"] | None = None  # what "text" rows must be taken for; else the model decides
     reuse: str | None = None  # the id of the job whose results intake may copy
 
 

@@ -1,9 +1,20 @@
-"""JSON as ovbatch writes it: UTF-8, compact, and with each float32 in its shortest spelling."""
+"""JSON as ovbatch reads and writes it: UTF-8, compact, finite, and with each float32 in its shortest spelling."""
 
 import json
+import math
 from typing import Any
 
 import orjson
+
+
+def _finite(spelling: str) -> float | None:
+    """pandas and Python write a missing number as NaN, which is no JSON, so it must not reach the output."""
+    number = float(spelling)
+    return number if math.isfinite(number) else None
+
+
+# Not orjson, which reads an integer of more than 64 bits as a float.
+DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
 
 
 def dump_json(value: Any) -> bytes:
@@ -14,3 +25,17 @@ def dump_json(value: Any) -> bytes:
         # orjson stops at 64-bit integers, and an id or a hash in a user's column can be wider.
         text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=lambda array: array.tolist())
         return text.encode()
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else dump_json(value).decode()
+
+
+def storable(value: Any) -> Any:
+    """The value with each lone surrogate spelt out, so that it can be stored and shown."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {storable(name): storable(entry) for name, entry in value.items()}
+    return [storable(entry) for entry in value] if isinstance(value, list) else value

@@ -1,17 +1,38 @@
 """Which rows of a file can run: every check that needs no model."""
 
-import hashlib
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs import JobOptions, Shape
 from ovbatch_core.readers import Record
 from ovbatch_core.requests import Request
 from ovbatch_core.rows import Fields, shapes
 from ovbatch_core.rows.values import shown
+from ovbatch_core.scratch import ScratchMap
 
 _SHAPE_NAMES = {"openai": "OpenAI's batch line", "plain": "a plain row"}
-_FAULTS_KEPT = 5
+_FAULTS_KEPT = 100
+_FAULTS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Fault:
+    line: int
+    code: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.message}"
+
+
+class RefusedInputError(UsageError):
+    """A file that is refused as a whole for the faults of its rows."""
+
+    def __init__(self, message: str, faults: Sequence[Fault]) -> None:
+        super().__init__(message)
+        self.faults = faults
 
 
 class Screening:
@@ -23,21 +44,39 @@ class Screening:
         self.kinds: dict[str, None] = {}  # an ordered set
         self.total = 0
         self.failures: Counter[str] = Counter()
-        self.first_faults: list[str] = []
+        self.faults: list[Fault] = []  # the first ones
         self._model_is_given = model is not None
         self._options = options
-        # Digests, not ids: a million ids of any length then take the same few dozen megabytes.
-        self._seen_ids: set[bytes] = set()
+        self._seen_ids = ScratchMap()
 
     def judge(self, record: Record) -> Request | RowError:
         self.total += 1
         try:
             return self._request(record)
         except RowError as error:
-            self.failures[error.code.value] += 1
-            if len(self.first_faults) < _FAULTS_KEPT:
-                self.first_faults.append(f"line {record.line}: {error.message}")
-            return error
+            self.count_failure(record.line, error)
+            # Without its traceback, which would keep the whole row alive.
+            return error.with_traceback(None)
+
+    def count_failure(self, line: int, error: RowError) -> None:
+        self.failures[error.code.value] += 1
+        if len(self.faults) < _FAULTS_KEPT:
+            self.faults.append(Fault(line, error.code.value, error.message))
+
+    def conclude(self, input_name: str, *, strict: bool) -> Shape:
+        """The file's shape, unless the file is refused."""
+        if not self.total:
+            raise UsageError(f"{input_name} has no rows")
+        if self.shape is None:
+            raise RefusedInputError(f"{input_name} has no row that can be read; {self.faults[0]}", self.faults)
+        if strict and self.failures:
+            raise RefusedInputError(f"{input_name} is refused, as {self.report()}", self.faults)
+        return self.shape
+
+    def report(self, shown_faults: int = _FAULTS_SHOWN) -> str:
+        refused, first = self.failures.total(), self.faults[:shown_faults]
+        more = [f"and {refused - len(first):,} more"] if refused > len(first) else []
+        return "\n  ".join([f"{refused:,} of {self.total:,} rows cannot run:", *map(str, first), *more])
 
     def _request(self, record: Record) -> Request:
         fields = record.fields
@@ -58,13 +97,9 @@ class Screening:
 
     def _check_id(self, fields: Fields) -> None:
         custom_id = shapes.custom_id_of(fields)
-        if custom_id is None:
-            return
-        digest = hashlib.blake2b(custom_id.encode(), digest_size=12).digest()
-        if digest in self._seen_ids:
+        if custom_id is not None and not self._seen_ids.add(custom_id.encode()):
             message = f'"custom_id" {shown(custom_id)} stands on an earlier line too; make each one unique'
             raise RowError(ErrorCode.DUPLICATE_CUSTOM_ID, message)
-        self._seen_ids.add(digest)
 
     def _check_model(self, fields: Fields) -> None:
         model = shapes.model_of(self.shape, fields)

@@ -49,6 +49,10 @@ class Storage:
         with self._reporting("read", path), self._files.open_input_file(f"{self._root}/{path}") as file:
             yield file
 
+    def holds(self, path: str) -> bool:
+        with self._reporting("find", path):
+            return bool(self._files.get_file_info(f"{self._root}/{path}").is_file)
+
     def names_in(self, folder: str) -> list[str]:
         with self._reporting("list", folder):
             selector = fs.FileSelector(f"{self._root}/{folder}", allow_not_found=True)

@@ -19,8 +19,13 @@ if TYPE_CHECKING:
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, as `ovbatch list` shows it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OutputPath = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", help="A .jsonl or .parquet file. Without it, JSONL goes to standard output."),
+    str | None,
+    typer.Option(
+        "--output",
+        "-o",
+        metavar="FILE",
+        help="A .jsonl, .parquet or .csv file, here or at s3://. Without it, JSONL goes to standard output.",
+    ),
 ]
 
 

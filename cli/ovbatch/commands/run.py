@@ -1,8 +1,11 @@
 """The commands that start a job."""
 
+from dataclasses import replace
+
 import typer
 
 from ovbatch.commands.flags import DeviceFlags, JobFlags, OutputPath, with_groups
+from ovbatch.commands.worker_flags import SourceFlags
 from ovbatch.exit_codes import ExitCode
 
 app = typer.Typer()
@@ -10,7 +13,7 @@ app = typer.Typer()
 
 @app.command()
 @with_groups
-def run(job: JobFlags, device: DeviceFlags, output: OutputPath = None) -> None:
+def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputPath = None) -> None:
     """Run a file of requests, and write one result for each row.
 
     If it is interrupted, the same command goes on where it stopped.
@@ -24,9 +27,10 @@ def run(job: JobFlags, device: DeviceFlags, output: OutputPath = None) -> None:
     from ovbatch.summary import summary
     from ovbatch_core.writers.output import Output
 
+    submission = replace(job.submission(), base=source.base, trust_remote_code=source.trust_remote_code)
     destination = Output(output, input_path=job.input_path)
     with connect() as jobs:
-        batch = jobs.submit_or_resume(job.submission())
+        batch = jobs.submit_or_resume(submission)
         try:
             with progress_display() as display:
                 batch = jobs.finish(batch.id, display.update, device.chosen())

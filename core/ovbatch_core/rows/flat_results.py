@@ -1,18 +1,24 @@
 """Results as flat records: the JSONL of plain rows, and the columns of every table."""
 
 import math
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
 from ovbatch_core.jobs import Job
+from ovbatch_core.json_text import DECODER, storable
 from ovbatch_core.results import Result
 from ovbatch_core.rows import Fields, Row, shapes
 from ovbatch_core.rows.openai_logprobs import chat_logprobs, completion_logprobs
 
 FIRST_FIELDS = ("row", "custom_id")
 LAST_FIELDS = ("truncated", "prompt_tokens", "completion_tokens", "error_code", "error_message")
-OPTIONAL_FIELDS = ("completions", "finish_reasons", "logprobs", "reasoning")
-"""What a generated answer has only where its row asked for it."""
+_OPTIONAL_IN_GENERATION = ("parsed", "completions", "finish_reasons", "logprobs", "reasoning")
+OPTIONAL_FIELDS = (*_OPTIONAL_IN_GENERATION, "embeddings")
+"""What an answer has only where its row asked for it."""
+
+_ONLY_FOR_OPENAI = ("id", "response", "error", "embeddings")
 
 _ANSWER_FIELDS = {
     "prompt": ("completion", "finish_reason"),
@@ -21,6 +27,7 @@ _ANSWER_FIELDS = {
     "choices": ("choice_logprobs", "choice_is_greedy", "choice_tokens", "best"),
     "text": ("logprob", "scored_tokens", "perplexity"),
     "input": ("embedding",),
+    "chunks": ("chunks",),
 }
 
 
@@ -31,9 +38,14 @@ class FlatRecords:
         self._job = job
         answers = [name for kind in job.kinds for name in _ANSWER_FIELDS[self._settled(kind)]]
         self.answer_fields = tuple(dict.fromkeys(answers))
-        optional = OPTIONAL_FIELDS if "completion" in answers else ()
-        response = ("response",) if job.shape == "openai" else ()
-        self._taken = {*FIRST_FIELDS, *answers, *optional, *response, *LAST_FIELDS}
+        optional = _OPTIONAL_IN_GENERATION if "completion" in answers else ()
+        wire = _ONLY_FOR_OPENAI if job.shape == "openai" else ()
+        self.result_fields = {*FIRST_FIELDS, *answers, *optional, *wire, *LAST_FIELDS}
+
+    @property
+    def json_schema(self) -> Any:
+        """The one that the job gives to the rows that have none."""
+        return (self._job.options.defaults.get("response_format", {}).get("json_schema") or {}).get("schema")
 
     def record(self, row: Row, result: Result) -> Fields:
         return {
@@ -51,30 +63,58 @@ class FlatRecords:
     def carried(self, row: Row) -> Fields:
         """The input's other columns. One that has a result field's name gets `input_` before it."""
         columns = shapes.other_columns(self._job.shape, row.fields)
-        return {self._free_name(name, columns): value for name, value in columns.items()}
+        return {self.carried_name(name, columns): value for name, value in columns.items()}
+
+    def carried_name(self, name: str, neighbours: Collection[str]) -> str:
+        free = name
+        # In any case, since DuckDB and SQLite take "Row" and "row" for one name.
+        while free.lower() in self.result_fields or (free != name and free in neighbours):
+            free = f"input_{free}"
+        return free
 
     def answer(self, row: Row, result: Result) -> Fields:
         kind = shapes.kind_of(self._job.shape, row.fields)
         if kind is None or kind not in self._job.kinds:
             return dict.fromkeys(self.answer_fields)
         names = _ANSWER_FIELDS[self._settled(kind)]
+        is_json = "completion" in names and self._asks_for_json(row)
         if result.error_code:
-            return dict.fromkeys(names)
+            return dict.fromkeys((*names, "parsed") if is_json else names)
         if result.vectors:
-            return {"embedding": np.frombuffer(result.vectors[0], "<f4")}
+            return _embedded(result)
         if result.generations:
-            return _generated(result, is_chat=kind == "messages")
+            parsed = {"parsed": _parsed(result.generations[0].text)} if is_json else {}
+            return _generated(result, is_chat=kind == "messages") | parsed
         scored = _scored(result)
         return {name: scored[name] for name in names}
 
     def _settled(self, kind: str) -> str:
-        return "input" if kind == "text" and self._job.embedding_width else kind
+        if kind == "text" and self._job.options.chunk:
+            return "chunks"
+        is_embedded = self._job.embedding_width or self._job.options.text_kind == "embed"
+        return "input" if kind == "text" and is_embedded else kind
 
-    def _free_name(self, name: str, columns: Fields) -> str:
-        free = name
-        while free in self._taken or (free != name and free in columns):
-            free = f"input_{free}"
-        return free
+    def _asks_for_json(self, row: Row) -> bool:
+        options = self._job.options
+        sources = (options.overrides, row.fields, options.defaults)
+        wanted = next(filter(None, (source.get("response_format") for source in sources)), None)
+        return self._job.shape == "plain" and isinstance(wanted, dict) and wanted.get("type") != "text"
+
+
+def _parsed(text: str) -> Any:
+    """None for a row that had finished before a retry gave its job a schema."""
+    try:
+        return storable(DECODER.decode(text))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _embedded(result: Result) -> Fields:
+    vectors = [np.frombuffer(vector, "<f4") for vector in result.vectors]
+    if result.spans:
+        pieces = zip(result.spans, vectors, strict=True)
+        return {"chunks": [{"start": start, "end": end, "embedding": vector} for (start, end), vector in pieces]}
+    return {"embedding": vectors[0], "embeddings": vectors} if len(vectors) > 1 else {"embedding": vectors[0]}
 
 
 def _generated(result: Result, *, is_chat: bool) -> Fields:

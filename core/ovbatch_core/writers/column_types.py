@@ -1,58 +1,99 @@
-"""The Arrow types of the columns that are carried over from JSON, which has no schema."""
+"""The Arrow types of columns that come from JSON, which has no schema."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from ovbatch_core.rows import Fields
+from ovbatch_core.json_text import as_text
 
 _LARGEST_EXACT_INTEGER = 2**53  # in a float64
+# An object with more keys than this is a mapping, not a record; and Parquet's readers bound a schema's depth.
+_MAX_FIELDS = 256
+_MAX_DEPTH = 12
+
+_EXAMPLES = {"string": "", "integer": 0, "number": 0.0, "boolean": False}
 
 
-class ColumnTypes:
-    """Finds for each column one type that holds all its values exactly. Where none does, it is text."""
+class ColumnType:
+    """Finds one type that holds all of a column's values exactly. Where none does, it is text."""
 
-    def __init__(self) -> None:
-        self._types: dict[str, pa.DataType] = {}
-        self._with_large_integers: set[str] = set()
+    def __init__(self, depth: int = 0) -> None:
+        self._depth = depth
+        self._kinds: set[type] = set()
+        self._magnitude = 0
+        self._parts: dict[str | None, ColumnType] = {}  # an object's fields, and under None a list's entries
 
-    def observe(self, records: Sequence[Fields]) -> None:
-        for name in dict.fromkeys(name for record in records for name in record):
-            values = [record.get(name) for record in records]
-            if _holds_large_integer(values):
-                self._with_large_integers.add(name)
-            self._types[name] = _common_type(self._types.get(name, pa.null()), values)
+    def observe(self, values: Sequence[Any]) -> None:
+        kinds = set(map(type, values)) - {type(None)}
+        self._kinds |= kinds
+        if int in kinds:
+            self._magnitude = max(self._magnitude, *(abs(value) for value in values if type(value) is int))
+        if self._kinds == {list}:
+            self._observe_part(None, [entry for value in values for entry in value or ()])
+        elif self._kinds == {dict}:
+            for name, entries in by_name(filter(None, values)).items():
+                self._observe_part(name, entries)
 
-    def settled(self) -> dict[str, pa.DataType]:
-        return {name: kind if self._is_faithful(name, kind) else pa.string() for name, kind in self._types.items()}
+    def settled(self) -> pa.DataType:
+        if self._kinds == {list}:
+            return pa.list_(self._parts[None].settled())
+        if self._kinds == {dict} and self._parts:  # Parquet cannot store an object that has no fields
+            return pa.struct({name: part.settled() for name, part in self._parts.items()})
+        if self._kinds == {int} and self._magnitude < 2**63:
+            return pa.int64()
+        if self._kinds in ({float}, {int, float}) and self._magnitude <= _LARGEST_EXACT_INTEGER:
+            return pa.float64()
+        return pa.bool_() if self._kinds == {bool} else pa.string()
 
-    def _is_faithful(self, name: str, kind: pa.DataType) -> bool:
-        parts = _parts(kind)
-        rounds = name in self._with_large_integers and pa.float64() in parts
-        # Parquet cannot store an object that has no fields.
-        return not rounds and pa.struct([]) not in parts and kind != pa.null()
-
-
-def _common_type(known: pa.DataType, values: list[Any]) -> pa.DataType:
-    try:
-        schemas = [pa.schema({"value": known}), pa.schema({"value": _exact_type(values)})]
-        return pa.unify_schemas(schemas, promote_options="permissive").field("value").type
-    except (pa.ArrowException, OverflowError):
-        return pa.string()
-
-
-def _exact_type(values: list[Any]) -> pa.DataType:
-    kinds = {type(value) for value in values}
-    # Arrow would take true for 1.0 among floats.
-    return pa.string() if {bool, float} <= kinds else pa.array(values).type
-
-
-def _parts(kind: pa.DataType) -> list[pa.DataType]:
-    return [kind, *(part for index in range(kind.num_fields) for part in _parts(kind.field(index).type))]
+    def _observe_part(self, name: str | None, values: list[Any]) -> None:
+        if self._depth == _MAX_DEPTH or (name not in self._parts and len(self._parts) == _MAX_FIELDS):
+            self._kinds.add(str)
+        else:
+            self._parts.setdefault(name, ColumnType(self._depth + 1)).observe(values)
 
 
-def _holds_large_integer(value: Any) -> bool:
-    if isinstance(value, list | dict):
-        return any(map(_holds_large_integer, value.values() if isinstance(value, dict) else value))
-    return type(value) is int and abs(value) > _LARGEST_EXACT_INTEGER
+def by_name(records: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
+    """The values that stand under each name."""
+    columns = defaultdict(list)
+    for record in records:
+        for name, value in record.items():
+            columns[name].append(value)
+    return columns
+
+
+def fitted(value: Any, kind: pa.DataType) -> Any:
+    """The value with JSON text wherever its settled type has text."""
+    if value is None:
+        return None
+    if pa.types.is_struct(kind):
+        return {field.name: fitted(value.get(field.name), field.type) for field in kind}
+    if pa.types.is_list(kind):
+        return [fitted(entry, kind.value_type) for entry in value]
+    return as_text(value) if pa.types.is_string(kind) else value
+
+
+def example_of(schema: Any, root: Any = None, depth: int = 0) -> Any:
+    """A value of the JSON schema's types, with None where it names no one type. Observed first, it types a column."""
+    if not isinstance(schema, dict) or depth > _MAX_DEPTH:
+        return None
+    root = root or schema
+    if isinstance(reference := schema.get("$ref"), str):
+        target = root
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        # A schema that refers to itself has no end, so each reference counts for several levels.
+        return example_of(target, root, depth + 4)
+    if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
+        options = [option for option in options if option != {"type": "null"}]
+        return example_of(options[0], root, depth + 1) if len(options) == 1 else None
+    stated = schema.get("type")
+    match [name for name in stated if name != "null"] if isinstance(stated, list) else [stated]:
+        case ["object"] if isinstance(properties := schema.get("properties"), dict):
+            return {name: example_of(part, root, depth + 1) for name, part in properties.items()}
+        case ["array"]:
+            return [example_of(schema.get("items"), root, depth + 1)]
+        case [str(name)]:
+            return _EXAMPLES.get(name)
+    return None

@@ -16,8 +16,7 @@ def write_jsonl(export: Export, stream: BinaryIO) -> None:
     for answered in export.windows():
         for row, result in answered:
             if job.shape == "openai":
-                line = output_line(job, row, result)
-                line |= {f"input_{name}" if name in line else name: value for name, value in flat.carried(row).items()}
+                line = output_line(job, row, result) | flat.carried(row)
             else:
                 line = flat.record(row, result)
             stream.write(_one_line(dump_json(line)))

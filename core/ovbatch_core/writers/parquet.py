@@ -5,13 +5,13 @@ from typing import BinaryIO
 import pyarrow.parquet as pq
 
 from ovbatch_core.export import Export
-from ovbatch_core.writers.table import ResultTables
+from ovbatch_core.writers.table import VECTOR_FIELDS, ResultTables
 
 
 def write_parquet(export: Export, stream: BinaryIO) -> None:
     tables = ResultTables(export)
     # A dictionary of a vector's floats only costs time.
-    repetitive = [name for name in tables.schema.names if name != "embedding"]
+    repetitive = [name for name in tables.schema.names if name not in VECTOR_FIELDS]
     with pq.ParquetWriter(stream, tables.schema, compression="zstd", use_dictionary=repetitive) as writer:
         for table in tables:
             writer.write_table(table)

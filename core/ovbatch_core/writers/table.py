@@ -1,5 +1,6 @@
 """Results as flat, typed Arrow tables, all with one schema."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from ovbatch_core.export import Answered, Export
-from ovbatch_core.json_text import dump_json
 from ovbatch_core.rows import Fields
 from ovbatch_core.rows.flat_results import FIRST_FIELDS, LAST_FIELDS, OPTIONAL_FIELDS, FlatRecords
 from ovbatch_core.rows.openai_replies import output_line
-from ovbatch_core.writers.column_types import ColumnTypes
+from ovbatch_core.writers.column_types import ColumnType, by_name, example_of, fitted
+
+VECTOR_FIELDS = ("embedding", "embeddings", "chunks")
 
 _TYPES = {
     **dict.fromkeys(("row", "prompt_tokens", "completion_tokens", "scored_tokens", "best"), pa.int64()),
@@ -32,15 +34,24 @@ class ResultTables:
     def __init__(self, export: Export) -> None:
         self._export = export
         self._flat = FlatRecords(export.job)
+        self._typed: dict[str, str] = {}  # the input's name for each column that it gave a type
         self.schema = self._survey()
 
     def __iter__(self) -> Iterator[pa.Table]:
-        for answered in self._export.windows():
-            records = self._records(answered)
-            columns = [_column([record.get(field.name) for record in records], field.type) for field in self.schema]
+        for window, answered in enumerate(self._export.windows()):
+            if not answered:
+                continue
+            records = self.records(answered)
+            typed = self._export.typed_columns(window, answered) if self._typed else {}
+            columns = [
+                typed[self._typed[field.name]]
+                if field.name in self._typed
+                else self._column(field, [record.get(field.name) for record in records])
+                for field in self.schema
+            ]
             yield pa.table(columns, schema=self.schema)
 
-    def _records(self, answered: Answered) -> list[Fields]:
+    def records(self, answered: Answered) -> list[Fields]:
         records = [self._flat.record(row, result) for row, result in answered]
         if self._export.job.shape == "openai":
             for record, (row, result) in zip(records, answered, strict=True):
@@ -49,36 +60,47 @@ class ResultTables:
 
     def _survey(self) -> pa.Schema:
         job = self._export.job
-        carried, answered_fields, widths = ColumnTypes(), set[str](), set[int]()
+        carried, parsed = defaultdict[str, ColumnType](ColumnType), ColumnType()
+        parsed.observe([example_of(self._flat.json_schema)])
+        answer_fields, widths = set(self._flat.answer_fields), set[int]()
         for answered in self._export.windows():
-            carried.observe([self._flat.carried(row) for row, _ in answered])
-            for row, result in answered:
-                answered_fields.update(self._flat.answer(row, result))
-                widths.update(len(vector) // 4 for vector in result.vectors)
+            for name, values in by_name(self._flat.carried(row) for row, _ in answered).items():
+                carried[name].observe(values)
+            answers = by_name(self._flat.answer(row, result) for row, result in answered)
+            answer_fields.update(answers)
+            parsed.observe(answers.get("parsed", ()))
+            widths.update(len(vector) // 4 for _, result in answered for vector in result.vectors)
         # Only rows that ask for different `dimensions` keep the vectors from having one fixed size.
-        width = -1 if len(widths) > 1 else next(iter(widths), job.embedding_width or -1)
-        types = {**_TYPES, "embedding": pa.list_(pa.float32(), width)}
-        optional = [name for name in OPTIONAL_FIELDS if name in answered_fields]
+        expected = job.options.defaults.get("dimensions") or job.embedding_width or -1
+        vector = pa.list_(pa.float32(), -1 if len(widths) > 1 else next(iter(widths), expected))
+        chunk = pa.struct({"start": pa.int64(), "end": pa.int64(), "embedding": vector})
+        types = {"embedding": vector, "embeddings": pa.list_(vector), "chunks": pa.list_(chunk), **_TYPES}
+        types["parsed"] = parsed.settled()
+        optional = [name for name in OPTIONAL_FIELDS if name in answer_fields]
         response = ["response"] if job.shape == "openai" else []
         names = [*FIRST_FIELDS, *self._flat.answer_fields, *optional, *LAST_FIELDS, *response]
-        provenance = {
-            "job": job.id,
-            "model": job.model,
-            "fingerprint": job.fingerprint,
-            "precision": job.precision,
-        }
-        return pa.schema(
-            {name: types[name] for name in names} | carried.settled(),
-            metadata={f"ovbatch.{name}": value for name, value in provenance.items() if value},
-        )
+        columns = {name: types[name] for name in names} | {name: kind.settled() for name, kind in carried.items()}
+        return pa.schema(columns | self._stated_types(set(carried)), metadata=self._export.provenance())
+
+    def _stated_types(self, carried: set[str]) -> dict[str, pa.DataType]:
+        stated = self._export.typed_schema()
+        names = {self._flat.carried_name(name, stated.names): name for name in stated.names}
+        self._typed = {free: name for free, name in names.items() if free in carried}
+        return {free: stated.field(name).type for free, name in self._typed.items()}
+
+    def _column(self, field: pa.Field, values: list[Any]) -> pa.Array:
+        if field.name in VECTOR_FIELDS and field.name in self._flat.result_fields:
+            return _vectors(values, field.type)
+        kind = field.type
+        if kind.num_fields or pa.types.is_string(kind):
+            values = [value if type(value) is str else fitted(value, kind) for value in values]
+        return pa.array(values, kind)
 
 
-def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
-    if kind == pa.string():
-        values = [value if value is None or isinstance(value, str) else dump_json(value).decode() for value in values]
-    elif pa.types.is_fixed_size_list(kind):
-        missing = np.zeros(kind.list_size, np.float32)
-        numbers = np.array([missing if vector is None else vector for vector in values], np.float32).ravel()
-        mask = pa.array([vector is None for vector in values], pa.bool_())
-        return pa.FixedSizeListArray.from_arrays(pa.array(numbers), type=kind, mask=mask)
-    return pa.array(values, kind)
+def _vectors(values: list[Any], kind: pa.DataType) -> pa.Array:
+    if not pa.types.is_fixed_size_list(kind):
+        return pa.array(values, kind)
+    missing = np.zeros(kind.list_size, np.float32)
+    numbers = np.concatenate([missing if vector is None else vector for vector in values])
+    mask = pa.array([vector is None for vector in values], pa.bool_())
+    return pa.FixedSizeListArray.from_arrays(pa.array(numbers), type=kind, mask=mask)
