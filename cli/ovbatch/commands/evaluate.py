@@ -1,5 +1,46 @@
 """The command that runs lm-evaluation-harness."""
 
+from importlib.util import find_spec
+from typing import Annotated
+
 import typer
 
+from ovbatch.commands.flags import DeviceFlags, PrecisionName, with_groups
+from ovbatch.exit_codes import ExitCode
+from ovbatch_core.errors import UsageError
+
 app = typer.Typer()
+
+
+@app.command("eval", context_settings={"ignore_unknown_options": True})
+@with_groups
+def evaluate(
+    model: Annotated[
+        str, typer.Option("--model", "-m", help="A Hugging Face id, a folder, or a worker's name for one.")
+    ],
+    device: DeviceFlags,
+    precision: Annotated[PrecisionName, typer.Option(help="The weights and arithmetic to use.")] = "exact",
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="--tasks T [HARNESS OPTIONS]", help="As `lm-eval run --help` lists them."),
+    ] = None,
+) -> None:
+    """Evaluate a model with lm-evaluation-harness, which gets every other argument.
+
+    If it is interrupted, the same command goes on where it stopped.
+
+    \b
+    ovbatch eval --model HuggingFaceTB/SmolLM2-135M-Instruct --tasks arc_easy,hellaswag --limit 100
+    ovbatch eval --model ./checkpoint --tasks gsm8k --apply_chat_template --output_path results
+    """
+    if find_spec("lm_eval") is None:
+        raise UsageError("this command needs lm-evaluation-harness; install it with: pip install 'ovbatch[eval]'")
+    from ovbatch.harness.command_line import run_harness
+
+    defaults = {"precision": "exact", **vars(DeviceFlags())}
+    flags = {name: value for name, value in {"precision": precision, **vars(device)}.items() if value != defaults[name]}
+    try:
+        run_harness({"pretrained": model, **flags}, arguments or [])
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. Finished rows are kept; run the same command to resume.", err=True)
+        raise typer.Exit(ExitCode.INTERRUPTED) from None

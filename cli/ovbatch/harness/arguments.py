@@ -1,0 +1,74 @@
+"""The backend's `model_args`: those of the `hf` backend that apply here, and ovbatch's own."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ovbatch.harness.description import Reading
+from ovbatch_core.errors import UsageError
+from ovbatch_core.jobs import Precision
+from ovbatch_worker.engines.device import Device
+
+# The harness hands these to every backend, or they tune only how `hf` reaches the same answer.
+_WITHOUT_EFFECT = {"batch_size", "max_batch_size", "logits_cache", "parallelize", "use_fast_tokenizer"}
+_ADVICE = {
+    "dtype": "choose the arithmetic with precision=exact, half, int8 or int4",
+    "peft": "name the adapter as the model, and its base is found",
+}
+
+
+class Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    pretrained: str
+    revision: str | None = None
+    precision: Precision = "exact"
+    dtype: Literal["auto", "float32", "float"] = "auto"
+    device: str = "CPU"
+    threads: int | None = Field(None, ge=1)
+    cache_gb: float | None = Field(None, gt=0)
+    tokenizer: str | None = None
+    trust_remote_code: bool = False
+    max_length: int | None = Field(None, ge=1)
+    add_bos_token: bool | None = None
+    prefix_token_id: int | None = Field(None, ge=0)
+    seed: int | None = 1234
+    chat_template_args: dict[str, Any] = {}
+    enable_thinking: bool | None = None
+    think_end_token: int | str | None = None
+
+    @property
+    def model(self) -> str:
+        """As jobs call it."""
+        return self.pretrained if self.revision in (None, "main") else f"{self.pretrained}@{self.revision}"
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.tokenizer, self.add_bos_token, self.trust_remote_code)
+
+    @property
+    def chosen_device(self) -> Device:
+        # The harness says cuda:0 when the user has said nothing.
+        name = "CPU" if self.device.startswith("cuda") else self.device.upper()
+        return Device(name, self.threads, self.cache_gb)
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        return self.chat_template_args | thinking
+
+
+def read_arguments(given: dict[str, Any]) -> Arguments:
+    try:
+        arguments = Arguments.model_validate({name: given[name] for name in given if name not in _WITHOUT_EFFECT})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])
+        if fault["type"] == "missing":
+            raise UsageError("no model is named; pass pretrained=MODEL") from None
+        known = f"the backend takes {', '.join(Arguments.model_fields)}"
+        advice = _ADVICE.get(name, known if fault["type"] == "extra_forbidden" else fault["msg"].lower())
+        raise UsageError(f"the model argument {name}={given[name]!r} is not supported; {advice}") from None
+    if arguments.enable_thinking and arguments.think_end_token is None:
+        raise UsageError("enable_thinking=True needs think_end_token, such as </think>, to find the answer")
+    return arguments

@@ -1,0 +1,79 @@
+"""The jobs of one evaluation: all on one version of the model, and resumable until the evaluation has ended."""
+
+import json
+import logging
+import tempfile
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from ovbatch.connection import connect
+from ovbatch.display import progress_display
+from ovbatch.submission import Submission
+from ovbatch.summary import summary
+from ovbatch_core.errors import OvbatchError
+from ovbatch_core.jobs import Precision
+from ovbatch_core.rows import Fields
+from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.settings import Settings
+from ovbatch_core.writers.output import Output
+from ovbatch_worker.engines.device import Device
+
+log = logging.getLogger(__name__)
+
+
+class EvaluationJobs:
+    def __init__(
+        self, settings: Settings, model: str, precision: Precision, device: Device, fingerprint: str | None
+    ) -> None:
+        self.fingerprint = fingerprint
+        self.ids: list[str] = []
+        self._model, self._precision, self._device = model, precision, device
+        resources = ExitStack()
+        self._connection = resources.enter_context(connect(settings))
+        # The harness never closes a backend, and a worker must not outlive it.
+        self._disconnect = weakref.finalize(self, resources.close)
+
+    def run(self, name: str, rows: Sequence[Fields]) -> list[Fields]:
+        """One result for each row, or an error: a score over some of the requests would mislead."""
+        if not rows:
+            return []
+        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+            requests, results = Path(folder, f"lm-eval-{name}.jsonl"), Path(folder, "results.jsonl")
+            with requests.open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(row) + "\n" for row in rows)
+            batch = self._finish(Submission(requests, model=self._model, precision=self._precision, strict=True))
+            self._connection.write_results(batch.id, Output(results))
+            with results.open("rb") as stream:
+                answers = [json.loads(line) for line in stream]
+        if fault := next((answer["error_message"] for answer in answers if answer["error_code"]), None):
+            counts = f"{batch.request_counts.failed:,} of the {len(rows):,} rows of {batch.id} failed"
+            raise OvbatchError(f"{counts}; {fault}; after `ovbatch retry {batch.id}`, the same command goes on")
+        return answers
+
+    def close(self, *, is_delivered: bool) -> None:
+        """Jobs that are not delivered serve the next evaluation that makes the same requests."""
+        try:
+            for job_id in self.ids if is_delivered and self._disconnect.alive else ():
+                self._connection.mark_delivered(job_id)
+        finally:
+            self._disconnect()
+
+    def _finish(self, submission: Submission) -> Batch:
+        batch = self._connection.submit_or_resume(submission)
+        with progress_display() as display:
+            batch = self._connection.finish(batch.id, display.update, self._device)
+        log.info("%s", summary(batch, speed=display.speed))
+        if batch.status != "completed":
+            causes = "".join(f": {error.message}" for error in batch.errors.data) if batch.errors else ""
+            raise OvbatchError(f"the evaluation cannot go on, as {batch.id} is {batch.status.value}{causes}")
+        self.fingerprint = self.fingerprint or batch.fingerprint
+        if batch.fingerprint != self.fingerprint:
+            raise OvbatchError(
+                f"{self._model} changed during the evaluation, from the fingerprint {self.fingerprint} to "
+                f"{batch.fingerprint} in {batch.id}; serve one version of it, and evaluate again"
+            )
+        if batch.id not in self.ids:
+            self.ids.append(batch.id)
+        return batch
