@@ -125,3 +125,9 @@ def test_a_ready_graph_with_recurrent_state_is_refused_by_name(ready, cache):
     ov.save_model(graph, ready / "1" / GRAPH_FILE)
     with pytest.raises(ModelError, match=r"paged attention cannot serve .*, a llama"):
         prepare(str(ready), cache)
+
+
+def test_a_ready_graph_that_lost_its_models_attention_cap_is_refused(ready, cache, tmp_path):
+    shutil.copy(tiny_llama(tmp_path / "gemma", model_type="gemma2", sliding_window=None) / "config.json", ready)
+    with pytest.raises(ModelError, match=r"cannot cap attention scores .*, a gemma2"):
+        prepare(str(ready), cache)

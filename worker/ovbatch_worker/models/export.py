@@ -1,6 +1,7 @@
 """Has optimum-intel export a model that no builder knows, in a process of its own."""
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -31,7 +32,9 @@ def export(name: str, reason: str, source: Path, kind: Kind, progress: Progress,
     if status < 0:
         raise ModelError(f"the export of {name} was ended by signal {-status}; it may need more memory")
     last_words = log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
-    raise ModelError(f"optimum-intel cannot export {name} ({last_words}); use a ready OpenVINO copy")
+    newest = re.search(r"Maximum required is (\d[\d.]*\d)", last_words)
+    remedy = f"run pip install 'transformers<={newest[1]}'" if newest else "use a ready OpenVINO copy"
+    raise ModelError(f"optimum-intel cannot export {name} ({last_words}); {remedy}")
 
 
 def _export_here(source: str, target: str, task: str, trust_remote_code: str) -> None:

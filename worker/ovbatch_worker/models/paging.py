@@ -39,6 +39,11 @@ def _paged_attentions(name: str, graph: ov.Model, config: Config) -> list[ov.Nod
         )
     if not graph.get_variables():
         raise ModelError(f"the graph of {name} keeps no cache of its own; {_EXPORT_AGAIN}")
+    if getattr(config, "attn_logit_softcapping", None):
+        raise ModelError(
+            f"paged attention cannot cap attention scores as {name}, a {config.model_type}, does; to accept "
+            "other answers than the model's own, set attn_logit_softcapping to null in a copy of it"
+        )
     unservable = ModelError(f"paged attention cannot serve {name}, a {config.model_type}; use another model")
     paged = graph.clone()
     try:
