@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -63,3 +64,19 @@ def _running(kind):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
     with kind() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a seeded random Llama that loads at once, for the tests that are not about answers."""
+    import ovbatch_worker  # noqa: F401 (it turns telemetry off before OpenVINO is imported)
+    from tests.worker.models.tiny import tiny_llama
+
+    folder = tiny_llama(tmp_path_factory.mktemp("models") / "tiny")
+    yield str(folder)
+    from ovbatch_core.errors import ModelError
+    from ovbatch_core.settings import read_settings
+    from ovbatch_worker.models.inventory import remove_prepared
+
+    with suppress(ModelError):
+        remove_prepared(str(folder), read_settings().model_cache)

@@ -1,36 +1,43 @@
 """Decides when a request may enter the generation pipeline, which does not guard itself.
 
-The pipeline looks for a cached prefix only at the moment a request is added, so requests added together
-share nothing. And a request that it cannot fit ends the others that wait with it.
+- It looks for a cached prefix only at the moment a request is added, so requests added together share nothing.
+- A request that it cannot fit ends the others that wait with it.
+- It lends the half-filled last block of an earlier request to any prompt that begins with that request's, and
+  does not copy it first. Two different prompts that borrow it at once overwrite each other's keys and values.
 """
 
 import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
+from itertools import accumulate
 
 from ovbatch_core.requests import Tokens
+
+# Every prompt leaves a block of its own behind, so the cache has forgotten a prompt long before this many more.
+_PROMPTS_REMEMBERED_PER_BLOCK = 16
 
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
-    """The cache blocks that a request can come to fill."""
+    """A prompt's prefixes, each as a hash, and the cache blocks that its request can come to fill."""
 
-    prefixes: tuple[int, ...]  # a hash for each full block of the prompt, of all tokens up to its end
+    prefixes: frozenset[int]
+    whole: int
+    shareable: tuple[int, ...]  # the prefixes that end a block
     own_blocks: int
 
     @classmethod
     def of(cls, prompt: Tokens, max_tokens: int, block_size: int) -> "Footprint":
-        prefixes = [0]
+        hashes = list(accumulate(prompt, lambda before, token: hash((before, token)), initial=-1))
         # The last token is always computed, for its logits, so its block is never another request's.
-        for end in range(block_size, len(prompt), block_size):
-            prefixes.append(hash((prefixes[-1], prompt[end - block_size : end])))
-        # One more, because the pipeline copies a half-filled block that it takes from its cache.
+        shareable = tuple(hashes[block_size:-1:block_size])
+        # One more, because the pipeline copies a half-filled block before it generates into it.
         blocks = math.ceil((len(prompt) + max_tokens) / block_size) + 1
-        return cls(tuple(prefixes[1:]), blocks - len(prefixes[1:]))
+        return cls(frozenset(hashes[1:]), hashes[-1], shareable, blocks - len(shareable))
 
     @property
     def blocks(self) -> int:
-        return len(self.prefixes) + self.own_blocks
+        return len(self.shareable) + self.own_blocks
 
 
 class Admission:
@@ -38,49 +45,67 @@ class Admission:
         self.block_count = block_count
         self._own_blocks = 0
         self._holders: Counter[int] = Counter()
-        self._in_flight: dict[int, Footprint] = {}  # prefixes being computed, and by whom
-        self._released: OrderedDict[int, None] = OrderedDict()  # likely still cached, oldest first
+        self._released: OrderedDict[int, None] = OrderedDict()  # blocks that are likely still cached, oldest first
+        self._prompts: OrderedDict[int, None] = OrderedDict()  # those whose last block may be, oldest first
+        self._starting: dict[Footprint, _Start] = {}
 
     def must_wait(self, request: Footprint) -> bool:
-        """Whether another request is computing a prefix that this one could take from the cache afterwards."""
-        return any(prefix in self._in_flight for prefix in request.prefixes)
+        """Whether a prompt that is not in yet computes what this one could take over, or borrows what it would."""
+        return any(
+            not start.computes.isdisjoint(request.prefixes)
+            or (other.whole != request.whole and not start.extends.isdisjoint(request.prefixes))
+            for other, start in self._starting.items()
+        )
 
     def has_room(self, request: Footprint, *, is_urgent: bool = False) -> bool:
         """A little is kept back for urgent requests, unless the cache has nothing else in it."""
         spare = 0 if is_urgent or not self._reserved else self.block_count // 20
-        new = sum(prefix not in self._holders for prefix in request.prefixes)
+        new = sum(prefix not in self._holders for prefix in request.shareable)
         return self._reserved + new + request.own_blocks + spare <= self.block_count
 
     def enter(self, request: Footprint) -> int:
         """Returns how many of its blocks the pipeline will probably find in its cache."""
-        cached = 0
-        for index, prefix in enumerate(request.prefixes):
-            if cached == index and (prefix in self._holders or prefix in self._released):
-                cached += 1
-            else:
-                self._in_flight[prefix] = request
-            self._released.pop(prefix, None)
-        self._holders.update(request.prefixes)
+        is_cached = [prefix in self._holders or prefix in self._released for prefix in request.shareable]
+        cached = [*is_cached, False].index(False)
+        extends = frozenset(prefix for prefix in request.prefixes if prefix in self._prompts)
+        self._starting[request] = _Start(frozenset({*request.shareable[cached:], request.whole}) - extends, extends)
+        self._holders.update(request.shareable)
         self._own_blocks += request.own_blocks
-        while self._released and self._reserved + len(self._released) > self.block_count:
-            self._released.popitem(last=False)
+        for prefix in request.shareable:
+            self._released.pop(prefix, None)
+        for prompt in (*extends, request.whole):
+            self._prompts[prompt] = None
+            self._prompts.move_to_end(prompt)
+        _trim(self._released, self.block_count - self._reserved)
+        _trim(self._prompts, self.block_count * _PROMPTS_REMEMBERED_PER_BLOCK)
         return cached
 
     def prompt_is_in(self, request: Footprint) -> None:
-        for prefix in request.prefixes:
-            if self._in_flight.get(prefix) is request:
-                del self._in_flight[prefix]
+        del self._starting[request]
 
     def leave(self, request: Footprint) -> None:
+        unfinished = self._starting.pop(request).computes if request in self._starting else frozenset()
         self._own_blocks -= request.own_blocks
-        for prefix in reversed(request.prefixes):
+        for prefix in reversed(request.shareable):
             self._holders[prefix] -= 1
             if not self._holders[prefix]:
                 del self._holders[prefix]
-                if prefix not in self._in_flight:
+                if prefix not in unfinished:
                     self._released[prefix] = None
-        self.prompt_is_in(request)
 
     @property
     def _reserved(self) -> int:
         return len(self._holders) + self._own_blocks
+
+
+@dataclass(frozen=True)
+class _Start:
+    """A request whose prompt is still going through the model."""
+
+    computes: frozenset[int]  # the prefixes that it is the first to put into the cache
+    extends: frozenset[int]  # the earlier prompts that it begins with
+
+
+def _trim(entries: OrderedDict[int, None], size: int) -> None:
+    while len(entries) > max(size, 0):
+        entries.popitem(last=False)

@@ -1,0 +1,69 @@
+"""The tree and its scheduler, over a cache that holds token ids where the real one holds keys and values."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ovbatch_worker.engines.prefix_tree import PrefixTree
+from ovbatch_worker.engines.tree_scheduler import TreeScheduler, Walk
+
+BLOCK = 4
+sequences = st.lists(st.integers(0, 2), min_size=1, max_size=5 * BLOCK)
+waves = st.lists(st.lists(sequences, min_size=1, max_size=8), min_size=1, max_size=4)
+
+
+class Machine:
+    def __init__(self, block_count, step_tokens):
+        self.tree = PrefixTree(block_count, BLOCK)
+        self.scheduler = TreeScheduler(self.tree, step_tokens)
+        self.cache = [[None] * BLOCK for _ in range(block_count)]
+        self.step_tokens = step_tokens
+
+    def run(self, sequences):
+        """Returns the number of tokens computed. Each walk, as it ends, must read its own tokens back."""
+        walks = [Walk(list(tokens)) for tokens in sequences]
+        active = list(walks)
+        for _ in range(10_000):
+            self.compute(self.scheduler.schedule(active))
+            for walk in [walk for walk in active if not walk.remaining]:
+                table = self.tree.block_table(walk.path[-1])
+                assert [token for block in table for token in self.cache[block]][: len(walk.tokens)] == walk.tokens
+                self.scheduler.leave(walk)
+                active.remove(walk)
+            if not active:
+                return sum(walk.computed for walk in walks)
+        raise AssertionError("the scheduler is stuck")
+
+    def compute(self, runs):
+        assert sum(len(run.tokens) for run in runs) <= self.step_tokens
+        for source, target in self.tree.take_copies():
+            self.cache[target] = list(self.cache[source])
+        for run in runs:
+            for token, node in zip(run.tokens, run.nodes, strict=True):
+                self.cache[run.block_table[node.position // BLOCK]][node.position % BLOCK] = token
+                node.is_computed = True
+
+
+@given(waves, st.integers(1, 30))
+def test_each_distinct_prefix_is_computed_once_while_the_cache_has_room(waves, step_tokens):
+    machine = Machine(400, step_tokens)
+    prefixes = {tuple(tokens[: end + 1]) for wave in waves for tokens in wave for end in range(len(tokens))}
+    assert sum(machine.run(wave) for wave in waves) == len(prefixes)
+
+
+@given(waves, st.integers(1, 30), st.integers(5, 9))
+def test_a_cache_that_holds_one_sequence_serves_any_number(waves, step_tokens, block_count):
+    machine = Machine(block_count, step_tokens)
+    for wave in waves:
+        machine.run(wave)
+    machine.tree.clear()
+    assert not machine.tree.root.children
+    assert machine.run([[7] * BLOCK * block_count]) == BLOCK * block_count, "a block was lost"
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    machine = Machine(6, 100)
+    first, second, third, fourth = ([token] * 2 * BLOCK for token in range(4))
+    for tokens in (first, second, third, first, fourth):
+        machine.run([tokens])
+    assert [machine.run([tokens]) for tokens in (first, third, fourth)] == [0, 0, 0]
+    assert machine.run([second]) == len(second)
