@@ -1,4 +1,4 @@
-"""Five tiny tasks, the settings that they run under, and what the harness's `hf` backend answered to them.
+"""Tiny tasks, the settings that they run under, and what the harness's `hf` backend answered to them.
 
 To store the answers again, where PyTorch is installed: python -m tests.harness.local_tasks
 """
@@ -17,6 +17,7 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 FOLDER = Path(__file__).with_name("tasks")
 TASKS = ["tiny_choice", "tiny_choice_5shot", "tiny_last_word", "tiny_perplexity", "tiny_generation"]
+ALL_TASKS = [*TASKS, "tiny_edges"]
 TOLERANCE_PER_TOKEN = 1e-3
 _STORED = Path(__file__).with_name("hf_answers.json")
 
@@ -45,12 +46,12 @@ def evaluate(model, tasks=TASKS, **arguments):
     return {task: _outcome(report["results"][task], report["samples"][task]) for task in tasks}
 
 
-def evaluate_with_hf(case):
+def evaluate_with_hf(case, tasks=ALL_TASKS):
     """With the number of tokens that each answer scores, which sets its tolerance."""
     from lm_eval.models.huggingface import HFLM
 
     model = HFLM(**case.model_args, device="cpu", dtype="float32")
-    outcomes = evaluate(model, **case.harness_args)
+    outcomes = evaluate(model, tasks, **case.harness_args)
     for outcome in outcomes.values():
         outcome["tokens"] = [_scored_tokens(model, *request) for request in outcome.pop("requests")]
     return outcomes
@@ -85,7 +86,9 @@ def _is_metric(name):
 def _scored_tokens(model, text, second=None):
     if second is None:
         return len(model.tok_encode(text))
-    return len(model._encode_pair(text, second)[1]) if isinstance(second, str) else 0
+    if not isinstance(second, str):
+        return 0
+    return len(model._encode_pair(text, second)[1] if text else model.tok_encode(second, add_special_tokens=False))
 
 
 if __name__ == "__main__":

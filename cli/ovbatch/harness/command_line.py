@@ -2,6 +2,8 @@
 
 import argparse
 import logging
+import os
+import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +23,9 @@ _TORCH_SEED = 2  # its place in --seed; it is the one that `hf` samples by
 def run_harness(model_args: dict[str, Any], arguments: Sequence[str]) -> None:
     """`model_args` come from ovbatch's own flags, and outrank those among the harness's `arguments`."""
     setup_logging()
+    if hasattr(os, "register_at_fork"):
+        # The harness ends its pool of processes by SIGTERM, on which our own handler would print a traceback.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     with _in_plain_words(), ExitStack() as backends:
         options = _options(model_args, arguments)
         backends.callback(lm.owner.reset, lm.owner.set(backends))

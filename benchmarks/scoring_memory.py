@@ -1,0 +1,89 @@
+"""Measures the memory that a worker takes to score a long prompt with 20 alternatives for each token. Linux only.
+
+python -m benchmarks.scoring_memory
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ovbatch.connection import Connection, connect
+from ovbatch.submission import Submission
+from ovbatch_core.settings import Settings
+from ovbatch_core.writers.output import Output
+from ovbatch_worker.models.cache import prepare
+
+ALTERNATIVES = 20
+_SPARE_CACHE_TOKENS = 128
+
+
+def score(jobs: Connection, folder: Path, model: str, prompt: list[int]) -> Path:
+    source, target = folder / "rows.jsonl", folder / "results.jsonl"
+    source.write_text(json.dumps({"prompt": prompt, "echo": True, "max_tokens": 0, "logprobs": ALTERNATIVES}))
+    batch = jobs.wait(jobs.submit(Submission(source, model=model)).id, lambda _: None)
+    assert batch.request_counts.completed == 1, batch
+    jobs.write_results(batch.id, Output(target))
+    return target
+
+
+def forget_peak(pid: int) -> float:
+    """Returns the megabytes that are resident now."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return peak(pid)
+
+
+def peak(pid: int) -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024 / 1e6
+
+
+def check(logprobs: dict[str, Any], tokens: int) -> None:
+    assert len(logprobs["token_logprobs"]) == tokens
+    assert all(len(alternatives) >= ALTERNATIVES for alternatives in logprobs["top_logprobs"][1:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokens", type=int, default=8000)
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as name:
+        home, settings = Path(name), Settings(home=Path(name))
+        model = prepare(options.model, settings.model_cache)
+        prompt = random.Random(0).choices(range(model.vocabulary_size), k=options.tokens)
+        # The cache just holds the prompt, so all of what is taken off for it is really resident.
+        token_mb = model.kv_values_per_token * 4 / 1e6
+        cache_gb = (options.tokens + _SPARE_CACHE_TOKENS) * token_mb / 1000
+        command = [sys.executable, "-m", "ovbatch", "worker", "--model", options.model, "--cache-gb", str(cache_gb)]
+        with connect(settings) as jobs:
+            worker = psutil.Popen(command, env=os.environ | {"OVBATCH_HOME": name}, stderr=subprocess.DEVNULL)
+            try:
+                score(jobs, home, options.model, prompt[:-9:-1])
+                (runner,) = worker.children()
+                loaded, idle = forget_peak(runner.pid), forget_peak(os.getpid())
+                results = score(jobs, home, options.model, prompt)
+                scoring, writing = peak(runner.pid), peak(os.getpid())
+            finally:
+                worker.terminate()
+                worker.wait()
+        check(json.loads(results.read_bytes())["logprobs"], options.tokens)
+
+    weights, cache = model.weight_bytes / 1e6, options.tokens * token_mb
+    print(f"the engine process with the model loaded: {loaded:,.0f} MB, of which the weights are {weights:,.0f}")
+    print(f"its peak on {options.tokens:,} tokens: {scoring:,.0f} MB, of which their cache is {cache:,.0f}")
+    print(f"beyond the loaded model and the cache: {scoring - loaded - cache:,.0f} MB")
+    print(f"beyond the bare weights and the cache: {scoring - weights - cache:,.0f} MB")
+    print(f"the process that writes the results grew by {writing - idle:,.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
