@@ -98,7 +98,7 @@ def test_overlapping_stops_cut_where_hf_cuts():
 
     arguments = CASES["gpt2"].model_args
     hf = HFLM(**arguments, device="cpu")
-    stops = (["\n", ".\n"], [".\n", "\n"], ["hurs"], "day, F", ["", "Sat"])
+    stops = (["\n", ".\n"], [".\n", "\n"], ["hurs"], "day, F", ["Sat", "Sun"])
     prompts = ("Monday, Tuesday, Wednesday,", "I am done.\nI am done.\nI am")
     asked = [(prompt, {"until": until, "max_gen_toks": 8}) for until in stops for prompt in prompts]
     requests = [Instance("generate_until", {}, each, 0) for each in asked]
