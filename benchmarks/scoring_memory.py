@@ -11,6 +11,8 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,38 +52,45 @@ def check(logprobs: dict[str, Any], tokens: int) -> None:
     assert all(len(alternatives) >= ALTERNATIVES for alternatives in logprobs["top_logprobs"][1:])
 
 
+@contextmanager
+def loaded_engine(jobs: Connection, home: Path, model: str, cache_mb: float) -> Iterator[int]:
+    """The id of a worker's engine process, once it has scored a few tokens."""
+    command = [sys.executable, "-m", "ovbatch", "worker", "--model", model, "--cache-gb", str(cache_mb / 1000)]
+    worker = psutil.Popen(command, env=os.environ | {"OVBATCH_HOME": str(home)}, stderr=subprocess.DEVNULL)
+    try:
+        score(jobs, home, model, list(range(8)))
+        (runner,) = worker.children()
+        yield runner.pid
+    finally:
+        worker.terminate()
+        worker.wait()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=8000)
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as name:
-        home, settings = Path(name), Settings(home=Path(name))
+    with tempfile.TemporaryDirectory() as name, connect(settings := Settings(home=Path(name))) as jobs:
         model = prepare(options.model, settings.model_cache)
         prompt = random.Random(0).choices(range(model.vocabulary_size), k=options.tokens)
-        # The cache just holds the prompt, so all of what is taken off for it is really resident.
         token_mb = model.kv_values_per_token * 4 / 1e6
-        cache_gb = (options.tokens + _SPARE_CACHE_TOKENS) * token_mb / 1000
-        command = [sys.executable, "-m", "ovbatch", "worker", "--model", options.model, "--cache-gb", str(cache_gb)]
-        with connect(settings) as jobs:
-            worker = psutil.Popen(command, env=os.environ | {"OVBATCH_HOME": name}, stderr=subprocess.DEVNULL)
-            try:
-                score(jobs, home, options.model, prompt[:-9:-1])
-                (runner,) = worker.children()
-                loaded, idle = forget_peak(runner.pid), forget_peak(os.getpid())
-                results = score(jobs, home, options.model, prompt)
-                scoring, writing = peak(runner.pid), peak(os.getpid())
-            finally:
-                worker.terminate()
-                worker.wait()
+        # The model is weighed with next to no cache, and the prompt gets one that just holds it. So the cache is
+        # taken off once, whether or not its unused blocks are resident.
+        with loaded_engine(jobs, settings.home, options.model, _SPARE_CACHE_TOKENS * token_mb) as engine:
+            loaded = forget_peak(engine)
+        cache = options.tokens * token_mb
+        with loaded_engine(jobs, settings.home, options.model, cache + _SPARE_CACHE_TOKENS * token_mb) as engine:
+            forget_peak(engine)
+            idle = forget_peak(os.getpid())
+            results = score(jobs, settings.home, options.model, prompt)
+            scoring, writing = peak(engine), peak(os.getpid())
         check(json.loads(results.read_bytes())["logprobs"], options.tokens)
 
-    weights, cache = model.weight_bytes / 1e6, options.tokens * token_mb
-    print(f"the engine process with the model loaded: {loaded:,.0f} MB, of which the weights are {weights:,.0f}")
+    print(f"the engine process with the model loaded: {loaded:,.0f} MB")
     print(f"its peak on {options.tokens:,} tokens: {scoring:,.0f} MB, of which their cache is {cache:,.0f}")
-    print(f"beyond the loaded model and the cache: {scoring - loaded - cache:,.0f} MB")
-    print(f"beyond the bare weights and the cache: {scoring - weights - cache:,.0f} MB")
+    print(f"beyond the model and the cache: {scoring - loaded - cache:,.0f} MB")
     print(f"the process that writes the results grew by {writing - idle:,.0f} MB")
 
 
