@@ -13,7 +13,7 @@ import psutil
 PROGRAM = str(Path(sys.executable).with_name("ovbatch"))
 
 
-def wait_until(condition, what="the condition", seconds=180):
+def wait_until(condition, what="the condition", seconds=90):
     """Returns the condition's first true value. The limit only ends a test that is stuck; it measures nothing."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -4,8 +4,13 @@ from contextlib import suppress
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ovbatch_core.errors import ModelError
+from ovbatch_core.settings import read_settings
+from ovbatch_worker.models.inventory import remove_prepared
 from tests import servers
 from tests.commandline import CommandLine
+from tests.models import MINILM, SMOLLM
+from tests.worker.bench import Bench
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -69,14 +74,25 @@ def _running(kind):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a seeded random Llama that loads at once, for the tests that are not about answers."""
-    import ovbatch_worker  # noqa: F401 (it turns telemetry off before OpenVINO is imported)
     from tests.worker.models.tiny import tiny_llama
 
     folder = tiny_llama(tmp_path_factory.mktemp("models") / "tiny")
     yield str(folder)
-    from ovbatch_core.errors import ModelError
-    from ovbatch_core.settings import read_settings
-    from ovbatch_worker.models.inventory import remove_prepared
-
     with suppress(ModelError):
         remove_prepared(str(folder), read_settings().model_cache)
+
+
+@pytest.fixture(scope="session")
+def smollm(tmp_path_factory):
+    return Bench(SMOLLM, tmp_path_factory.mktemp("smollm"))
+
+
+@pytest.fixture(scope="session")
+def minilm(tmp_path_factory):
+    return Bench(MINILM, tmp_path_factory.mktemp("minilm"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_model, tmp_path_factory):
+    """A random Llama with 128 positions, whose tokens are single bytes but for two."""
+    return Bench(tiny_model, tmp_path_factory.mktemp("tiny"))

@@ -37,7 +37,7 @@ class Assignment(BaseModel):
     models: tuple[ServedModel, ...]
     device: Device
     pulse_file: Path
-    job_id: str | None = None  # the only job to work on
+    job_id: str | None = None  # the only job to work on, until the supervisor names another
     engines: str = "ovbatch_worker.engines.model_engines:ModelEngines"
     """The class that loads a model's engines, by name, since the runner is another process."""
 
@@ -47,6 +47,7 @@ def assignment_for(
     settings: Settings, models: Sequence[ServedModel], device: Device, *, job_id: str | None = None
 ) -> Iterator[Assignment]:
     """The assignment of a new worker, with a folder for its pulse."""
+    device.check_present()
     with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
         yield Assignment(
             worker_id=new_worker_id(),

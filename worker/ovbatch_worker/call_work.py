@@ -49,12 +49,12 @@ class CallWork:
                     self._launch(call)
 
     def _launch(self, call: Call) -> None:
-        engines, options = self._engines_for(call.model, call.precision), JobOptions()
+        engines = self._engines_for(call.model, call.precision)
         try:
             if call.crashes >= _MAX_CRASHES:
                 raise RowError(ErrorCode.ENGINE_CRASHED, "the engine crashed or hung twice while it held this request")
-            request = parse_body(call.url, call.body, options)
-            plan = Planner(engines.model, engines.tokenizer, options).plan(request, call.id).hurried()
+            request = parse_body(call.url, call.body, JobOptions())
+            plan = Planner(engines.model, engines.tokenizer, None).plan(request, call.id).hurried()
         except RowError as error:
             self._land(call.id, error, ())
         else:

@@ -31,22 +31,30 @@ class Flights:
         self._by_task: dict[Task, Flight] = {}
         self._urgent: dict[Task, Engine[Any]] = {}
         self._engines: dict[Engine[Any], None] = {}  # those with tasks, as an ordered set
+        self._grounded: list[Flight] = []  # their engine has no room until another is idle
         self._steps = 0
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._by_task)
+        return bool(self._by_task or self._grounded)
 
     @property
     def is_hungry(self) -> bool:
-        return all(engine.is_hungry for engine in self._engines)
+        return not self._grounded and all(engine.is_hungry for engine in self._engines)
 
     def launch(self, flight: Flight) -> None:
         self._pulse.beat()
+        tasks = flight.plan.tasks
+        if not tasks:
+            self._land_if_complete(flight)
+            return
+        with self._pulse.during(Phase.LOADING):
+            engine = flight.engines.get_if_room(engine_kind(tasks[0]))  # a request's tasks are all of one kind
+        if engine is None:
+            self._grounded.append(flight)
+            return
         try:
-            for task in flight.plan.tasks:
-                with self._pulse.during(Phase.LOADING):
-                    engine = flight.engines.get(engine_kind(task))
+            for task in tasks:
                 engine.add(task)
                 flight.pending[task] = engine
                 self._by_task[task] = flight
@@ -55,16 +63,22 @@ class Flights:
                     self._urgent[task] = engine
         except RowError as error:
             self._fail(flight, error)
-        else:
-            self._land_if_complete(flight)
 
     def cancel(self, flight: Flight) -> None:
+        if flight in self._grounded:
+            self._grounded.remove(flight)
         for task, engine in list(flight.pending.items()):
             engine.cancel(task)
             self._forget(task)
+            if not engine.is_busy:
+                self._engines.pop(engine, None)
 
     def step(self) -> None:
         """One step of each engine that has work."""
+        if not self._by_task:
+            grounded, self._grounded = self._grounded, []
+            for flight in grounded:
+                self.launch(flight)
         self._steps += 1
         hurried = set(self._urgent.values()) if self._steps % _URGENT_SHARE else set()
         for engine in list(self._engines):
@@ -72,7 +86,7 @@ class Flights:
                 self._collect(engine.step())
                 self._pulse.beat()
             if not engine.is_busy:
-                del self._engines[engine]
+                self._engines.pop(engine, None)
 
     def _collect(self, finished: Finished) -> None:
         # All are taken off the books first, because a failed task cancels what remains of its flight.

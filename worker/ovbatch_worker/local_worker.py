@@ -34,7 +34,7 @@ class LocalWorker:
 
     def turn_to(self, job_id: str) -> None:
         """Makes this the only job that it works on, with the model still loaded from the last one."""
-        self.supervisor.pulse.shared.job_id = job_id.encode()
+        self.supervisor.pulse.job_id = job_id
 
     def tick(self) -> None:
         """Takes TICK_SECONDS."""

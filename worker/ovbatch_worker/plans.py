@@ -44,7 +44,10 @@ class Plan:
 class Planner:
     """Checks what the engines do not: given a token past the vocabulary or the context, they answer garbage."""
 
-    def __init__(self, model: PreparedModel, tokenizer: Tokenizer, options: JobOptions) -> None:
+    def __init__(self, model: PreparedModel, tokenizer: Tokenizer, options: JobOptions | None) -> None:
+        """A direct request belongs to no job, and has no options."""
+        self._is_job = options is not None
+        options = options or JobOptions()
         self._model = model
         self._tokenizer = tokenizer
         self._options = options
@@ -82,6 +85,8 @@ class Planner:
                     for index, prompt in enumerate(prompts)
                 ]
             case Chat(messages, sampling, template_arguments):
+                if not self._tokenizer.has_chat_template:
+                    raise _wrong_model('the model has no chat template; send a "prompt", or use /v1/completions')
                 text = self._tokenizer.render_chat(messages, **template_arguments)
                 # The template writes the special tokens itself.
                 tokens = tuple(self._tokenizer.encode(text, special_tokens=False))
@@ -188,7 +193,7 @@ class Planner:
         return tokens[-room:] if self._truncate == "left" else tokens[:room]
 
     def _too_long(self, subject: str, length: int, limit: int, can_truncate: bool) -> RowError:
-        advice = "shorten it or pass --truncate" if can_truncate else "shorten it"
+        advice = "shorten it or pass --truncate" if can_truncate and self._is_job else "shorten it"
         message = f"{subject} has {length:,} tokens and the model takes {limit:,}; {advice}"
         return RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message)
 

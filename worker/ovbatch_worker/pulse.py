@@ -31,7 +31,7 @@ class _Fields(ctypes.Structure):
         ("has_given_up", ctypes.c_bool),  # `problem` is one that a new runner would have too
         ("unrecorded_rows", ctypes.c_int64),
         ("unrecorded_tokens", ctypes.c_int64),
-        ("job_id", ctypes.c_char * 64),  # takes the place of the assignment's, when a worker is kept for a next job
+        ("job_id", ctypes.c_char * 64),  # the only job to work on, if there is one
         ("problem", ctypes.c_char * 2000),
     )
 
@@ -50,6 +50,14 @@ class Pulse:
     @problem.setter
     def problem(self, text: str | None) -> None:
         self.shared.problem = (text or "").encode(errors="replace")[: _Fields.problem.size]
+
+    @property
+    def job_id(self) -> str | None:
+        return self.shared.job_id.decode() or None
+
+    @job_id.setter
+    def job_id(self, job_id: str | None) -> None:
+        self.shared.job_id = (job_id or "").encode()
 
     def attach(self) -> None:
         """Makes this process the runner, once the supervisor has dealt with what an earlier one held."""

@@ -14,6 +14,8 @@ from ovbatch_core.job_files import JobFiles
 from ovbatch_core.jobs import Lease, Status
 from ovbatch_worker.assignment import Assignment
 from ovbatch_worker.call_work import CallWork
+from ovbatch_worker.engines.comparison import check_against_cpu
+from ovbatch_worker.engines.memory_budget import MemoryBudget
 from ovbatch_worker.engines.model_engines import ModelEngines
 from ovbatch_worker.flights import Flights
 from ovbatch_worker.pulse import Phase, Pulse
@@ -35,10 +37,11 @@ class Runner:
         self._pulse.attach()
         self._flights = Flights(self._pulse)
         self._engines: dict[tuple[str, str], ModelEngines] = {}
+        self._budget = MemoryBudget(assignment.device.free_memory)
         self._shards: list[ShardWork] = []
         self._calls = CallWork(self._owner, self._flights, self._pulse, self._engines_for)
         self._check_due_at = self._claim_due_at = 0.0
-        self._job_id = assignment.job_id
+        self._job_id: str | None = None
 
     @property
     def is_stopping(self) -> bool:
@@ -51,6 +54,9 @@ class Runner:
         try:
             while not self.is_stopping and self._turn():
                 pass
+        except ModelError as error:
+            self._pulse.problem = str(error)
+            self._pulse.shared.has_given_up = True
         except Exception as error:
             # After an exception no engine can be trusted. The supervisor finds the cause as it does for a crash.
             log.error("the engine failed: %s", " ".join(f"{type(error).__name__}: {error}".split()))
@@ -76,17 +82,13 @@ class Runner:
             if not self._flights.is_busy:
                 time.sleep(_POLL_SECONDS)
                 return True
-        except ModelError as error:
-            self._pulse.problem = str(error)
-            self._pulse.shared.has_given_up = True
-            return False
         with self._pulse.during(Phase.COMPUTING):
             self._flights.step()
         self._show_progress()
         return bool(self._shards) or self._calls.is_busy
 
     def _keep_books(self) -> None:
-        if self._assignment.job_id is None:
+        if self._pulse.job_id is None:
             self._calls.tend(self._backend.calls, self._offers)
         self._check_leases()
         self._record_closed()
@@ -112,7 +114,7 @@ class Runner:
 
     def _claim_enough(self) -> None:
         """Claims before the engines drain, so that the device does not idle at a shard's end."""
-        if (job_id := self._pulse.shared.job_id.decode()) and job_id != self._job_id:
+        if (job_id := self._pulse.job_id) != self._job_id:
             self._job_id, self._claim_due_at = job_id, 0.0
         while self._flights.is_hungry and len(self._shards) < MAX_SHARDS_HELD and not self.is_stopping:
             if time.monotonic() < self._claim_due_at or any(work.lease.suspect for work in self._shards):
@@ -144,7 +146,10 @@ class Runner:
             served = next(m for m in self._assignment.models if (m.name, m.prepared.precision) == (model, precision))
             with self._pulse.during(Phase.LOADING):
                 load = pkgutil.resolve_name(self._assignment.engines)
-                self._engines[model, precision] = load(served.prepared, self._assignment.device)
+                engines = load(served.prepared, self._assignment.device, self._budget)
+                if not self._assignment.device.is_cpu:
+                    check_against_cpu(engines)
+                self._engines[model, precision] = engines
         return self._engines[model, precision]
 
     def _record_closed(self) -> None:

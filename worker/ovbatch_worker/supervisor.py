@@ -24,6 +24,7 @@ _MAX_DEATHS_WHILE_LOADING = 5
 class Supervisor:
     def __init__(self, backend: Backend, assignment: Assignment) -> None:
         self.pulse = Pulse(assignment.pulse_file)
+        self.pulse.job_id = assignment.job_id
         self._backend = backend
         self._assignment = assignment
         self._presence = Presence(assignment.settings.home, assignment.worker_id)
@@ -120,7 +121,7 @@ class Supervisor:
                 precision=model.prepared.precision,
                 fingerprint=model.prepared.fingerprint,
                 device=assignment.device.name,
-                job_id=self.pulse.shared.job_id.decode() or assignment.job_id,
+                job_id=self.pulse.job_id,
                 problem=self.pulse.problem,
             )
             for model in assignment.models

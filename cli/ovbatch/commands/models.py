@@ -1,5 +1,107 @@
 """The commands that look after the model cache."""
 
+import json
+from typing import Annotated
+
 import typer
 
+from ovbatch.commands.flags import AsJson, DeviceFlags, PrecisionName, with_groups
+from ovbatch.commands.worker_flags import SourceFlags
+
 app = typer.Typer()
+models = typer.Typer(no_args_is_help=True, help="Prepare, list, check and remove models.")
+app.add_typer(models, name="models")
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, with @REVISION if wanted, or a folder.")
+]
+Precision = Annotated[PrecisionName, typer.Option(help="The weights and arithmetic to use.")]
+
+_CHECK_REPEATS = 4
+
+
+@models.command()
+@with_groups
+def add(model: Model, source: SourceFlags, precision: Precision = "exact") -> None:
+    """Download and prepare a model now, so that its first job starts at once."""
+    from ovbatch_core.settings import read_settings
+    from ovbatch_worker.models.cache import prepare
+
+    ready = prepare(model, read_settings().model_cache, precision=precision, **vars(source))
+    typer.echo(
+        f"{model} is ready: {ready.architecture} {ready.kind} model, {ready.parameter_count / 1e6:,.0f}M parameters, "
+        f"{ready.max_length:,} tokens, {precision}, fingerprint {ready.fingerprint[:12]}."
+    )
+
+
+@models.command("list")
+def list_models(as_json: AsJson = False) -> None:
+    """List the prepared models."""
+    from ovbatch.summary import table
+    from ovbatch_core.settings import read_settings
+    from ovbatch_worker.models.inventory import list_prepared
+
+    cached = list_prepared(read_settings().model_cache)
+    if as_json:
+        facts = ("kind", "architecture", "precision", "fingerprint", "max_length", "parameter_count")
+        entries = [
+            {"model": entry.source, "disk_bytes": entry.disk_bytes, "is_current": entry.is_current}
+            | {name: getattr(entry.model, name) for name in facts}
+            for entry in cached
+        ]
+        typer.echo(json.dumps(entries, indent=2))
+        return
+    rows = [
+        (
+            entry.source + ("" if entry.is_current else " (an earlier version)"),
+            entry.model.kind,
+            entry.model.precision,
+            entry.model.fingerprint[:12],
+            f"{entry.disk_bytes / 1e6:,.0f} MB",
+        )
+        for entry in cached
+    ]
+    typer.echo(
+        table([("MODEL", "KIND", "PRECISION", "FINGERPRINT", "SIZE"), *rows]) if rows else "No model is prepared."
+    )
+
+
+@models.command()
+def remove(model: Model) -> None:
+    """Remove every prepared version of a model. Its folder, or its download, stays."""
+    from ovbatch_core.settings import read_settings
+    from ovbatch_worker.models.inventory import remove_prepared
+
+    typer.echo(f"Removed {model}, which frees {remove_prepared(model, read_settings().model_cache) / 1e6:,.0f} MB.")
+
+
+@models.command()
+@with_groups
+def check(model: Model, precision: Precision, source: SourceFlags, device: DeviceFlags) -> None:
+    """Measure what a precision costs in accuracy and gains in speed on this machine, against `exact`.
+
+    \b
+    ovbatch models check HuggingFaceTB/SmolLM2-135M-Instruct --precision int8
+    """
+    from ovbatch.summary import table
+    from ovbatch_core.settings import read_settings
+    from ovbatch_worker.engines.comparison import take_sample
+    from ovbatch_worker.engines.model_engines import ModelEngines
+    from ovbatch_worker.models.cache import prepare
+
+    cache, chosen = read_settings().model_cache, device.chosen()
+    chosen.check_present()
+    other, exact = (prepare(model, cache, precision=each, **vars(source)) for each in (precision, "exact"))
+    expected, sample = (take_sample(ModelEngines(each, chosen), _CHECK_REPEATS) for each in (exact, other))
+    drift = sample.drift_from(expected)
+    measure = (
+        f"logprob, over {len(drift):,} tokens" if exact.kind == "language" else f"1 - cosine, over {len(drift)} texts"
+    )
+    work = "scoring" if exact.kind == "language" else "embedding"
+    typer.echo(f"{model} at {precision} against exact, on {chosen.name}")
+    lines = [
+        ("arithmetic", chosen.arithmetic(precision)),
+        ("drift", f"mean {drift.mean():.2g}, largest {drift.max():.2g} ({measure})"),
+        ("speed", f"{expected.seconds / sample.seconds:.2f} times that of exact ({work}, one run each)"),
+    ]
+    typer.echo(table([("", *line) for line in lines]))

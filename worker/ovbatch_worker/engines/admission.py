@@ -74,11 +74,15 @@ class Admission:
         for prefix in request.shareable:
             self._released.pop(prefix, None)
         for prompt in (*extends, request.whole):
-            self._prompts[prompt] = None
-            self._prompts.move_to_end(prompt)
+            self.remember(prompt)
         _trim(self._released, self.block_count - self._reserved)
-        _trim(self._prompts, self.block_count * _PROMPTS_REMEMBERED_PER_BLOCK)
         return cached
+
+    def remember(self, prompt: int) -> None:
+        """Notes that a prompt's last block may be in the cache."""
+        self._prompts[prompt] = None
+        self._prompts.move_to_end(prompt)
+        _trim(self._prompts, self.block_count * _PROMPTS_REMEMBERED_PER_BLOCK)
 
     def prompt_is_in(self, request: Footprint) -> None:
         del self._starting[request]

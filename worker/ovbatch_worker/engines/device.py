@@ -1,9 +1,14 @@
 """Where a model runs, and the OpenVINO properties that make it compute as its precision promises."""
 
+import os
+import sys
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+from ovbatch_core.errors import ModelError
+from ovbatch_worker.engines.free_memory import free_host_memory
 from ovbatch_worker.models.prepared import Precision
 
 
@@ -22,11 +27,36 @@ class Device:
         """The pipeline does not tell its block size; these are the numbers in its source."""
         return 32 if self.is_cpu else 16
 
+    @property
+    def identity(self) -> str:
+        """Changes with the hardware and with OpenVINO's version."""
+        plugins = _core().get_versions(self.name).values()
+        return f"{self._property('FULL_DEVICE_NAME')} {[plugin.build_number for plugin in plugins]}"
+
+    def check_present(self) -> None:
+        if self.is_cpu:
+            return
+        present = present_devices()
+        is_gpu = self.name.partition(".")[0] == "GPU"
+        # One GPU is listed as GPU and several as GPU.0, GPU.1; both names mean the first.
+        if not is_gpu or self.name.removesuffix(".0") not in {name.removesuffix(".0") for name in present}:
+            listing = ", ".join(f"{name} ({full_name})" for name, full_name in present.items())
+            has_gpu = any(name.startswith("GPU") for name in present)
+            cause = "use CPU or GPU" if not is_gpu else "use one of them" if has_gpu else why_no_gpu()
+            raise ModelError(f"ovbatch cannot run on {self.name}; this machine has {listing}; {cause}")
+
+    def free_memory(self) -> int:
+        if self.is_cpu:
+            return free_host_memory()
+        free = int(self._property("GPU_DEVICE_TOTAL_MEM_SIZE") - sum(self._property("GPU_MEMORY_STATISTICS").values()))
+        is_shared = "INTEGRATED" in str(self._property("DEVICE_TYPE"))
+        return min(free, free_host_memory()) if is_shared else free
+
     def arithmetic(self, precision: Precision) -> str:
         """The number type that the model computes in. Left alone, OpenVINO takes the narrowest that it can."""
         if precision == "exact":
             return "f32"
-        capabilities = _capabilities(self.name)
+        capabilities = self._property("OPTIMIZATION_CAPABILITIES")
         return "bf16" if self.is_cpu and "BF16" in capabilities else "f16" if "FP16" in capabilities else "f32"
 
     def language_properties(self, precision: Precision) -> dict[str, Any]:
@@ -35,6 +65,9 @@ class Device:
 
     def embedding_properties(self, precision: Precision) -> dict[str, Any]:
         return self._properties(precision) | {"PERFORMANCE_HINT": "THROUGHPUT"}
+
+    def _property(self, name: str) -> Any:
+        return _core().get_property(self.name, name)
 
     def _properties(self, precision: Precision) -> dict[str, Any]:
         properties: dict[str, Any] = {"INFERENCE_PRECISION_HINT": self.arithmetic(precision)}
@@ -45,8 +78,24 @@ class Device:
         return properties
 
 
+def present_devices() -> dict[str, str]:
+    """Each device's name for --device, with its maker's name for it."""
+    return {name: _core().get_property(name, "FULL_DEVICE_NAME").strip() for name in _core().available_devices}
+
+
+def why_no_gpu() -> str:
+    if Path("/dev/dxg").exists():
+        return "under WSL, install Intel's Windows driver and, inside Linux, its compute runtime (intel-opencl-icd)"
+    nodes = list(Path("/dev/dri").glob("renderD*"))
+    if sys.platform == "linux" and not nodes:
+        return "there is no /dev/dri, so the machine has no Intel GPU or its driver, or a container was not given it"
+    if nodes and not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
+        return f"this user may not open {nodes[0]}; add it to the group that owns that file, usually render"
+    return "OpenVINO needs an Intel GPU with its compute runtime (on Linux, intel-opencl-icd)"
+
+
 @cache
-def _capabilities(device: str) -> tuple[str, ...]:
+def _core() -> Any:
     import openvino  # not at the top: the supervising process describes a device without loading OpenVINO
 
-    return tuple(openvino.Core().get_property(device, "OPTIMIZATION_CAPABILITIES"))
+    return openvino.Core()

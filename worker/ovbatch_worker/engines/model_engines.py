@@ -1,13 +1,13 @@
 """One model's engines. Each holds its own copy of the weights, so each is loaded only when a task needs it."""
 
+from functools import partial
 from typing import Any, Literal
-
-import psutil
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.completion import Vocabulary
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.embedding_engine import EmbeddingEngine
+from ovbatch_worker.engines.memory_budget import MemoryBudget, Needs
 from ovbatch_worker.engines.paged_model import PagedModel
 from ovbatch_worker.engines.pipeline_engine import PipelineEngine, suits_pipeline
 from ovbatch_worker.engines.tasks import EmbeddingTask, Engine, Task
@@ -18,7 +18,7 @@ from ovbatch_worker.models.tokenizer import Tokenizer
 EngineKind = Literal["embedding", "pipeline", "tree"]
 
 STEP_TOKENS = 512
-_WANTED_CACHE_TOKENS = 48_000
+_STEP_BYTES = 300_000_000  # a step's activations and logits
 
 
 def engine_kind(task: Task) -> EngineKind:
@@ -28,22 +28,28 @@ def engine_kind(task: Task) -> EngineKind:
 
 
 class ModelEngines:
-    def __init__(self, model: PreparedModel, device: Device) -> None:
+    def __init__(self, model: PreparedModel, device: Device, budget: MemoryBudget | None = None) -> None:
         self.model = model
         self.device = device
         self.tokenizer = Tokenizer(model)
-        self.loaded: dict[EngineKind, Engine[Any]] = {}
+        self._budget = budget or MemoryBudget(device.free_memory)
 
     def get(self, kind: EngineKind) -> Engine[Any]:
-        if kind not in self.loaded:
-            try:
-                self.loaded[kind] = self._load(kind)
-            except RuntimeError as error:
-                cause = str(error).strip().rpartition("\n")[2]
-                raise ModelError(f"OpenVINO cannot load the model on {self.device.name}: {cause}") from error
-        return self.loaded[kind]
+        """For a caller that has no other engine busy."""
+        engine = self.get_if_room(kind)
+        assert engine is not None
+        return engine
 
-    def _load(self, kind: EngineKind) -> Engine[Any]:
+    def get_if_room(self, kind: EngineKind) -> Engine[Any] | None:
+        """Do not keep the engine while it is idle: the budget may drop it to make room for another."""
+        key = (self.model.folder, self.model.precision, kind)
+        try:
+            return self._budget.find(key) or self._budget.load(key, self._needs(), partial(self.build, kind))
+        except (MemoryError, RuntimeError) as error:
+            cause = str(error).strip().rpartition("\n")[2] or "out of memory"
+            raise ModelError(f"OpenVINO cannot load the model on {self.device.name}: {cause}") from error
+
+    def build(self, kind: EngineKind, cache_tokens: int) -> Engine[Any]:
         model, tokenizer = self.model, self.tokenizer
         if kind == "embedding":
             return EmbeddingEngine(model, self.device)
@@ -51,13 +57,12 @@ class ModelEngines:
             model.vocabulary_size, tokenizer.token_bytes, model.end_tokens, tokenizer.special_tokens
         )
         if kind == "pipeline":
-            return PipelineEngine(model, self.device, vocabulary, self._cache_tokens(), STEP_TOKENS)
-        return TreeEngine(PagedModel(model, self.device, self._cache_tokens()), vocabulary, STEP_TOKENS)
+            return PipelineEngine(model, self.device, vocabulary, cache_tokens, STEP_TOKENS)
+        return TreeEngine(PagedModel(model, self.device, cache_tokens), vocabulary, STEP_TOKENS)
 
-    def _cache_tokens(self) -> int:
-        token_bytes = self.model.kv_values_per_token * (
-            4 if self.device.arithmetic(self.model.precision) == "f32" else 2
-        )
-        if self.device.cache_gb:
-            return max(1, int(self.device.cache_gb * 1e9 / token_bytes))
-        return min(_WANTED_CACHE_TOKENS, int(psutil.virtual_memory().available / 4 / token_bytes))
+    def _needs(self) -> Needs:
+        model, cache_gb = self.model, self.device.cache_gb
+        number_bytes = 4 if self.device.arithmetic(model.precision) == "f32" else 2
+        token_bytes = model.kv_values_per_token * number_bytes
+        chosen = max(1, int(cache_gb * 1e9 / token_bytes)) if cache_gb and token_bytes else None
+        return Needs(model.weight_bytes + _STEP_BYTES, token_bytes, chosen)

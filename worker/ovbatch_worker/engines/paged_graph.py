@@ -1,15 +1,12 @@
-"""Cuts a language model's graph in two: a body on paged attention, and an output head.
-
-This is the only module that touches OpenVINO's private interface.
-"""
+"""Cuts a language model's graph in two: a body on paged attention, and an output head."""
 
 from pathlib import Path
 
 import openvino as ov
 import openvino.opset13 as op
-from openvino._offline_transformations import paged_attention_transformation
 
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.paging import put_on_paged_attention
 
 BODY_INPUTS = {
     "input_ids",
@@ -30,7 +27,7 @@ def body_and_head(graph_file: Path, architecture: str) -> tuple[ov.Model, ov.Mod
     """
     model = ov.Core().read_model(graph_file)
     try:
-        paged_attention_transformation(model)
+        put_on_paged_attention(model)
         logits = model.get_results()[0].input_value(0)
         projection = _projection(logits)
         hidden = projection.input_value(0)

@@ -21,6 +21,7 @@ from ovbatch_worker.engines.tasks import Finished, LanguageTask, Outcome, cache_
 from ovbatch_worker.models.prepared import PreparedModel
 
 MAX_RUNNING = 256
+_TRIAL_PROMPT = (0,)
 _SCHEMAS_REMEMBERED = 10_000
 _SOURCE_PLACE = re.compile(r"^.*\.(cc|cpp|h):\d+: ")  # how the library's messages begin
 
@@ -66,6 +67,8 @@ class PipelineEngine:
         self._request_ids = itertools.count()
         self._is_full = False
         self._schema_faults: dict[str, str | None] = {}
+        # It allocates its cache at the first request, and a failure then could not be met with a smaller one.
+        self._generate_one_token(Sampling(max_tokens=1))
 
     @property
     def is_busy(self) -> bool:
@@ -98,6 +101,8 @@ class PipelineEngine:
             if running.completion.finish_reason:
                 finished.append((task, _outcome(task, running)))
                 self.cancel(task)
+        if not self._running:
+            self._drop_cancelled()
         return finished
 
     def _admit(self) -> None:
@@ -147,14 +152,21 @@ class PipelineEngine:
         return refused
 
     def _try_schema(self, schema: str) -> str | None:
-        while self._pipeline.has_non_finished_requests():
-            self._pipeline.step()  # drops the requests that were cancelled
-        config = _config(Sampling(max_tokens=1, json_schema=schema), self._vocabulary.end_tokens)
+        self._drop_cancelled()
         try:
-            self._pipeline.generate([ov.Tensor(np.zeros((1, 1), np.int64))], [config])
+            self._generate_one_token(Sampling(max_tokens=1, json_schema=schema))
         except RuntimeError as error:
             return _SOURCE_PLACE.sub("", " ".join(str(error).split()))[:300]
         return None
+
+    def _generate_one_token(self, sampling: Sampling) -> None:
+        prompt = ov.Tensor(np.array([_TRIAL_PROMPT], np.int64))
+        self._admission.remember(Footprint.of(_TRIAL_PROMPT, 1, self._block_size).whole)
+        self._pipeline.generate([prompt], [_config(sampling, self._vocabulary.end_tokens)])
+
+    def _drop_cancelled(self) -> None:
+        while self._pipeline.has_non_finished_requests():
+            self._pipeline.step()
 
     def _collect(self, running: _Running) -> None:
         completion, handle = running.completion, running.handle

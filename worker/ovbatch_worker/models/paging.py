@@ -10,6 +10,11 @@ _WINDOW_INPUT = 10
 _EXPORT_AGAIN = "export it with `optimum-cli export openvino --task text-generation-with-past`"
 
 
+def put_on_paged_attention(graph: ov.Model) -> None:
+    """The one use of OpenVINO's private interface, and the reason for the tight bound on its version."""
+    paged_attention_transformation(graph)
+
+
 def sliding_window(config: Config) -> int | None:
     """How far back a token can look, where that is less than the whole context."""
     window: int | None = getattr(config, "sliding_window", None) or getattr(config, "window_size", None)
@@ -47,7 +52,7 @@ def _paged_attentions(name: str, graph: ov.Model, config: Config) -> list[ov.Nod
     unservable = ModelError(f"paged attention cannot serve {name}, a {config.model_type}; use another model")
     paged = graph.clone()
     try:
-        paged_attention_transformation(paged)
+        put_on_paged_attention(paged)
     except RuntimeError as error:
         raise unservable from error
     attentions = [node for node in paged.get_ops() if node.get_type_name() == "PagedAttentionExtension"]

@@ -1,0 +1,95 @@
+"""A real worker whose engines misbehave on request: `python -m tests.cluster.faulty MODEL`.
+
+Marks in a row's text make the engine crash, hang, or hold the row back until the file `open` exists in the
+working directory. The file `die-before-commit` makes the next commit die after its result file is written.
+"""
+
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ovbatch_core.store.shards import Shards
+from ovbatch_worker.engines.model_engines import ModelEngines
+
+CRASH, HANG, HOLD = "#", "%", "~"
+PACE = "FAULTY_STEP_SECONDS"
+
+
+class FaultyEngine:
+    def __init__(self, engine, tokenizer):
+        self._engine = engine
+        self._marks = {mark: tokenizer.encode(mark)[0] for mark in (CRASH, HANG, HOLD)}
+        self._held = {}
+
+    @property
+    def is_busy(self):
+        return self._engine.is_busy or bool(self._held)
+
+    @property
+    def is_hungry(self):
+        return self._engine.is_hungry
+
+    def add(self, task):
+        if marks := [mark for mark, token in self._marks.items() if token in task.tokens]:
+            self._held[task] = marks[0]
+        else:
+            self._engine.add(task)
+
+    def cancel(self, task):
+        if not self._held.pop(task, None):
+            self._engine.cancel(task)
+
+    def step(self):
+        time.sleep(float(os.environ.get(PACE, 0)))
+        if CRASH in self._held.values():
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if HANG in self._held.values():
+            time.sleep(3600)
+        while self._held and Path("open").exists():
+            self._engine.add(self._held.popitem()[0])
+        if self._engine.is_busy:
+            return self._engine.step()
+        Path(f"holding-{os.getppid()}").touch()
+        time.sleep(0.02)
+        return []
+
+
+class FaultyEngines(ModelEngines):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        commit = Shards.commit
+
+        def commit_or_die(*arguments):
+            with suppress(FileNotFoundError):
+                Path("die-before-commit").unlink()
+                os._exit(1)
+            return commit(*arguments)
+
+        Shards.commit = commit_or_die
+
+    def build(self, kind, cache_tokens):
+        return FaultyEngine(super().build(kind, cache_tokens), self.tokenizer)
+
+
+def main(model):
+    from ovbatch_core.backend import Backend
+    from ovbatch_core.settings import read_settings
+    from ovbatch_worker.assignment import assignment_for
+    from ovbatch_worker.engines.device import Device
+    from ovbatch_worker.serving import ModelChoice, prepare_to_serve, serve
+
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    device = Device(threads=1)
+    with Backend(read_settings()) as backend:
+        models = prepare_to_serve(backend, [ModelChoice("tiny", model)], device)
+        with assignment_for(backend.settings, models, device) as assignment:
+            serve(backend, assignment.model_copy(update={"engines": "tests.cluster.faulty:FaultyEngines"}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,220 @@
+"""The job store's rules, on SQLite and on Postgres alike."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+import ovbatch_migrations
+from ovbatch_core.backend import Backend
+from ovbatch_core.errors import NotFoundError, OvbatchError, UsageError
+from ovbatch_core.jobs import Offer, Tally
+from ovbatch_core.results import Result
+from ovbatch_core.settings import Settings
+from ovbatch_core.store import tables
+from ovbatch_core.store.jobs import Contents, NewJob, NewShard
+from ovbatch_core.store.shards import MAX_CRASH_STREAK, Commit
+from ovbatch_core.store.workers import Service
+
+OFFER = Offer("model", "exact", "abc", None)
+SIZE = 4
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    url = request.getfixturevalue("postgres_url") if request.param == "postgres" else None
+    with Backend(Settings(home=tmp_path, database_url=url)) as backend:
+        yield backend
+
+
+def publish(store, shards=1, size=SIZE, **job):
+    job_id = store.jobs.create(NewJob(input_name="rows", **job)).id
+    contents = Contents("model", "plain", ("text",), shards * size, 1, Tally())
+    store.jobs.publish(job_id, contents, [NewShard(0, group, size) for group in range(shards)])
+    return job_id
+
+
+def claim(store, owner="a"):
+    return store.shards.claim(owner, [OFFER])
+
+
+def commit(store, lease, succeeded=SIZE, failures=None, unfinished=()):
+    tally = Tally(succeeded=succeeded, failures=Counter((failures or {}).values()))
+    name = f"{lease.shard}-{lease.token}"
+    return store.shards.commit(
+        lease, Commit(result_name=name, tally=tally, failures=failures or {}, unfinished=unfinished)
+    )
+
+
+def let_leases_lapse(store):
+    with store.database.writing() as connection:
+        lapse = tables.shards.update().where(tables.shards.c.state == "leased")
+        connection.execute(lapse.values(lease_expires_at=store.database.now - 1))
+
+
+def test_the_migrations_produce_the_tables_schema(store):
+    assert ScriptDirectory(str(Path(ovbatch_migrations.__file__).parent)).get_heads() == [ovbatch_migrations.HEAD]
+    with store.database.reading() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": ovbatch_migrations.VERSION_TABLE})
+        assert compare_metadata(context, tables.metadata) == []
+        for table in tables.metadata.tables.values():
+            declared = {rule.name for rule in table.constraints if isinstance(rule, sa.CheckConstraint)}
+            assert {rule["name"] for rule in sa.inspect(connection).get_check_constraints(table.name)} == declared
+
+
+def test_a_job_completes_with_its_last_commit(store):
+    job = publish(store, shards=2)
+    first, second = claim(store), claim(store, "b")
+    assert claim(store) is None
+    assert commit(store, second)
+    assert store.jobs.get(job).status == "in_progress"
+    assert commit(store, first, 3, {0: "invalid_token"})
+    done = store.jobs.get(job)
+    assert (done.status, done.tally.succeeded, done.tally.failures) == ("completed", 7, {"invalid_token": 1})
+
+
+def test_a_late_or_repeated_commit_is_refused(store):
+    job = publish(store, shards=2)
+    late = claim(store)
+    let_leases_lapse(store)
+    store.shards.release_expired()
+    assert not commit(store, late)
+    current = claim(store)
+    assert (current.shard, current.token) == (late.shard, late.token + 1)
+    assert not commit(store, late)
+    assert commit(store, current)
+    assert not commit(store, current)
+    assert store.jobs.get(job).tally.succeeded == SIZE
+    assert store.shards.result_names(job, 0) == [f"{current.shard}-{current.token}"]
+
+
+def test_a_lease_that_is_renewed_stays(store):
+    publish(store, shards=2)
+    kept, lost = claim(store, "a"), claim(store, "b")
+    let_leases_lapse(store)
+    store.shards.renew("a")
+    store.shards.release_expired()
+    assert (commit(store, kept), commit(store, lost)) == (True, False)
+
+
+def test_claimers_at_once_never_share_a_shard(store):
+    jobs = [publish(store, shards=30) for _ in range(2)]
+
+    def drain(owner):
+        taken = []
+        while lease := claim(store, owner):
+            assert commit(store, lease)
+            taken.append(lease.shard)
+        return taken
+
+    with ThreadPoolExecutor(8) as pool:
+        taken = [shard for shards in pool.map(drain, "abcdefgh") for shard in shards]
+    assert len(taken) == len(set(taken)) == 60
+    assert [store.jobs.get(job).tally.succeeded for job in jobs] == [30 * SIZE] * 2
+
+
+def test_jobs_take_turns_and_a_higher_priority_goes_first(store):
+    huge = publish(store, shards=50)
+    claim(store)
+    small = publish(store, shards=1)
+    assert [claim(store).job.id for _ in range(3)] == [small, huge, huge]
+    low, urgent = publish(store, priority=-1), publish(store, shards=2, priority=5)
+    order = [lease.job.id for lease in iter(lambda: claim(store), None)]
+    assert order == [urgent] * 2 + [huge] * 47 + [low]
+
+
+def test_a_job_is_pinned_to_the_fingerprint_and_precision_that_it_began_on(store):
+    publish(store, shards=3)
+    assert store.shards.claim("a", [Offer("model", "int8", "abc", None)]) is None
+    assert claim(store).job.fingerprint == "abc"
+    assert store.shards.claim("b", [Offer("model", "exact", "retrained", None)]) is None
+
+
+def test_a_cancelled_job_waits_for_its_workers_and_keeps_their_rows(store):
+    job = publish(store, shards=2)
+    lease = claim(store)
+    assert store.jobs.cancel(job).status == "cancelling"
+    assert claim(store) is None
+    assert store.shards.held_by("a") == {(lease.shard, lease.token): "cancelling"}
+    with pytest.raises(UsageError, match="still cancelling"):
+        store.jobs.retry(job)
+    commit(store, lease, 1, {1: "invalid_token"}, unfinished=[2, 3])
+    assert store.jobs.get(job).status == "cancelled"
+
+    assert store.jobs.retry(job, {"max_tokens": 9}).tally == Tally(succeeded=1)
+    leases = list(iter(lambda: claim(store), None))
+    assert [lease.rows for lease in leases] == [(1,), (2, 3), None]
+    assert leases[0].job.options.overrides == {"max_tokens": 9}
+    for again, size in zip(leases, (1, 2, SIZE), strict=True):
+        commit(store, again, size)
+    assert (store.jobs.get(job).status, store.jobs.get(job).tally.succeeded) == ("completed", 8)
+    assert store.shards.result_names(job, 0)[0] == f"{lease.shard}-1", "the failure must come before its retry"
+
+
+def test_a_cancel_ends_when_a_dead_workers_lease_does(store):
+    job = publish(store)
+    claim(store)
+    store.jobs.cancel(job)
+    let_leases_lapse(store)
+    store.shards.release_expired()
+    assert store.jobs.get(job).status == "cancelled"
+
+
+def test_only_a_suspect_that_dies_alone_has_the_crash_counted(store):
+    publish(store, size=1)
+    seen = []
+    for other_work in (False, True, False, False):
+        lease = claim(store)
+        seen.append((lease.suspect, lease.crashes))
+        store.shards.release_after_crash("a", had_other_work=other_work)
+    claim(store)
+    store.shards.release_all("a")
+    assert [*seen, claim(store).crashes] == [(False, 0), (True, 0), (True, 0), (True, 1), 2]
+
+
+def test_a_run_of_fatal_rows_fails_the_job_and_a_success_ends_the_run(store):
+    job = publish(store, shards=3 * MAX_CRASH_STREAK, size=1)
+    for survives in [False] * (MAX_CRASH_STREAK - 1) + [True] + [False] * MAX_CRASH_STREAK:
+        assert store.jobs.get(job).status == "in_progress"
+        commit(store, claim(store), int(survives), None if survives else {0: "engine_crashed"})
+    assert store.jobs.get(job).status == "failed"
+    assert claim(store) is None
+
+
+def test_a_deleted_job_takes_no_commit(store):
+    job = publish(store)
+    lease = claim(store)
+    store.jobs.delete(job)
+    assert not commit(store, lease)
+    for job_id in (job, "nul\0"):
+        with pytest.raises(NotFoundError):
+            store.jobs.get(job_id)
+
+
+def test_a_job_cancelled_during_intake_is_never_published(store):
+    job = store.jobs.create(NewJob(input_name="rows")).id
+    store.jobs.cancel(job)
+    with pytest.raises(OvbatchError, match="cancelled"):
+        store.jobs.publish(job, Contents("model", "plain", ("text",), 1, 1, Tally()), [NewShard(0, 0, 1)])
+    assert claim(store) is None
+
+
+def test_a_direct_call_has_one_owner_until_that_worker_goes_silent(store):
+    call = store.calls.place("model", "exact", "/v1/completions", {"prompt": "nul\0"})
+    store.workers.announce("a", [Service(id="a", model="model", precision="exact", fingerprint="abc", device="CPU")])
+    assert [taken.body for taken in store.calls.claim("a", [call])] == [{"prompt": "nul\0"}]
+    store.calls.sweep()
+    assert (store.calls.claim("b", [call]), store.calls.open_to("b", [OFFER])) == ([], {})
+    store.workers.announce("a", [])
+    store.calls.sweep()
+    assert len(store.calls.claim("b", [call])) == 1
+    store.calls.answer("a", call, Result(row=0))
+    assert store.calls.answers([call]) == {call: None}
+    answer = Result(row=0, vectors=(b"\xff\0\x80\x01",))
+    store.calls.answer("b", call, answer)
+    assert store.calls.answers([call]) == {call: answer}
