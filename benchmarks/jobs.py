@@ -53,7 +53,9 @@ def _run(folder: Path, model: str, rows: Rows, settings: Mapping[str, Any]) -> T
 
 
 @contextmanager
-def _workers(model: str, flags: Sequence[Sequence[str]], settings: Mapping[str, str], warm_up: Callable[[], object]) -> Iterator[None]:
+def _workers(
+    model: str, flags: Sequence[Sequence[str]], settings: Mapping[str, str], warm_up: Callable[[], object]
+) -> Iterator[None]:
     """Each is warmed while those before it are paused, so that every one has loaded its engine."""
     environment = os.environ | {f"OVBATCH_{name.upper()}": value for name, value in settings.items()}
     started: list[psutil.Popen] = []

@@ -1,29 +1,30 @@
 """A file of requests, with the choices that make a job of it."""
 
 import hashlib
-import shutil
-import sys
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from ovbatch_core.errors import UsageError
 from ovbatch_core.jobs import JobOptions, Precision
-from ovbatch_core.readers import Record
-from ovbatch_core.readers.jsonl import read_jsonl
+from ovbatch_core.json_text import storable
+from ovbatch_core.locations import locate
+from ovbatch_core.readers import Reading, Record
+from ovbatch_core.readers.formats import read_rows
+from ovbatch_core.readers.local_file import local_file
 from ovbatch_core.rows.generation import check_defaults
 from ovbatch_core.store.jobs import NewJob
 
 
 @dataclass(frozen=True)
 class Submission:
-    path: Path
+    path: Path | str  # a file, a folder of Parquet, an s3:// URL, or - for standard input
     _: KW_ONLY
     model: str | None = None
     precision: Precision = "exact"
     options: JobOptions = JobOptions()  # noqa: RUF009 (it is frozen)
+    reading: Reading = Reading()  # noqa: RUF009 (it is frozen)
     priority: int = 0
     strict: bool = False
     base: str | None = None  # these two say how to prepare the model, where this process does that
@@ -31,40 +32,37 @@ class Submission:
 
     def __post_init__(self) -> None:
         check_defaults(self.options.defaults)
+        for name, value in (vars(self.reading) | vars(self.options) | self.options.defaults).items():
+            if storable(value) != value:
+                raise UsageError(f"--{name.replace('_', '-')} holds bytes that are not UTF-8")
+
+    @property
+    def name(self) -> str:
+        place = locate(self.path)
+        return (place.name or str(place)).encode(errors="replace").decode() if place else "standard input"
 
     def new_job(self, resume_key: str | None = None) -> NewJob:
-        name = "standard input" if str(self.path) == "-" else self.path.name
+        kind = self.reading.kind
         return NewJob(
-            input_name=name.encode(errors="replace").decode(),
+            input_name=self.name,
             model=self.model,
             precision=self.precision,
-            options=self.options,
+            options=self.options.model_copy(update={"text_kind": kind} if kind in ("embed", "score") else {}),
             priority=self.priority,
             resume_key=resume_key,
         )
 
     def records(self, file: Path) -> Iterator[Record]:
-        return read_jsonl(file)
+        return read_rows(file, self.reading, name=self.name)
 
     def resume_key(self, file: Path) -> str:
         """The same for two submissions whose results would be: by the file's content, not by its name."""
-        digest = hashlib.sha256(repr((self.model, self.precision, self.strict, self.options, self.base)).encode())
+        choices = (self.model, self.precision, self.strict, self.options, self.reading, self.base)
+        digest = hashlib.sha256(repr(choices).encode())
         with file.open("rb") as stream:
             while chunk := stream.read(2**20):
                 digest.update(chunk)
         return digest.hexdigest()
 
-    @contextmanager
-    def as_file(self) -> Iterator[Path]:
-        """A file that can be read twice, which a pipe cannot."""
-        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            file = self.path
-            try:
-                with nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as stream:
-                    if str(file) == "-" or not file.is_file():
-                        file = Path(folder, "input")
-                        with file.open("wb") as copy:
-                            shutil.copyfileobj(stream, copy)
-            except OSError as error:
-                raise UsageError(f"cannot read {self.path}: {error.strerror}") from None
-            yield file
+    def as_file(self) -> AbstractContextManager[Path]:
+        return local_file(locate(self.path), self.reading.limit)

@@ -5,15 +5,19 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import groupby
+
+import pyarrow as pa
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import RowError, UnavailableError, UsageError
 from ovbatch_core.job_files import JobFiles, StoredRow
-from ovbatch_core.jobs import Job, Tally
+from ovbatch_core.jobs import Job, JobOptions, Tally
 from ovbatch_core.json_text import dump_json
 from ovbatch_core.readers import Record
+from ovbatch_core.reuse import EarlierResults
 from ovbatch_core.screening import Screening
-from ovbatch_core.sharding import Estimate, estimate, plan_shards
+from ovbatch_core.sharding import Estimate, estimate, plan_shards, result_bytes
 from ovbatch_core.store.jobs import Contents, NewShard
 
 log = logging.getLogger(__name__)
@@ -21,18 +25,27 @@ log = logging.getLogger(__name__)
 # A window is what intake and export hold in memory, and the reach within which prefixes are brought together.
 WINDOW_ROWS = 8192
 WINDOW_BYTES = 16 * 2**20
+WINDOW_RESULT_BYTES = 64 * 2**20
 
 
 @dataclass
 class _Window:
+    first_row: int
     runnable: list[StoredRow] = field(default_factory=list)
     estimates: list[Estimate] = field(default_factory=list)
     refused: list[StoredRow] = field(default_factory=list)
+    typed: list[tuple[pa.RecordBatch, int]] = field(default_factory=list)
     size: int = 0
+    result_size: float = 0
 
     @property
     def is_full(self) -> bool:
-        return len(self.runnable) + len(self.refused) >= WINDOW_ROWS or self.size >= WINDOW_BYTES
+        rows = len(self.runnable) + len(self.refused)
+        return rows >= WINDOW_ROWS or self.size >= WINDOW_BYTES or self.result_size >= WINDOW_RESULT_BYTES
+
+    def typed_columns(self) -> pa.Table:
+        runs = (list(run) for _, run in groupby(self.typed, key=lambda place: id(place[0])))
+        return pa.Table.from_batches([run[0][0].slice(run[0][1], len(run)) for run in runs])
 
 
 def take_in(
@@ -49,10 +62,12 @@ def take_in(
     shards: list[NewShard] = []
     windows = 0
     with _staying_alive(backend, job):
-        for window in _windows(records, screening):
+        for window in _windows(records, screening, EarlierResults(backend, job, warn), job.options):
             groups = [[window.runnable[index] for index in shard] for shard in plan_shards(window.estimates)]
             shards += [NewShard(windows, group, len(rows)) for group, rows in enumerate(groups)]
             files.write_window(windows, [*groups, window.refused] if window.refused else groups)
+            if window.typed and window.typed[0][0].num_columns:
+                files.write_typed_columns(windows, window.first_row, window.typed_columns())
             windows += 1
     contents = _contents(job, screening, windows, strict)
     if screening.failures:
@@ -60,20 +75,25 @@ def take_in(
     return backend.jobs.publish(job.id, contents, shards)
 
 
-def _windows(records: Iterable[Record], screening: Screening) -> Iterator[_Window]:
-    window = _Window()
+def _windows(
+    records: Iterable[Record], screening: Screening, earlier: EarlierResults, options: JobOptions
+) -> Iterator[_Window]:
+    window = _Window(0)
     for number, record in enumerate(records):
         verdict = screening.judge(record)
         stored = dump_json(record.fields)
         if isinstance(verdict, RowError):
             window.refused.append(StoredRow(number, record.line, stored, verdict))
         else:
-            window.runnable.append(StoredRow(number, record.line, stored))
-            window.estimates.append(estimate(verdict))
+            window.runnable.append(StoredRow(number, record.line, stored, None, earlier.find(verdict)))
+            window.estimates.append(cost := estimate(verdict))
+            window.result_size += result_bytes(cost, options)
+        if record.typed:
+            window.typed.append(record.typed)
         window.size += len(stored)
         if window.is_full:
             yield window
-            window = _Window()
+            window = _Window(number + 1)
     if window.size:
         yield window
 

@@ -1,22 +1,28 @@
 """How a window's rows are ordered and cut into shards, without a model or a tokenizer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from itertools import groupby
 from os.path import commonprefix
+from typing import NamedTuple
 
-from ovbatch_core.requests import Chat, Complete, Embed, Prompt, Request, Score, Text
+from ovbatch_core.jobs import JobOptions
+from ovbatch_core.requests import Chat, Complete, Embed, Prompt, Request, Score, Text, request_key
 
 # About 15 s of work for a model of 135M parameters on two cores: little to lose in a crash, and cheap to record.
 SHARD_TOKENS = 6_000
 _CHARACTERS_PER_TOKEN = 4
 # Embedding models are far smaller than language models, and batch better the more lengths they can sort.
 _EMBEDDING_COST = 0.3
+# What a result takes in memory while it is exported.
+_VECTOR_BYTES = 4096
+_TOKEN_BYTES = 8
+_LOGPROB_BYTES = 600
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """A request's place in the order and its cost."""
 
+    request: Request
     prefix: str  # the text that it may share with its neighbours
     prefix_tokens: float
     own_tokens: float
@@ -24,33 +30,63 @@ class Estimate:
 
 def estimate(request: Request) -> Estimate:
     match request:
+        case Text():
+            return Estimate(request, request.text, 0, _EMBEDDING_COST * _tokens(request.text))
+        case Embed(inputs=inputs):
+            return Estimate(request, _as_text(inputs[0]), 0, _EMBEDDING_COST * sum(map(_tokens, inputs)))
         case Complete(prompts=prompts, sampling=sampling):
             others = sum(map(_tokens, prompts[1:]))
-            return _sharing(prompts[0], others + sampling.max_tokens * sampling.n * len(prompts))
+            return _sharing(request, prompts[0], others + _most(sampling.max_tokens) * sampling.n * len(prompts))
         case Chat(messages=messages, sampling=sampling):
             text = "\n".join(message["content"] for message in messages)
-            return _sharing(text, sampling.max_tokens * sampling.n)
+            return _sharing(request, text, _most(sampling.max_tokens) * sampling.n)
         case Score(context=context, continuations=continuations):
-            return _sharing(context, sum(map(_tokens, continuations)))
+            return _sharing(request, context, sum(map(_tokens, continuations)))
+
+
+def result_bytes(cost: Estimate, options: JobOptions) -> float:
+    """A short row can have a long answer: thousands of vectors, or twenty alternatives for each token."""
+    match cost.request:
+        case Text() if options.chunk:
+            return _VECTOR_BYTES * (1 + _tokens(cost.prefix) / max(options.chunk - options.overlap, 1))
+        case Text():
+            return _VECTOR_BYTES
         case Embed(inputs=inputs):
-            return Estimate(_as_text(inputs[0]), 0, _EMBEDDING_COST * sum(map(_tokens, inputs)))
-        case Text(text=text):
-            return Estimate(text, 0, _EMBEDDING_COST * _tokens(text))
+            return _VECTOR_BYTES * len(inputs)
+        case Complete(sampling=sampling) | Chat(sampling=sampling) if sampling.logprobs is not None:
+            return _LOGPROB_BYTES * (1 + sampling.logprobs) * (cost.own_tokens + cost.prefix_tokens * sampling.n)
+    return _TOKEN_BYTES * cost.own_tokens
 
 
 def plan_shards(estimates: Sequence[Estimate], budget: float = SHARD_TOKENS) -> Iterator[list[int]]:
     """Each shard as indexes into `estimates`. Requests with a common prefix are neighbours, and pay for it once."""
     shard: list[int] = []
     spent = 0.0
-    for index in sorted(range(len(estimates)), key=lambda index: estimates[index].prefix):
-        cost = _cost(estimates[index], estimates[shard[-1]] if shard else None)
+    for twins in _identical(estimates):
+        request = estimates[twins[0]]
+        cost = _cost(request, estimates[shard[-1]] if shard else None)
         if shard and spent + cost > budget:
             yield shard
-            shard, spent, cost = [], 0.0, _cost(estimates[index], None)
-        shard.append(index)
+            shard, spent, cost = [], 0.0, _cost(request, None)
+        shard += twins
         spent += cost
     if shard:
         yield shard
+
+
+def _identical(estimates: Sequence[Estimate]) -> Iterator[list[int]]:
+    """The requests in the order of their prefixes, in groups that a runner computes once."""
+    prefix = [request.prefix for request in estimates].__getitem__
+    for _, run in groupby(sorted(range(len(estimates)), key=prefix), key=prefix):
+        indexes = list(run)
+        # A key costs more than all the rest, and only requests with one prefix can have the same.
+        if len(indexes) == 1:
+            yield indexes
+            continue
+        groups: dict[bytes | int, list[int]] = {}
+        for index in indexes:
+            groups.setdefault(request_key(estimates[index].request) or index, []).append(index)
+        yield from groups.values()
 
 
 def _cost(request: Estimate, previous: Estimate | None) -> float:
@@ -60,8 +96,13 @@ def _cost(request: Estimate, previous: Estimate | None) -> float:
     return request.own_tokens + request.prefix_tokens * (1 - shared)
 
 
-def _sharing(prompt: Prompt, own_tokens: float) -> Estimate:
-    return Estimate(_as_text(prompt), _tokens(prompt), own_tokens)
+def _most(max_tokens: int) -> int:
+    """JSON can hold a number that no float can."""
+    return min(max_tokens, 2**31)
+
+
+def _sharing(request: Request, prompt: Prompt, own_tokens: float) -> Estimate:
+    return Estimate(request, _as_text(prompt), _tokens(prompt), own_tokens)
 
 
 def _as_text(prompt: Prompt) -> str:

@@ -1,5 +1,26 @@
-"""The command that validates a file without running it."""
+"""The command that tells what a file holds before any time goes into running it."""
 
 import typer
 
+from ovbatch.commands.flags import JobFlags, with_groups
+from ovbatch.commands.worker_flags import SourceFlags
+from ovbatch.exit_codes import ExitCode
+
 app = typer.Typer()
+
+
+@app.command()
+@with_groups
+def check(job: JobFlags, source: SourceFlags) -> None:
+    """Check a file's rows without running them. It takes the flags of `run`.
+
+    With --model it also counts the tokens, and finds the rows that will not fit.
+
+    \b
+    ovbatch check reviews.csv --template "Summarise: {body}" --model HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    from ovbatch.input_check import check_rows
+
+    checked = check_rows(job.submission(source))
+    typer.echo(checked.report())
+    raise typer.Exit(ExitCode.SOME_ROWS_FAILED if checked.screening.failures else ExitCode.SUCCEEDED)

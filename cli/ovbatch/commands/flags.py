@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from ovbatch.commands.input_flags import InputFlags
 from ovbatch_core.errors import UsageError
 
 if TYPE_CHECKING:
+    from ovbatch.commands.worker_flags import SourceFlags
     from ovbatch.submission import Submission
     from ovbatch_worker.engines.device import Device
 
@@ -98,7 +100,14 @@ class EmbeddingFlags:
 
 @dataclass(frozen=True)
 class JobFlags:
-    input_path: Annotated[Path, typer.Argument(metavar="INPUT", help="A JSONL file of requests.")]
+    input_path: Annotated[
+        str,
+        typer.Argument(
+            metavar="INPUT",
+            help="JSONL, JSON, CSV, TSV, Parquet or text, also packed: a path, an s3:// URL, or - for standard input.",
+        ),
+    ]
+    reading: InputFlags
     defaults: DefaultFlags
     embedding: EmbeddingFlags
     model: Annotated[
@@ -115,21 +124,28 @@ class JobFlags:
     ] = None
     priority: Annotated[int, typer.Option(min=-1000, max=1000, help="Jobs with a higher one run first.")] = 0
     strict: Annotated[bool, typer.Option("--strict", help="Refuse the file if any row is bad.")] = False
+    reuse: Annotated[
+        str | None, typer.Option(metavar="JOB", help="Copy this job's results for the requests that are unchanged.")
+    ] = None
 
-    def submission(self) -> "Submission":
+    def submission(self, source: "SourceFlags | None" = None) -> "Submission":
         from ovbatch.submission import Submission
         from ovbatch_core.jobs import JobOptions
 
         embedding = dict(vars(self.embedding))
         dimensions = {"dimensions": size} if (size := embedding.pop("dimensions")) else {}
-        options = JobOptions(defaults=self.defaults.given() | dimensions, truncate=self.truncate, **embedding)
+        options = JobOptions(
+            defaults=self.defaults.given() | dimensions, truncate=self.truncate, reuse=self.reuse, **embedding
+        )
         return Submission(
             self.input_path,
             model=self.model,
             precision=self.precision,
             options=options,
+            reading=self.reading.reading(),
             priority=self.priority,
             strict=self.strict,
+            **(vars(source) if source else {}),
         )
 
 

@@ -6,7 +6,7 @@ import typer
 
 from ovbatch.commands.flags import JobId, OutputPath
 from ovbatch.exit_codes import ExitCode
-from ovbatch_core.errors import OvbatchError
+from ovbatch_core.errors import OvbatchError, UsageError
 
 app = typer.Typer()
 
@@ -17,15 +17,40 @@ def results(
     output: OutputPath = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the job to end.")] = False,
     partial: Annotated[bool, typer.Option("--partial", help="Write the finished rows of an unfinished job.")] = False,
+    changed_only: Annotated[
+        bool, typer.Option("--changed-only", help="Leave out the rows that --reuse copied from an earlier job.")
+    ] = False,
+    to_table: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Load the rows into this table, upserting on custom_id.")
+    ] = None,
+    to_url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The table's database, postgresql:// or sqlite:///. Default: ovbatch's own."),
+    ] = None,
 ) -> None:
-    """Write a job's results, in input order."""
+    """Write a job's results, in input order.
+
+    \b
+    ovbatch results "$job" -o vectors.parquet
+    ovbatch results "$job" --changed-only --to-table documents --to-url postgresql://app@db/search
+    """
     from ovbatch.connection import connect
     from ovbatch.display import progress_display
     from ovbatch_core.writers.output import Output
 
-    destination = Output(output)
+    if to_table is None and to_url is not None:
+        raise UsageError("--to-url needs --to-table")
+    if to_table is not None and output is not None:
+        raise UsageError("-o and --to-table both say where the results go; give one of them")
+    if to_table is None:
+        destination = Output(output, changed_only=changed_only)
+    else:
+        from ovbatch_core.writers.sql_table import TableOutput
+
+        destination = TableOutput(to_table, to_url or _own_database(), changed_only=changed_only)
     with connect() as jobs:
         batch = jobs.status(job_id)
+        destination.spare(batch.input_name)
         if wait:
             with progress_display() as display:
                 batch = jobs.wait(job_id, display.update)
@@ -36,3 +61,12 @@ def results(
         jobs.write_results(job_id, destination)
     if batch.status == "completed":
         raise typer.Exit(ExitCode.of(batch))
+
+
+def _own_database() -> str:
+    from ovbatch_core.settings import read_settings
+
+    settings = read_settings()
+    if getattr(settings, "url", None) and not settings.database_url:
+        raise UsageError("with OVBATCH_URL set, --to-table needs --to-url")
+    return settings.database_url or f"sqlite:///{settings.home / 'ovbatch.db'}"

@@ -1,7 +1,5 @@
 """The commands that start a job."""
 
-from dataclasses import replace
-
 import typer
 
 from ovbatch.commands.flags import DeviceFlags, JobFlags, OutputPath, with_groups
@@ -20,14 +18,14 @@ def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputP
 
     \b
     ovbatch run questions.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct -o scores.parquet
-    ovbatch run corpus.jsonl --model sentence-transformers/all-MiniLM-L6-v2 -o vectors.parquet
+    ovbatch run corpus.csv --text-column body --model sentence-transformers/all-MiniLM-L6-v2 -o vectors.parquet
     """
     from ovbatch.connection import connect
     from ovbatch.display import progress_display
     from ovbatch.summary import summary
     from ovbatch_core.writers.output import Output
 
-    submission = replace(job.submission(), base=source.base, trust_remote_code=source.trust_remote_code)
+    submission = job.submission(source)
     destination = Output(output, input_path=job.input_path)
     with connect() as jobs:
         batch = jobs.submit_or_resume(submission)

@@ -18,6 +18,7 @@ _OPTIONAL_IN_GENERATION = ("parsed", "completions", "finish_reasons", "logprobs"
 OPTIONAL_FIELDS = (*_OPTIONAL_IN_GENERATION, "embeddings")
 """What an answer has only where its row asked for it."""
 
+_COLUMNS_OF_PIECES = ("chunk", "chunk_start", "chunk_end", "embedding")  # in a database table
 _ONLY_FOR_OPENAI = ("id", "response", "error", "embeddings")
 
 _ANSWER_FIELDS = {
@@ -40,7 +41,8 @@ class FlatRecords:
         self.answer_fields = tuple(dict.fromkeys(answers))
         optional = _OPTIONAL_IN_GENERATION if "completion" in answers else ()
         wire = _ONLY_FOR_OPENAI if job.shape == "openai" else ()
-        self.result_fields = {*FIRST_FIELDS, *answers, *optional, *wire, *LAST_FIELDS}
+        pieces = _COLUMNS_OF_PIECES if "chunks" in answers else ()
+        self.result_fields = {*FIRST_FIELDS, *answers, *optional, *wire, *pieces, *LAST_FIELDS}
 
     @property
     def json_schema(self) -> Any:

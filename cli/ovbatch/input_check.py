@@ -1,0 +1,107 @@
+"""What a submission's rows would meet in a job, found with no job and no engine."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ovbatch.submission import Submission
+from ovbatch.summary import table
+from ovbatch_core.errors import RowError
+from ovbatch_core.json_text import as_text
+from ovbatch_core.readers import Record
+from ovbatch_core.requests import Request
+from ovbatch_core.rows import shapes
+from ovbatch_core.screening import Screening
+from ovbatch_core.settings import read_settings
+from ovbatch_worker.engines.tasks import LanguageTask
+from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.models.tokenizer import Tokenizer
+from ovbatch_worker.plans import Planner
+
+_FAULTS_SHOWN = 20
+_EXAMPLE_CHARACTERS = 300
+
+
+class TokenCount:
+    """Plans each request as a worker would, so its figures are the job's."""
+
+    def __init__(self, submission: Submission, source: str) -> None:
+        self.model = prepare(
+            source, read_settings().model_cache, base=submission.base, trust_remote_code=submission.trust_remote_code
+        )
+        self._planner = Planner(self.model, Tokenizer(self.model), submission.new_job().options)
+        self.prompt_tokens = self.most_generated = self.longest = self.truncated = self.pieces = 0
+
+    def add(self, request: Request) -> None:
+        plan = self._planner.plan(request, "")
+        lengths = [len(part.tokens) for part in plan.parts]
+        self.prompt_tokens += sum(lengths)
+        self.longest = max(self.longest, *lengths)
+        self.truncated += any(part.is_truncated for part in plan.parts)
+        self.pieces += sum(part.span is not None for part in plan.parts)
+        samplings = (task.sampling for task in plan.tasks if isinstance(task, LanguageTask))
+        self.most_generated += sum(sampling.max_tokens for sampling in samplings if sampling)
+
+    def facts(self) -> Iterator[tuple[str, str]]:
+        generated = f", at most {self.most_generated:,} out" if self.most_generated else ""
+        yield "tokens", f"{self.prompt_tokens:,} in{generated}"
+        yield "longest", f"{self.longest:,} tokens; the model takes {self.model.max_length:,}"
+        if self.pieces:
+            yield "pieces", f"{self.pieces:,}"
+        if self.truncated:
+            remedy = "; --chunk embeds all of a text" if self.model.kind == "embedding" else ""
+            yield "truncated", f"{self.truncated:,} rows will be cut to fit{remedy}"
+
+
+class InputCheck:
+    def __init__(self, submission: Submission) -> None:
+        self.screening = Screening(submission.model, submission.options)
+        self._name = submission.name
+        self._tokens = TokenCount(submission, submission.model) if submission.model else None
+        self._kinds: Counter[str] = Counter()
+        self._carried: dict[str, None] = {}
+        self._example: Record | None = None
+
+    def add(self, record: Record) -> None:
+        request = self.screening.judge(record)
+        if isinstance(request, RowError):
+            return
+        try:
+            if self._tokens:
+                self._tokens.add(request)
+        except RowError as error:
+            self.screening.count_failure(record.line, error)
+        else:
+            self._example = self._example or record
+            self._kinds[shapes.kind_of(self.screening.shape, record.fields) or ""] += 1
+            self._carried |= dict.fromkeys(shapes.other_columns(self.screening.shape, record.fields))
+
+    def report(self) -> str:
+        screening = self.screening
+        lines = [
+            f"{self._name}: {self._kinds.total():,} of {screening.total:,} rows can run",
+            table(("", *fact) for fact in self._facts()),
+            screening.report(_FAULTS_SHOWN) if screening.failures else "",
+        ]
+        return "\n".join(filter(None, lines))
+
+    def _facts(self) -> Iterator[tuple[str, str]]:
+        if self._example:
+            yield "rows", ", ".join(f'{count:,} with "{kind}"' for kind, count in self._kinds.most_common())
+            fields = self._example.fields
+            carried = shapes.other_columns(self.screening.shape, fields)
+            text = as_text({name: value for name, value in fields.items() if name not in carried})
+            yield f"line {self._example.line}", text[:_EXAMPLE_CHARACTERS] + "..." * (len(text) > _EXAMPLE_CHARACTERS)
+        if self._carried:
+            yield "carried", ", ".join(self._carried)
+        if self.screening.failures:
+            yield "failures", ", ".join(f"{count:,} {code}" for code, count in self.screening.failures.most_common())
+        yield from self._tokens.facts() if self._tokens else [("tokens", "not counted; pass --model")]
+
+
+def check_rows(submission: Submission) -> InputCheck:
+    with submission.as_file() as file:
+        checked = InputCheck(submission)
+        for record in submission.records(file):
+            checked.add(record)
+    checked.screening.conclude(submission.name, strict=submission.strict)
+    return checked

@@ -1,0 +1,143 @@
+"""What a file's columns are for: from their names, in any case, and from what the user has said."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ovbatch_core.errors import UsageError
+from ovbatch_core.readers import Reading
+from ovbatch_core.readers.names import IDS, INPUTS, OPENAI, OPTIONS, doubts, folded, likely
+from ovbatch_core.readers.template import BRACES, Template
+from ovbatch_core.rows import plain_requests
+from ovbatch_core.rows.values import shown
+
+_FIELD_OF_KIND = {"complete": "prompt", "chat": "messages", "embed": "text", "score": "text"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read the rows that have one set of columns."""
+
+    names: dict[str, str]  # the name that each column goes on under
+    sources: list[str]  # the columns that the input is made of, where it is not already in its field
+    target: str | None  # the field that they make
+    doubts: list[str]
+
+    @cached_property
+    def keeps_names(self) -> bool:
+        return all(old == new for old, new in self.names.items())
+
+
+class Columns:
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self.template = None if reading.template is None else Template(reading.template)
+        if reading.template is not None and reading.text_column is not None:
+            raise UsageError("--template and --text-column both say what the input is; give one of them")
+        if reading.system is not None and reading.kind not in (None, "chat"):
+            raise UsageError(f"--system makes chats, so it does not go with --kind {reading.kind}")
+        text_column = [] if reading.text_column is None else [reading.text_column]
+        self._wanted = self.template.names if self.template else text_column
+        self._named = self._wanted + ([] if reading.id_column is None else [reading.id_column])
+        self._known = {*IDS, *INPUTS, *map(folded, self._named)}
+        self._target = _FIELD_OF_KIND.get(reading.kind or ("chat" if reading.system is not None else ""))
+
+    def knows(self, name: str) -> bool:
+        return folded(name) in self._known
+
+    def finds_input_in(self, names: Sequence[str]) -> bool:
+        present = set(map(folded, names))
+        has_named = all(folded(name) in present for name in self._named)
+        return has_named and bool(self._wanted or _kinds(present) or present.issuperset(OPENAI))
+
+    def lack(self, names: Sequence[str]) -> str:
+        """Why the input is not among these columns, and the flag that settles it."""
+        has = f"the columns are {', '.join(map(shown, names[:12]))}{', ...' * (len(names) > 12)}"
+        for name in self._named:
+            if folded(name) not in map(folded, names):
+                flag = "--template" if self.template else "--text-column"
+                flag = flag if name in self._wanted else "--id-column"
+                close = likely(name, names)
+                hint = f"; did you mean {shown(close)}?" if close else f"; {BRACES}" * (flag == "--template")
+                return f"{flag} names the column {shown(name)}, but {has}{hint}"
+        return f"{has}, and a row needs {plain_requests.EXPECTED}; choose one with --text-column, or use --template"
+
+    def roles(self, names: Sequence[str]) -> dict[str, str]:
+        """The field of a request that each column fills, in whole or in part."""
+        layout = self.layout(names)
+        used = _used({layout.target} if layout.target else set(layout.names.values())) | {"model"}
+        return {name: role for name, role in layout.names.items() if role in used} | dict.fromkeys(
+            layout.sources, "messages" if list(map(folded, layout.sources)) == ["messages"] else "text"
+        )
+
+    def layout(self, names: Sequence[str]) -> Layout:
+        """For columns among which it finds the input."""
+        sources, target = self._input(names)
+        roles = {}
+        if self._reading.id_column is not None:
+            roles[_column(self._reading.id_column, names, "--id-column")] = "custom_id"
+        present = set(map(folded, names))
+        used = _used({target} if target else present)
+        for field in used & present - set(IDS if roles else ()) - {target}:
+            name = _column(field, names, "--id-column" if field in IDS else "--text-column")
+            if field in IDS or name not in sources:
+                roles.setdefault(name, field)
+        # A column that would be taken for a part of the request, and is none, steps aside.
+        taken = used | set(_rivals(target, present))
+        renamed = {name: roles.get(name) or _free(name, taken, names) for name in names}
+        carried = [name for name in names if name not in roles and name not in sources]
+        return Layout(renamed, sources, target, list(doubts(carried)) if used.issuperset(OPTIONS) else [])
+
+    def _input(self, names: Sequence[str]) -> tuple[list[str], str | None]:
+        if self._wanted:
+            sources = [_column(name, names, "--text-column") for name in self._wanted]
+            is_prompt = self.template or folded(sources[0]) == "prompt"
+            usual = "prompt" if is_prompt else "messages" if folded(sources[0]) == "messages" else "text"
+            return sources, self._target or usual
+        kinds = _kinds(set(map(folded, names)))
+        if self._target is None or (self._reading.kind == "score" and {"choices", "continuation"} & set(kinds)):
+            return [], None
+        possible = [kind for kind in ("messages", "prompt", "text") if kind in kinds]
+        if not possible or (possible == ["messages"] and self._target != "messages"):
+            flag = f"--kind {self._reading.kind}" if self._reading.kind else "--system"
+            raise UsageError(f'{flag} needs a "text" or "prompt" column; name one with --text-column')
+        field = self._target if self._target in possible else next(kind for kind in possible if kind != "messages")
+        return [_column(field, names, "--text-column")], self._target
+
+
+def _used(present: set[str]) -> set[str]:
+    """The fields that a request reads from a row that has these."""
+    kinds = _kinds(present)
+    used = {*IDS, *(name for kind in kinds for name in plain_requests.KINDS[kind])}
+    if "prompt" in kinds or "messages" in kinds:
+        used.update(OPTIONS)
+    if "choices" in kinds:
+        used.add("gold")
+    return used if kinds else used | set(OPENAI)
+
+
+def _kinds(present: set[str]) -> list[str]:
+    return [kind for kind, names in plain_requests.KINDS.items() if present.issuperset(names)]
+
+
+def _rivals(target: str | None, present: set[str]) -> list[str]:
+    """The kinds that a row would be taken for instead of the target, or refused for beside it."""
+    if target is None:
+        return []
+    return [kind for kind in _kinds(present) if target == "text" or kind in ("prompt", "messages")]
+
+
+def _column(wanted: str, names: Sequence[str], flag: str) -> str:
+    if wanted in names:
+        return wanted
+    first, *others = (name for name in names if folded(name) == folded(wanted))
+    if others:
+        raise UsageError(f"{shown(first)} and {shown(others[0])} could both be {shown(wanted)}; choose with {flag}")
+    return first
+
+
+def _free(name: str, taken: set[str], names: Sequence[str]) -> str:
+    free = name
+    while free in taken or (free != name and free in names):
+        free = f"input_{free}"
+    return free

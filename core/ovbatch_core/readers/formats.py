@@ -1,0 +1,141 @@
+"""The way in for every file: tells its format from its name and its first bytes, and reads its rows."""
+
+import json
+import logging
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from ovbatch_core.errors import UsageError
+from ovbatch_core.json_text import DECODER, storable
+from ovbatch_core.readers import Format, Reading, Record, Warn
+from ovbatch_core.readers.arranging import Arranger
+from ovbatch_core.readers.compression import is_packed, open_unpacked, refuse_unreadable
+from ovbatch_core.readers.delimited import read_delimited
+from ovbatch_core.readers.header import find_header
+from ovbatch_core.readers.json_stream import read_json
+from ovbatch_core.readers.jsonl import read_jsonl
+from ovbatch_core.readers.parquet import read_parquet
+from ovbatch_core.readers.text_file import TextFile, stray_byte
+
+log = logging.getLogger(__name__)
+
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".txt", ".text"), "text"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".json": "json",
+    ".csv": "csv",
+}
+_PACKED = re.compile(r"\.(gz|gzip|zst|zstd)$")
+_ARRAY_OF_ROWS = re.compile(r"\[\s*[{\]]")
+_OBJECT = re.compile(r'\{\s*"')
+
+
+def read_rows(
+    path: Path, reading: Reading | None = None, *, name: str | None = None, warn: Warn = log.warning
+) -> Iterator[Record]:
+    """`name` is the file's own, where `path` is a copy. What cannot be read at all raises a UsageError."""
+    reading, name = reading or Reading(), name or path.name
+    arranger = Arranger(reading, warn)
+    try:
+        refuse_unreadable(path)
+        yield from arranger.arranged(islice(_records(path, name, reading, warn), reading.limit))
+    except UsageError as error:
+        raise UsageError(storable(f"cannot read {name}: {error}")) from None
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror or error}") from None
+    except UnicodeError as error:
+        reason = f"it is not {error.encoding} ({error.reason})" if isinstance(error, UnicodeDecodeError) else error
+        raise UsageError(f"cannot read {name}: {reason}; name its encoding with --encoding") from None
+
+
+def _records(path: Path, name: str, reading: Reading, warn: Warn) -> Iterator[Record]:
+    file = TextFile(path, reading.encoding)
+    match reading.format or _format_of(file, name, reading):
+        case "parquet":
+            return _read_packed_parquet(path) if is_packed(path) else read_parquet(path)
+        case "jsonl":
+            return read_jsonl(path, reading.encoding)
+        case "json":
+            return read_json(file)
+        case "text":
+            return _read_lines(file)
+        case table:
+            return read_delimited(file, "\t" if table == "tsv" else ",", reading, warn)
+
+
+def _format_of(file: TextFile, name: str, reading: Reading) -> Format:
+    named = _FORMATS.get(Path(_PACKED.sub("", name.lower())).suffix)
+    with open_unpacked(file.path) as stream:
+        if named == "parquet" or stream.read(5) == b"PAR1\x15":
+            return "parquet"
+    if named in ("csv", "tsv"):
+        return named
+    if reading.delimiter or reading.columns:
+        return "csv"
+    head = file.head().strip()
+    if named == "text":
+        return _text_or_table(head, reading)
+    if named or not head or head.startswith(("{", "[")):
+        return _layout_of_json(head, named)
+    if reading.text_column or _has_header(head, reading):
+        return "csv"
+    raise UsageError("nothing tells its format; pass --format with jsonl, json, csv, tsv, or text for one row a line")
+
+
+def _layout_of_json(head: str, named: Format | None) -> Format:
+    lines = re.split(r"[\r\n]+", head, maxsplit=2)
+    if len(lines) > 1 and _is_json(lines[0]):
+        return "jsonl"
+    if _ARRAY_OF_ROWS.match(head) or (named == "json" and not any(map(_is_json, lines[1:2]))):
+        return "json"
+    with suppress(ValueError, RecursionError):
+        if _OBJECT.match(head) and DECODER.raw_decode(head)[1] > len(lines[0]):
+            raise UsageError("line 1: its objects span several lines, and JSONL has one a line; pass --format json")
+    return "jsonl"
+
+
+def _text_or_table(head: str, reading: Reading) -> Format:
+    """Excel saves a sheet as .txt too."""
+    if _OBJECT.match(head) and _is_json(head.splitlines()[0]):
+        raise UsageError("its lines look like JSON; pass --format jsonl, or --format text to take them as they are")
+    if reading.id_column or reading.text_column not in (None, "text"):
+        return "tsv"
+    if _has_header(head, reading, least_columns=2):
+        raise UsageError("it looks like a table; pass --format csv, or --format text to take each line as it is")
+    return "text"
+
+
+def _has_header(head: str, reading: Reading, least_columns: int = 1) -> bool:
+    with suppress(UsageError):
+        header = find_header(head, ",", reading)
+        return len(header.cells) >= least_columns and (header.first_line == 1 or least_columns == 1)
+    return False
+
+
+def _is_json(line: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(line), dict | list)
+    return False
+
+
+def _read_lines(file: TextFile) -> Iterator[Record]:
+    for number, line in enumerate(file.lines(), 1):
+        if line.strip():
+            text = line.rstrip("\r\n")
+            fault = stray_byte(text)
+            yield Record(number, {"text": storable(text) if fault else text}, fault)
+
+
+def _read_packed_parquet(path: Path) -> Iterator[Record]:
+    """Parquet is read from its end, which a compressed stream does not allow."""
+    with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+        with open_unpacked(path) as stream, (copy := Path(folder, "input")).open("wb") as target:
+            shutil.copyfileobj(stream, target)
+        yield from read_parquet(copy)

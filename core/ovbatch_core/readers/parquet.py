@@ -1,0 +1,118 @@
+"""Parquet. Each row becomes JSON for the requests, and keeps its typed columns beside that for the results."""
+
+import base64
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ovbatch_core.errors import UsageError
+from ovbatch_core.readers import MAX_COLUMNS, MAX_ROW_CHARACTERS, Record
+from ovbatch_core.readers.compression import check_expansion
+from ovbatch_core.readers.text_file import too_long
+from ovbatch_core.rows.values import shown
+
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 4 * 2**20
+_REMEDY = "save it as JSONL"
+
+
+def read_parquet(path: Path) -> Iterator[Record]:
+    """A row's line is its place in the file, from 1."""
+    line = 1
+    try:
+        for batch in batches_of(path):
+            _check(batch, line)
+            names = batch.schema.names
+            typed = batch.select([field.name for field in batch.schema if field.type != pa.string()])
+            for index, values in enumerate(zip(*map(as_json, batch.columns), strict=True)):
+                yield Record(line + index, dict(zip(names, values, strict=True)), None, (typed, index))
+            line += len(batch)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise UsageError(f"it is damaged, or is not Parquet ({str(error).splitlines()[0]})") from None
+
+
+def batches_of(path: Path) -> Iterator[pa.RecordBatch]:
+    """In bounded memory, however large the row groups are."""
+    packed, unpacked = path.stat().st_size, 0
+    with path.open("rb") as stream, pq.ParquetFile(stream, buffer_size=2**18, pre_buffer=False) as file:
+        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        check_expansion(sum(group.total_byte_size for group in groups), packed, _REMEDY)
+        for index, group in enumerate(groups):
+            # The stated size counts a repeated value once, so the first row is weighed as well.
+            first = next(file.iter_batches(1, [index], use_threads=False), None)
+            row_bytes = max(group.total_byte_size // max(group.num_rows, 1), first.nbytes if first else 0, 1)
+            size = max(min(_BATCH_ROWS, _BATCH_BYTES // row_bytes), 1)
+            for batch in file.iter_batches(size, [index], use_threads=False):
+                batch.validate(full=True)
+                batch = batch.cast(pa.schema([(field.name, _decoded(field.type)) for field in batch.schema]))
+                check_expansion(unpacked := unpacked + batch.nbytes, packed, _REMEDY)
+                yield batch
+
+
+def _check(batch: pa.RecordBatch, line: int) -> None:
+    names = batch.schema.names
+    if len(names) > MAX_COLUMNS:
+        raise UsageError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
+    if len(set(names)) < len(names):
+        raise UsageError(f"two columns are named {shown(next(n for n in names if names.count(n) > 1))}; rename one")
+    if batch.nbytes > MAX_ROW_CHARACTERS:
+        for index in range(len(batch)):
+            if batch.slice(index, 1).nbytes > MAX_ROW_CHARACTERS:
+                raise too_long(line + index)
+
+
+def _decoded(kind: pa.DataType) -> pa.DataType:
+    """Each batch has a dictionary of its own, and Arrow can take no rows from a column of views."""
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+    if pa.types.is_string_view(kind) or pa.types.is_large_string(kind):
+        return pa.string()
+    return pa.binary() if pa.types.is_binary_view(kind) else kind
+
+
+def as_json(column: pa.Array) -> list[Any]:
+    kind = column.type
+    if pa.types.is_string(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return list(column.to_pylist())
+    if pa.types.is_float32(kind):
+        column = column.cast(pa.string()).cast(pa.float64())  # 0.1, not 0.10000000149011612
+    return [_json_value(value) for value in column.cast(_legible(column.type)).to_pylist()]
+
+
+def _legible(kind: pa.DataType) -> pa.DataType:
+    """Arrow spells times and decimals itself: Python's have no nanoseconds, and no year 10,000."""
+    if pa.types.is_duration(kind):
+        return pa.int64()
+    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        return pa.string()
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_legible(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_legible(kind.key_type), _legible(kind.item_type))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(_legible(kind.value_type))
+    return kind
+
+
+def _json_value(value: Any) -> Any:
+    match value:
+        case None | str() | int():
+            return value
+        case float():
+            return value if math.isfinite(value) else None
+        case dict():
+            return {name: _json_value(entry) for name, entry in value.items()}
+        case [tuple(), *_]:
+            return {str(_json_value(key)): _json_value(entry) for key, entry in value}
+        case list():
+            return list(map(_json_value, value))
+        case bytes():
+            try:
+                return value.decode()  # older writers mark no column as text
+            except UnicodeDecodeError:
+                return f"data:;base64,{base64.b64encode(value).decode()}"
+    return str(value)

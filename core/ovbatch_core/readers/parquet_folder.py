@@ -1,0 +1,76 @@
+"""A folder of Parquet files, as Spark and pandas write a table, joined into one file."""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ovbatch_core.errors import UsageError
+from ovbatch_core.readers.cells import CellType
+from ovbatch_core.readers.parquet import batches_of
+
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def join_folder(folder: Path, target: Path, limit: int | None = None) -> None:
+    """The files follow each other by name, with part-2 before part-10. A folder `lang=de` gives the column `lang`."""
+    parts = _parts(folder)
+    partitions = _partitions(parts)
+    part, rows = parts[0], 0
+    try:
+        types: dict[str, pa.DataType] = {}
+        for part in parts:
+            first = next(batches_of(folder / part), None)
+            for field in first.schema if first else ():
+                types[field.name] = _common_type(types.get(field.name, field.type), field.type)
+        schema = pa.schema(types | {name: values.type for name, values in partitions.items() if name not in types})
+        with pq.ParquetWriter(target, schema, compression="none", use_dictionary=False) as writer:
+            for place, part in enumerate(parts):
+                for batch in batches_of(folder / part):
+                    given = {name: pa.repeat(values[place], len(batch)) for name, values in partitions.items()}
+                    given |= dict(zip(batch.schema.names, batch.columns, strict=True))
+                    columns = [given.get(field.name, pa.nulls(len(batch))).cast(field.type) for field in schema]
+                    writer.write_batch(pa.record_batch(columns, schema=schema))
+                    if (rows := rows + len(batch)) >= (limit or rows + 1):
+                        return
+    except (pa.ArrowException, UsageError) as error:
+        reason = str(error).splitlines()[0]
+        raise UsageError(f"{part} is not Parquet, or does not fit the folder's other files ({reason})") from None
+
+
+def _parts(folder: Path) -> list[Path]:
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    # _SUCCESS, .crc files and a data set's README stand beside the data.
+    parts = [path for path in files if not any(name[0] in "._" and "=" not in name for name in path.parts)]
+    parts = [path for path in parts if path.suffix.lower() in (".parquet", ".pq") or _is_parquet(folder / path)]
+    if not parts:
+        raise UsageError("it is a folder with no Parquet file; name one file, or join text files with cat and pass -")
+    return sorted(parts, key=lambda path: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path.as_posix()))
+
+
+def _is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def _partitions(parts: list[Path]) -> dict[str, pa.Array]:
+    """For each column that the folders' names give, its value in each part."""
+    stated = [dict(unquote(name).split("=", 1) for name in part.parent.parts if "=" in name) for part in parts]
+    partitions = {}
+    for name in dict.fromkeys(name for values in stated for name in values):
+        cells, kind = [values.get(name, _NULL_PARTITION) for values in stated], CellType()
+        for cell in set(cells) - {_NULL_PARTITION}:
+            if not kind.is_text:
+                kind.observe(cell)
+        partitions[name] = pa.array([None if cell == _NULL_PARTITION else kind.settled()(cell) for cell in cells])
+    return partitions
+
+
+def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    try:
+        schemas = [pa.schema({"value": kind}) for kind in (one, other)]
+        return pa.unify_schemas(schemas, promote_options="permissive").field("value").type
+    except pa.ArrowException:
+        return pa.string()

@@ -1,0 +1,17 @@
+import pytest
+
+from ovbatch_core import intake
+from tests.formats.desk import Desk
+
+
+@pytest.fixture
+def desk(cli):
+    """It shares its folder and its jobs with `cli`."""
+    with cli.backend() as backend:
+        yield Desk(cli.folder, backend)
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """So that a few rows cross the edges that a large file does."""
+    monkeypatch.setattr(intake, "WINDOW_ROWS", 3)
