@@ -1,9 +1,10 @@
 """The way to the jobs that the settings name, and what every such way can do."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from ovbatch_core.rows.openai_batch import Batch
 from ovbatch_core.settings import Settings, read_settings
 from ovbatch_core.writers.output import Output
 from ovbatch_worker.engines.device import Device
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 
@@ -81,10 +84,29 @@ class Connection(ABC):
         return batch
 
 
+def announce_resumption(batch: Batch) -> Batch:
+    done = f"{batch.finished_rows:,} of {batch.request_counts.total:,} rows are done"
+    log.info("Resuming %s: %s.", batch.id, done)
+    return batch
+
+
+def warn_of_workers_flags(submission: Submission) -> None:
+    """For a job that another process runs."""
+    if submission.base or submission.trust_remote_code:
+        log.warning("--base and --trust-remote-code are not used here; give them to the worker that serves the model")
+
+
 @contextmanager
 def connect(settings: Settings | None = None) -> Iterator[Connection]:
-    from ovbatch.direct_connection import DirectConnection
-    from ovbatch_core.backend import Backend
+    settings = settings or read_settings()
+    if settings.url:
+        from ovbatch.remote_connection import RemoteConnection
 
-    with Backend(settings or read_settings()) as backend:
-        yield DirectConnection(backend)
+        with closing(RemoteConnection(settings.url, settings.api_key)) as remote:
+            yield remote
+    else:
+        from ovbatch.direct_connection import DirectConnection
+        from ovbatch_core.backend import Backend
+
+        with Backend(settings) as backend, closing(DirectConnection(backend)) as direct:
+            yield direct

@@ -3,11 +3,11 @@
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
-from ovbatch.connection import Connection, OnProgress, Progress
+from ovbatch.connection import Connection, OnProgress, Progress, announce_resumption, warn_of_workers_flags
 from ovbatch.submission import Submission
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ModelError, UnavailableError
@@ -33,25 +33,26 @@ class DirectConnection(Connection):
         self._backend = backend
         self._service = JobService(backend)
         self._has_cluster = backend.settings.broker_url is not None
-        self._served = cache(self._prepare)
+        self._prepare = cache(prepare)
+        self._sources: dict[str, Any] = {}  # how the latest submission says to prepare its model
+        self._kept: dict[tuple[ServedModel, Device], LocalWorker] = {}  # one at most
+        self._worker_life = ExitStack()
 
     def submit(self, submission: Submission) -> Batch:
+        warn_of_workers_flags(submission)
         with submission.as_file() as file:
             job = self._service.submit(submission.new_job(), submission.records(file), strict=submission.strict)
         return self.status(job.id)
 
     def submit_or_resume(self, submission: Submission) -> Batch:
+        self._sources = {"base": submission.base, "trust_remote_code": submission.trust_remote_code}
+        if self._has_cluster:
+            warn_of_workers_flags(submission)
         with submission.as_file() as file:
             key = submission.resume_key(file)
             for job in self._backend.jobs.resumable(key):
                 if self._can_go_on(job):
-                    log.info(
-                        "Resuming %s: %s of %s rows are done.",
-                        job.id,
-                        f"{job.tally.finished:,}",
-                        f"{job.total:,}",
-                    )
-                    return self.status(job.id)
+                    return announce_resumption(self.status(job.id))
                 log.info("%s has changed since %s began, so the rows run anew.", job.model, job.id)
             job = self._service.submit(submission.new_job(key), submission.records(file), strict=submission.strict)
         if not self._has_cluster and not job.status.is_final:
@@ -96,20 +97,35 @@ class DirectConnection(Connection):
         return self.wait(job_id, on_progress)
 
     def _work_on(self, job: Job, on_progress: OnProgress, device: Device) -> None:
-        backend, model = self._backend, self._served(job.model, job.precision)
-        with (
-            assignment_for(backend.settings, [model], device, job_id=job.id) as assignment,
-            LocalWorker(backend, assignment, grace_seconds=_GRACE_SECONDS) as worker,
-        ):
+        try:
+            worker = self._worker_for(job, device)
             shared = worker.supervisor.pulse.shared
-            batch, commits, read_at = Batch.of(job), 0, time.monotonic()
+            batch, commits, read_at = Batch.of(job), shared.commits, time.monotonic()
             while not batch.status.is_final:
                 on_progress(Progress(batch, shared.unrecorded_rows, shared.unrecorded_tokens))
                 worker.tick()
                 if shared.commits != commits or time.monotonic() - read_at > _REFRESH_SECONDS:
                     commits, read_at = shared.commits, time.monotonic()
                     with suppress(UnavailableError):
-                        batch = Batch.of(backend.jobs.get(job.id))
+                        batch = Batch.of(self._backend.jobs.get(job.id))
+        except BaseException:
+            self.close()
+            raise
+
+    def _worker_for(self, job: Job, device: Device) -> LocalWorker:
+        """The worker is kept from job to job, since loading a model can take longer than a job does."""
+        model = self._served(job.model, job.precision)
+        if (model, device) not in self._kept:
+            self.close()
+            enter = self._worker_life.enter_context
+            assignment = enter(assignment_for(self._backend.settings, [model], device, job_id=job.id))
+            self._kept[model, device] = enter(LocalWorker(self._backend, assignment, grace_seconds=_GRACE_SECONDS))
+        self._kept[model, device].turn_to(job.id)
+        return self._kept[model, device]
+
+    def close(self) -> None:
+        self._kept.clear()
+        self._worker_life.close()
 
     def _can_go_on(self, job: Job) -> bool:
         """Whether the model is still the one that the job began on. No job mixes two models' answers."""
@@ -120,6 +136,7 @@ class DirectConnection(Connection):
             fingerprints = {self._served(job.model, job.precision).prepared.fingerprint}
         return job.fingerprint is None or not fingerprints or job.fingerprint in fingerprints
 
-    def _prepare(self, model: str | None, precision: Precision) -> ServedModel:
+    def _served(self, model: str | None, precision: Precision) -> ServedModel:
         assert model is not None, "intake publishes no job without one"
-        return ServedModel(model, prepare(model, self._backend.settings.model_cache, precision=precision))
+        folder = self._backend.settings.model_cache
+        return ServedModel(model, self._prepare(model, folder, precision=precision, **self._sources))

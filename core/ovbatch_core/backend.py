@@ -8,9 +8,12 @@ from ovbatch_core.settings import Settings
 from ovbatch_core.storage import Storage
 from ovbatch_core.store.calls import Calls
 from ovbatch_core.store.database import Database
+from ovbatch_core.store.files import Files
 from ovbatch_core.store.jobs import Jobs
+from ovbatch_core.store.pace import Pace
 from ovbatch_core.store.schema import require_current_schema
 from ovbatch_core.store.shards import Shards
+from ovbatch_core.store.tickets import Tickets
 from ovbatch_core.store.workers import Workers
 
 
@@ -41,6 +44,9 @@ class Backend:
         self.shards = Shards(self.database, settings.lease_seconds)
         self.calls = Calls(self.database, settings.lease_seconds)
         self.workers = Workers(self.database, settings.lease_seconds)
+        self.tickets = Tickets(self.database, settings.lease_seconds)
+        self.files = Files(self.database, settings.lease_seconds)
+        self.pace = Pace(self.database)
 
     def __enter__(self) -> "Backend":
         return self

@@ -1,7 +1,7 @@
 """What can be done with jobs, for the command line and the REST API alike."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,11 +23,13 @@ class JobService:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    def submit(self, new: NewJob, records: Iterable[Record], *, strict: bool = False) -> Job:
+    def submit(
+        self, new: NewJob, records: Iterable[Record], *, strict: bool = False, warn: Callable[[str], None] = log.warning
+    ) -> Job:
         """An input that is refused, or whose reading is interrupted, leaves no job behind."""
         job = self.backend.jobs.create(new)
         try:
-            job = take_in(self.backend, job, records, strict=strict)
+            job = take_in(self.backend, job, records, strict=strict, warn=warn)
         except BaseException:
             with suppress(OvbatchError):
                 self.delete(job.id)
@@ -39,8 +41,15 @@ class JobService:
         return self.describe([self.backend.jobs.get(job_id)])[0]
 
     def describe(self, jobs: Sequence[Job]) -> list[Batch]:
-        sightings = self.backend.workers.sightings() if any(not job.status.is_final for job in jobs) else []
-        return [Batch.of(job, waiting_reason(job, sightings)) for job in jobs]
+        backend = self.backend
+        sightings = backend.workers.sightings() if any(not job.status.is_final for job in jobs) else []
+        tickets = backend.tickets.of([job.id for job in jobs])
+        batches = []
+        for job in jobs:
+            reason = waiting_reason(job, sightings)
+            seconds_left = None if reason else backend.pace.seconds_left(job)
+            batches.append(Batch.of(job, reason, ticket=tickets.get(job.id), seconds_left=seconds_left))
+        return batches
 
     def cancel(self, job_id: str) -> Batch:
         self.backend.jobs.cancel(job_id)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import platformdirs
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ovbatch_core.errors import UsageError
@@ -40,6 +40,18 @@ class Settings(BaseSettings):
     )
     hang_seconds: float = Field(
         default=300, ge=1, description="How long one engine step may take before the engine counts as hung."
+    )
+    url: str | None = Field(
+        default=None, repr=False, description="Where `ovbatch serve` listens. With it, the job commands go through it."
+    )
+    api_key: SecretStr | None = Field(default=None, description="The key that the server demands and clients send.")
+    max_upload_mb: int = Field(default=10_000, ge=1, description="The largest file that the server takes.")
+    max_body_mb: int = Field(default=32, ge=1, description="The largest other request that the server takes.")
+    max_waiting_requests: int = Field(
+        default=512, ge=1, description="How many direct requests one server lets wait for an answer."
+    )
+    expire_batches: bool = Field(
+        default=False, description="Whether the server stops a new batch at the end of its completion_window."
     )
 
     @field_validator("home", "model_cache")

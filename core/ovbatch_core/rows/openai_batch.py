@@ -1,12 +1,13 @@
 """A job as OpenAI's batch object, with our own fields added. It is all that a client knows of a job."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from ovbatch_core.jobs import Job, Precision, Status
 from ovbatch_core.rows.openai_requests import CHAT, COMPLETIONS, EMBEDDINGS
+from ovbatch_core.tickets import Ticket, result_file_ids
 
 
 class RequestCounts(BaseModel):
@@ -70,6 +71,12 @@ class Batch(BaseModel):
     completed_at: int | None = None
     cancelled_at: int | None = None
     failed_at: int | None = None
+    finalizing_at: int | None = None
+    expires_at: int | None = None
+    expired_at: int | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    metadata: dict[str, str] | None = None
     request_counts: RequestCounts
     usage: Usage
 
@@ -88,11 +95,19 @@ class Batch(BaseModel):
     normalised_accuracy: Estimate | None
     perplexity: float | None
     waiting_reason: str | None
+    progress: float
+    seconds_left: float | None
 
     @classmethod
-    def of(cls, job: Job, waiting_reason: str | None = None) -> "Batch":
+    def of(
+        cls,
+        job: Job,
+        waiting_reason: str | None = None,
+        *,
+        ticket: Ticket | None = None,
+        seconds_left: float | None = None,
+    ) -> "Batch":
         tally = job.tally
-        ending = {f"{job.status.value}_at": _whole(job.ended_at)} if job.status.is_final else {}
         batch = cls(
             id=job.id,
             endpoint=_endpoint(job),
@@ -125,12 +140,40 @@ class Batch(BaseModel):
             perplexity=math.exp(-tally.text_logprob / tally.text_tokens) if tally.text_tokens else None,
             failures=dict(tally.failures.most_common()),
             waiting_reason=waiting_reason,
+            progress=tally.finished / job.total if job.total else 0,
+            seconds_left=seconds_left,
         )
-        return batch.model_copy(update=ending)
+        return batch.model_copy(update=(_as_ordered(ticket) if ticket else {}) | _ending(job, ticket))
 
     @property
     def finished_rows(self) -> int:
         return self.request_counts.completed + self.request_counts.failed
+
+
+def _as_ordered(ticket: Ticket) -> dict[str, Any]:
+    faults = [BatchError(code=fault.code, message=fault.message, line=fault.line) for fault in ticket.faults]
+    return {
+        "input_file_id": ticket.input_file_id,
+        "completion_window": ticket.completion_window,
+        "metadata": ticket.metadata,
+        "expires_at": _whole(ticket.expires_at),
+        **({"endpoint": ticket.endpoint} if ticket.endpoint else {}),
+        **({"errors": BatchErrors(data=faults)} if faults else {}),
+    }
+
+
+def _ending(job: Job, ticket: Ticket | None) -> dict[str, Any]:
+    if not job.status.is_final:
+        return {}
+    status = Status.EXPIRED if ticket and ticket.has_expired(job) else job.status
+    ended_at = _whole(job.ended_at)
+    return {
+        "status": status,
+        f"{status.value}_at": ended_at,
+        # Results are final as they are recorded, so finalizing takes no time.
+        "finalizing_at": ended_at if status is Status.COMPLETED else None,
+        **{f"{part}_file_id": file_id for part, file_id in result_file_ids(job, ticket).items()},
+    }
 
 
 def _endpoint(job: Job) -> str:

@@ -18,7 +18,7 @@ def output_line(job: Job, row: Row, result: Result) -> Fields:
     request_id = f"{job.id.removeprefix('batch_')}-{row.number}"
     if result.error_code:
         error = {"code": result.error_code, "message": result.error_message}
-        status, body = status_code(result), error_body(result)
+        status, body = status_code(result.error_code), error_body(result)
     else:
         error, status = None, 200
         body = response_body(
@@ -37,8 +37,8 @@ def output_line(job: Job, row: Row, result: Result) -> Fields:
     }
 
 
-def status_code(failure: Result) -> int:
-    return 500 if failure.error_code in _OUR_FAULTS else 400
+def status_code(error_code: str) -> int:
+    return 500 if error_code in _OUR_FAULTS else 400
 
 
 def error_body(failure: Result) -> Fields:

@@ -12,7 +12,7 @@ from ovbatch_core.errors import OvbatchError, UsageError
 from ovbatch_core.jobs import Job, JobOptions, Precision, Shape, Status, Tally
 from ovbatch_core.store.database import Database
 from ovbatch_core.store.job_rows import as_job, lock_job, not_found, settle, stored, update_job
-from ovbatch_core.store.tables import jobs, shards
+from ovbatch_core.store.tables import files, jobs, shards, tickets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +56,18 @@ class Jobs:
             raise not_found(job_id)
         return found[0]
 
-    def newest(self, limit: int | None = None) -> list[Job]:
-        return self._select(sa.true(), limit)
+    def newest(self, limit: int | None = None, *, after: str | None = None) -> list[Job]:
+        """`after` is the last job of the page before."""
+        if after is None:
+            return self._select(sa.true(), limit)
+        last = self.get(after)
+        tied = (jobs.c.created_at == last.created_at) & (jobs.c.id > last.id)
+        return self._select((jobs.c.created_at < last.created_at) | tied, limit)
+
+    def count_by_status(self) -> Counter[str]:
+        query = sa.select(jobs.c.status, sa.func.count()).group_by(jobs.c.status)
+        with self._database.reading() as connection:
+            return Counter(dict(connection.execute(query).all()))
 
     def resumable(self, key: str) -> list[Job]:
         """The jobs of one command that still run, or whose results it has not handed over yet. Newest first."""
@@ -73,19 +83,8 @@ class Jobs:
         return self._select(jobs.c.ended_at < self._now - seconds_ago)
 
     def create(self, new: NewJob) -> Job:
-        values = {
-            **asdict(new),
-            "id": f"batch_{uuid.uuid4().hex[:16]}",
-            "status": Status.VALIDATING.value,
-            "options": new.options.model_dump(mode="json"),
-            "kinds": [],
-            "tally": stored(Tally()),
-            "created_at": self._now,
-            "intake_expires_at": self._now + self._lease_seconds,
-            **dict.fromkeys(("total", "windows", "crash_streak", "last_claimed_at"), 0),
-        }
         with self._database.writing() as connection:
-            return as_job(connection.execute(jobs.insert().values(values).returning(jobs)).one())
+            return insert_job(connection, new, self._now, intake_seconds=self._lease_seconds)
 
     def renew_intake(self, job_id: str) -> None:
         renewal = jobs.update().values(intake_expires_at=self._now + self._lease_seconds)
@@ -95,9 +94,10 @@ class Jobs:
     def fail_abandoned_intakes(self) -> None:
         """Ends the jobs whose submitter died. They never had a shard, so nothing of them has run."""
         abandoned = (jobs.c.status == Status.VALIDATING.value, jobs.c.intake_expires_at < self._now)
+        has_ticket = jobs.c.id.in_(sa.select(tickets.c.job_id))  # its input is stored, and a server reads it again
         error = "the submitter stopped before the input was read; submit it again"
         with self._database.writing() as connection:
-            connection.execute(jobs.update().where(*abandoned).values(self._failure(error)))
+            connection.execute(jobs.update().where(*abandoned, ~has_ticket).values(self._failure(error)))
 
     def publish(self, job_id: str, contents: Contents, new_shards: Sequence[NewShard]) -> Job:
         with self._database.writing() as connection:
@@ -137,6 +137,8 @@ class Jobs:
                 raise UsageError(f"the input of {job_id} was never read to the end; submit it again")
             tally = replace(job.tally, failures=job.tally.failures - _reopen_failures(connection, job_id))
             options = job.options.model_copy(update={"overrides": {**job.options.overrides, **(overrides or {})}})
+            connection.execute(files.delete().where(files.c.job_id == job_id))
+            connection.execute(tickets.update().where(tickets.c.job_id == job_id).values(expires_at=None))
             job = update_job(
                 connection,
                 job_id,
@@ -162,6 +164,21 @@ class Jobs:
         query = sa.select(jobs).where(condition).order_by(jobs.c.created_at.desc(), jobs.c.id).limit(limit)
         with self._database.reading() as connection:
             return [as_job(row) for row in connection.execute(query)]
+
+
+def insert_job(connection: sa.Connection, new: NewJob, now: sa.ColumnElement[float], *, intake_seconds: float) -> Job:
+    values = {
+        **asdict(new),
+        "id": f"batch_{uuid.uuid4().hex[:16]}",
+        "status": Status.VALIDATING.value,
+        "options": new.options.model_dump(mode="json"),
+        "kinds": [],
+        "tally": stored(Tally()),
+        "created_at": now,
+        "intake_expires_at": now + intake_seconds,
+        **dict.fromkeys(("total", "windows", "crash_streak", "last_claimed_at"), 0),
+    }
+    return as_job(connection.execute(jobs.insert().values(values).returning(jobs)).one())
 
 
 def _reopen_failures(connection: sa.Connection, job_id: str) -> Counter[str]:

@@ -67,6 +67,8 @@ shards = sa.Table(
     ),
     sa.CheckConstraint("(state = 'done') = (result_name IS NOT NULL)", name="shards_done"),
     sa.Index("shards_in_order", "job_id", "state", "window", "row_group"),
+    sa.Index("shards_by_commit", "committed_at"),
+    sa.Index("shards_of_job_by_commit", "job_id", "committed_at"),
     sa.Index("shards_by_owner", "owner"),
     sa.Index("shards_by_expiry", "lease_expires_at"),
     # A shard's id is in its file's name and orders superseding results, so SQLite must never use one again.
@@ -99,4 +101,38 @@ calls = sa.Table(
     sa.Column("answer", sa.LargeBinary),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+tickets = sa.Table(
+    "tickets",
+    metadata,
+    sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("input_file_id", sa.Text, nullable=False),
+    sa.Column("endpoint", sa.Text),
+    sa.Column("completion_window", sa.Text, nullable=False),
+    sa.Column("metadata", _JSON),
+    sa.Column("strict", sa.Boolean, nullable=False),
+    sa.Column("model", sa.Text),
+    sa.Column("precision", sa.Text),
+    sa.Column("output_lifetime", sa.Integer),
+    sa.Column("idempotency_key", sa.Text, unique=True),
+    sa.Column("request_digest", sa.Text, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("validations", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("faults", _JSON, nullable=False),
+)
+
+files = sa.Table(
+    "files",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
+    sa.Column("size", sa.BigInteger),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    sa.CheckConstraint("state IN ('arriving', 'stored', 'deleted')", name="files_state"),
+    sa.Index("files_by_job", "job_id"),
+    sa.Index("files_by_age", "created_at"),
 )

@@ -1,4 +1,4 @@
-"""Jobs, shards and workers."""
+"""Jobs, shards and workers, and the calls, tickets and files of the REST API."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -71,6 +71,8 @@ def upgrade() -> None:
         ),
         sa.CheckConstraint("(state = 'done') = (result_name IS NOT NULL)", name="shards_done"),
         sa.Index("shards_in_order", "job_id", "state", "window", "row_group"),
+        sa.Index("shards_by_commit", "committed_at"),
+        sa.Index("shards_of_job_by_commit", "job_id", "committed_at"),
         sa.Index("shards_by_owner", "owner"),
         sa.Index("shards_by_expiry", "lease_expires_at"),
         sqlite_autoincrement=True,
@@ -100,4 +102,36 @@ def upgrade() -> None:
         sa.Column("answer", sa.LargeBinary),
         sa.Column("created_at", sa.Double, nullable=False),
         sa.Column("expires_at", sa.Double, nullable=False),
+    )
+
+    op.create_table(
+        "tickets",
+        sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        sa.Column("input_file_id", sa.Text, nullable=False),
+        sa.Column("endpoint", sa.Text),
+        sa.Column("completion_window", sa.Text, nullable=False),
+        sa.Column("metadata", _JSON),
+        sa.Column("strict", sa.Boolean, nullable=False),
+        sa.Column("model", sa.Text),
+        sa.Column("precision", sa.Text),
+        sa.Column("output_lifetime", sa.Integer),
+        sa.Column("idempotency_key", sa.Text, unique=True),
+        sa.Column("request_digest", sa.Text, nullable=False),
+        sa.Column("expires_at", sa.Double),
+        sa.Column("validations", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("faults", _JSON, nullable=False),
+    )
+
+    op.create_table(
+        "files",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("state", sa.Text, nullable=False),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
+        sa.Column("size", sa.BigInteger),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("expires_at", sa.Double),
+        sa.CheckConstraint("state IN ('arriving', 'stored', 'deleted')", name="files_state"),
+        sa.Index("files_by_job", "job_id"),
+        sa.Index("files_by_age", "created_at"),
     )

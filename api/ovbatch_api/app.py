@@ -1,0 +1,39 @@
+"""The application: its routes, and what stands before them."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CollectorRegistry
+
+from ovbatch_api.errors import ErrorReply, handle_errors
+from ovbatch_api.gate import Gate
+from ovbatch_api.metrics import ClusterState, Stopwatch
+from ovbatch_api.paths import CanonicalPaths
+from ovbatch_api.routes import batches, direct, files, jobs, models, status
+from ovbatch_api.services import Services
+
+
+def create_app(services: Services) -> FastAPI:
+    app = FastAPIOffline(
+        title="ovbatch",
+        version=version("ovbatch"),
+        description="OpenAI's Files, Batches, completions, chat and embeddings, on OpenVINO.",
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"default": {"model": ErrorReply, "description": "A failure"}},
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.services = services
+    app.state.metrics = CollectorRegistry()
+    app.state.metrics.register(ClusterState(services))
+    for module in (direct, models, files, batches, jobs, status):
+        app.include_router(module.router)
+    app.mount("/page", StaticFiles(directory=status.PAGE_FOLDER))
+    handle_errors(app)
+    # The last one added is the first that a request meets.
+    app.add_middleware(Gate, settings=services.backend.settings)
+    app.add_middleware(Stopwatch, registry=app.state.metrics)
+    app.add_middleware(CanonicalPaths)
+    return app

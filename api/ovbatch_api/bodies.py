@@ -1,0 +1,78 @@
+"""Request bodies: JSON that can be stored, whatever Content-Type came with it, and streams for blocking readers."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, TypeVar
+
+import anyio.from_thread
+import anyio.to_thread
+import orjson
+from fastapi import Depends, Request
+from pydantic import BaseModel
+
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.readers import MAX_NESTING
+from ovbatch_core.rows import Fields
+from ovbatch_core.rows.values import shown
+
+Outcome = TypeVar("Outcome")
+
+_UPLOADS_AT_ONCE = 16
+
+
+def _parse_object(content: bytes) -> Fields:
+    try:
+        # orjson refuses what could not be written again: NaN, bytes that are not UTF-8, half a surrogate pair.
+        value = orjson.loads(content)
+    except orjson.JSONDecodeError as error:
+        raise RowError(ErrorCode.INVALID_JSON, f"the body is not valid JSON: {error}") from None
+    if _is_deeper(value, MAX_NESTING):
+        raise RowError(ErrorCode.INVALID_JSON, f"the body is nested more than {MAX_NESTING} deep")
+    if not isinstance(value, dict):
+        raise RowError(ErrorCode.INVALID_JSON, f"the body must be a JSON object, and this is {shown(value)}")
+    # But it rounds integers that are wider than 64 bits.
+    return dict(json.loads(content))
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    entries = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    if entries is None:
+        return False
+    return not levels or any(_is_deeper(entry, levels - 1) for entry in entries if isinstance(entry, dict | list))
+
+
+async def _json_body(request: Request) -> Fields:
+    return _parse_object(await request.body() or b"{}")
+
+
+JsonBody = Annotated[Fields, Depends(_json_body)]
+
+
+def described_by(model: type[BaseModel], media_type: str = "application/json") -> Fields:
+    """The OpenAPI entry of a body that its route reads by itself."""
+    schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inlined(node: Any) -> Any:
+        if isinstance(node, dict):
+            target = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+            return {name: inlined(entry) for name, entry in target.items()}
+        return [inlined(entry) for entry in node] if isinstance(node, list) else node
+
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": inlined(schema)}}}}
+
+
+class Streams:
+    """Gives a body to blocking code, on threads apart from the routes', so that slow senders hold up no status."""
+
+    def __init__(self) -> None:
+        self._threads = anyio.CapacityLimiter(_UPLOADS_AT_ONCE)
+
+    async def consume(self, request: Request, reader: Callable[[Iterator[bytes]], Outcome]) -> Outcome:
+        stream = request.stream()
+
+        async def next_chunk() -> bytes | None:
+            return await anext(stream, None)
+
+        chunks = iter(lambda: anyio.from_thread.run(next_chunk), None)
+        return await anyio.to_thread.run_sync(reader, chunks, limiter=self._threads)

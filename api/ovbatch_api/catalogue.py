@@ -1,0 +1,81 @@
+"""The models that the operator serves. A request's `model` is only ever looked up here, and never opened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, get_args
+
+from ovbatch_api.errors import ApiError
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.jobs import Precision
+from ovbatch_core.rows import Fields
+from ovbatch_core.rows.values import shown
+from ovbatch_core.store.workers import Sighting
+
+_MAY_HOLD_TOKENS = ("prompt", "input", "context", "continuation", "choices", "stop_token_ids")
+
+
+@dataclass(frozen=True)
+class Served:
+    model: str
+    precision: Precision
+
+
+@dataclass(frozen=True)
+class Alias:
+    pattern: str  # as in a shell: gpt-4o*
+    model: str
+
+
+class Catalogue:
+    """What is served at one moment: the models that the server was given, and those of the workers."""
+
+    def __init__(self, declared: Sequence[Served], aliases: Sequence[Alias], sightings: Sequence[Sighting]) -> None:
+        self.aliases = aliases
+        # The worker of an `ovbatch run` takes no other work, and a model that failed to prepare has no fingerprint.
+        self._sightings = [seen for seen in sightings if seen.service.job_id is None and seen.service.fingerprint]
+        offered = {(seen.service.model, seen.service.precision) for seen in self._sightings}
+        offered |= {(served.model, served.precision) for served in declared}
+        self.models = sorted({model for model, _ in offered})
+        self.served = [
+            Served(model, precision)
+            for model in self.models
+            for precision in get_args(Precision)
+            if (model, precision) in offered
+        ]
+
+    def find(self, name: str, precision: Precision | None = None) -> Served:
+        """With no precision asked for, the best that has a worker."""
+        aliased = (alias.model for alias in self.aliases if fnmatchcase(name, alias.pattern))
+        model = name if name in self.models else next(aliased, name)
+        choices = [served for served in self.served if served.model == model and precision in (None, served.precision)]
+        if not choices:
+            raise self._not_served(name, precision if model in self.models else None)
+        return next((served for served in choices if self.fingerprints(served)), choices[0])
+
+    def fingerprints(self, served: Served) -> list[str | None]:
+        """One for each living worker of the model."""
+        services = (seen.service for seen in self._sightings if seen.is_alive)
+        return [one.fingerprint for one in services if (one.model, one.precision) == (served.model, served.precision)]
+
+    def _not_served(self, name: str, precision: Precision | None) -> ApiError:
+        names = [s.model if s.precision == "exact" else f"{s.model} at {s.precision}" for s in self.served]
+        names += [f"{alias.pattern} (an alias of {alias.model})" for alias in self.aliases]
+        offer = f"the served models are {', '.join(names)}" if names else "no worker serves any model yet"
+        at_precision = f" at the precision {precision}" if precision else ""
+        message = f"the model {shown(name)} is not served here{at_precision}; {offer}"
+        return ApiError(404, "model_not_found", message, param="model")
+
+
+def refuse_foreign_tokens(request: Fields, name: str, served: Served) -> None:
+    """Token ids that were made for the model behind an alias's name would mean other text to ours."""
+    if name == served.model:
+        return
+    for field in ("logit_bias", *_MAY_HOLD_TOKENS):
+        if request.get(field) and (field == "logit_bias" or _holds_tokens(request[field])):
+            message = f'"{field}" has token ids, and {shown(name)} is an alias of a model with other tokens'
+            raise RowError(ErrorCode.UNSUPPORTED_FIELD, f"{message}; send text, or name {served.model} itself")
+
+
+def _holds_tokens(value: Any) -> bool:
+    return isinstance(value, list) and any(type(entry) is int or _holds_tokens(entry) for entry in value)

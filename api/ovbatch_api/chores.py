@@ -1,0 +1,48 @@
+"""Threads that repeat a piece of the server's work, through any outage, until the server stops."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from ovbatch_core.errors import UnavailableError
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+
+
+class Chore(threading.Thread):
+    """`work` returns the seconds until its next round, or None for never. The bell brings that round forward."""
+
+    def __init__(self, work: Callable[[], float | None], bell: threading.Event | None = None) -> None:
+        # A daemon, since all that a chore holds is held under a lease, and a stop need not wait for a long round.
+        super().__init__(daemon=True)
+        self._work = work
+        self._bell = bell or threading.Event()
+        self._is_stopping = False
+        self._outage: str | None = None
+
+    def run(self) -> None:
+        while not self._is_stopping:
+            self._bell.clear()
+            pause = self._round()
+            if not self._is_stopping:
+                self._bell.wait(pause)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._bell.set()
+
+    def _round(self) -> float | None:
+        try:
+            pause = self._work()
+        except UnavailableError as error:
+            if str(error) != self._outage:
+                log.warning("%s; trying again", error)
+            self._outage = str(error)
+        except Exception:
+            log.exception("a chore of the server failed; trying again")
+        else:
+            self._outage = None
+            return pause
+        return _RETRY_SECONDS

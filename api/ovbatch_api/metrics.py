@@ -1,0 +1,67 @@
+"""What Prometheus reads: the state of the whole cluster, and this server's own requests."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ovbatch_api.services import Services
+
+
+class ClusterState(Collector):
+    """Read from the database at each scrape, so every server reports the same."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        backend, catalogue = self._services.backend, self._services.catalogue()
+        backlogs = {(backlog.model, backlog.precision): backlog for backlog in backend.workers.backlogs()}
+        workers: Counter[tuple[str, str]] = Counter(
+            {(served.model, served.precision): len(catalogue.fingerprints(served)) for served in catalogue.served}
+        )
+        gauges = [
+            ("waiting_rows", "Rows that no worker holds.", Counter({k: b.rows for k, b in backlogs.items()})),
+            ("waiting_shards", "Shards that no worker holds.", Counter({k: b.shards for k, b in backlogs.items()})),
+            ("waiting_requests", "Direct requests with no answer yet.", backend.pace.waiting_calls()),
+            ("workers", "Living workers.", workers),
+        ]
+        for name, meaning, counts in gauges:
+            gauge = GaugeMetricFamily(f"ovbatch_{name}", meaning, labels=("model", "precision"))
+            # An autoscaler needs a zero where there is no work, and not a missing series.
+            for key in sorted({*workers, *backlogs}):
+                gauge.add_metric(key, counts[key])
+            yield gauge
+        jobs = GaugeMetricFamily("ovbatch_jobs", "Jobs in the database.", labels=("status",))
+        for status, count in sorted(backend.jobs.count_by_status().items()):
+            jobs.add_metric((status,), count)
+        yield jobs
+
+
+class Stopwatch:
+    """Times each request, under its route's pattern, so that no caller can add series."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self._app = app
+        self._seconds = Histogram(
+            "ovbatch_http_request_seconds",
+            "Time until this server began to answer.",
+            ("route", "status"),
+            buckets=(0.01, 0.1, 1, 10, 100),
+            registry=registry,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = time.perf_counter()
+
+        async def send_timed(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                route = getattr(scope.get("route"), "path", "other")
+                self._seconds.labels(route, message["status"]).observe(time.perf_counter() - start)
+            await send(message)
+
+        await self._app(scope, receive, send_timed)

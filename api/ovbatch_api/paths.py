@@ -1,0 +1,28 @@
+"""Takes the base URLs that people really configure: with no /v1, with /v1 twice, with /v3, or with a slash more."""
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+# OpenVINO Model Server has these endpoints under /v3.
+_VERSIONS = ("v1", "v3")
+_VERSIONED = ("batches", "chat", "completions", "embeddings", "files", "models")
+
+
+def canonical(path: str) -> str:
+    parts = [part for part in path.split("/") if part]
+    is_versioned = False
+    while parts and parts[0] in _VERSIONS:
+        parts, is_versioned = parts[1:], True
+    if is_versioned or (parts and parts[0] in _VERSIONED):
+        parts.insert(0, "v1")
+    return "/" + "/".join(parts)
+
+
+class CanonicalPaths:
+    """It rewrites and does not redirect, since many clients drop the body or the key at a redirect."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = canonical(scope["path"])
+        await self._app(scope, receive, send)

@@ -1,0 +1,136 @@
+"""OpenAI's Batch API, and what ovbatch adds to it: retry, delete, and results in any format at any time."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Header, Query, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from ovbatch_api.bodies import JsonBody, described_by
+from ovbatch_api.downloads import Format, attachment, rendered
+from ovbatch_api.services import Server
+from ovbatch_api.shapes import Deleted, Page
+from ovbatch_core.errors import UsageError
+from ovbatch_core.export import Export
+from ovbatch_core.jobs import JobOptions, Precision, Status
+from ovbatch_core.rows import values
+from ovbatch_core.rows.generation import check_defaults
+from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.store.jobs import NewJob
+from ovbatch_core.tickets import Ticket
+
+router = APIRouter(tags=["batches"])
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
+
+
+class Lifetime(BaseModel):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: int = Field(ge=1, le=10**9)
+
+
+class BatchRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    input_file_id: str
+    endpoint: Literal["/v1/completions", "/v1/chat/completions", "/v1/embeddings"] | None = None
+    completion_window: str = Field("24h", pattern=r"^[1-9][0-9]{0,5}[smhd]$")
+    metadata: _Metadata | None = Field(None, max_length=16)
+    output_expires_after: Lifetime | None = None
+
+    model: str | None = Field(None, description="Overrides the rows' own.")
+    precision: Precision | None = Field(None, description="By default, the best that is served.")
+    priority: int = Field(0, ge=-1000, le=1000)
+    strict: bool = Field(True, description="Whether a malformed line fails the batch, or only its row.")
+    defaults: dict[str, Any] = Field({}, description="Request options for the rows that do not give them.")
+    truncate: Literal["left", "right"] | None = None
+
+
+class RetryRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    overrides: dict[str, Any] = Field({}, description="Request options to put above the rows' own.")
+
+
+@router.post("/v1/batches", openapi_extra=described_by(BatchRequest))
+def create_batch(
+    body: JsonBody, server: Server, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
+) -> Batch:
+    """The batch is `validating` until its input has been read."""
+    backend, asked, key = server.backend, values.validated(BatchRequest, body), idempotency_key or None
+    digest = hashlib.sha256(asked.model_dump_json().encode()).hexdigest()
+    if earlier := backend.tickets.repeated(key, digest):
+        return server.jobs.status(earlier)
+    check_defaults(asked.defaults)
+    file = server.uploads.get(asked.input_file_id)
+    served = server.catalogue().find(asked.model, asked.precision) if asked.model else None
+    new = NewJob(
+        input_name=file.name,
+        model=served.model if served else None,
+        precision=served.precision if served else asked.precision or "exact",
+        options=JobOptions(defaults=asked.defaults, truncate=asked.truncate),
+        priority=asked.priority,
+    )
+    ticket = Ticket(
+        input_file_id=file.id,
+        endpoint=asked.endpoint,
+        completion_window=asked.completion_window,
+        metadata=asked.metadata,
+        strict=asked.strict,
+        model=asked.model,
+        precision=asked.precision,
+        output_lifetime=asked.output_expires_after.seconds if asked.output_expires_after else None,
+        idempotency_key=key,
+        request_digest=digest,
+    )
+    window = int(asked.completion_window[:-1]) * _UNIT_SECONDS[asked.completion_window[-1]]
+    job_id = backend.tickets.create(new, ticket, window_seconds=window if backend.settings.expire_batches else None)
+    batch = server.jobs.status(job_id)
+    server.wake_validators()
+    return batch
+
+
+@router.get("/v1/batches")
+def list_batches(
+    server: Server, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+) -> Page[Batch]:
+    """Newest first, those of the command line included."""
+    jobs = server.backend.jobs.newest(limit + 1, after=after)
+    return Page[Batch].of(server.jobs.describe(jobs[:limit]), has_more=len(jobs) > limit)
+
+
+@router.get("/v1/batches/{batch_id}")
+def retrieve_batch(batch_id: str, server: Server) -> Batch:
+    return server.jobs.status(batch_id)
+
+
+@router.post("/v1/batches/{batch_id}/cancel")
+def cancel_batch(batch_id: str, server: Server) -> Batch:
+    """The finished rows are kept."""
+    return server.jobs.cancel(batch_id)
+
+
+@router.post("/v1/batches/{batch_id}/retry", openapi_extra=described_by(RetryRequest))
+def retry_batch(batch_id: str, body: JsonBody, server: Server) -> Batch:
+    """Run the failed and unfinished rows of a batch that has ended."""
+    return server.jobs.retry(batch_id, values.validated(RetryRequest, body).overrides)
+
+
+@router.delete("/v1/batches/{batch_id}")
+def delete_batch(batch_id: str, server: Server) -> Deleted:
+    """Delete a batch with its rows and results. One that runs is stopped."""
+    server.jobs.delete(batch_id)
+    return Deleted(id=batch_id, object="batch")
+
+
+@router.get("/v1/batches/{batch_id}/results", response_class=Response)
+def download_results(
+    batch_id: str, server: Server, format: Format = "jsonl", partial: bool = False, changed_only: bool = False
+) -> Response:
+    """One result for each row, failed ones included, in input order."""
+    job = server.backend.jobs.get(batch_id)
+    if job.status is not Status.COMPLETED and not partial:
+        done = f"{job.tally.finished:,} of {job.total:,} rows done"
+        raise UsageError(f"{batch_id} is {job.status.value}, with {done}; add partial=true for those rows")
+    return attachment(rendered(Export(server.backend, job, changed_only=changed_only), format), f"{job.id}.{format}")

@@ -1,0 +1,132 @@
+"""OpenAI's Files API: the inputs of batches, and their output and error files."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from ovbatch_api.bodies import described_by
+from ovbatch_api.downloads import ResultFile, attachment, rendered
+from ovbatch_api.services import Server, Services
+from ovbatch_api.shapes import Deleted, Page
+from ovbatch_api.upload_form import UploadForm
+from ovbatch_core.errors import NotFoundError, UsageError
+from ovbatch_core.rows import values
+from ovbatch_core.store.files import StoredFile
+
+router = APIRouter(tags=["files"])
+
+# The size of a result file is learnt by rendering it, and a list spends no more than this on that.
+_MEASURING_SECONDS = 2.0
+
+
+class FileObject(BaseModel):
+    id: str
+    object: Literal["file"] = "file"
+    bytes: int
+    created_at: int
+    expires_at: int | None
+    filename: str
+    purpose: Literal["batch", "batch_output"]
+    status: Literal["uploaded", "processed"] = Field(description='"uploaded" while `bytes` is not yet known.')
+
+    @classmethod
+    def of(cls, file: StoredFile) -> "FileObject":
+        return cls(
+            id=file.id,
+            bytes=file.size or 0,
+            created_at=int(file.created_at),
+            expires_at=None if file.expires_at is None else int(file.expires_at),
+            filename=file.name,
+            purpose="batch_output" if file.job_id else "batch",
+            status="uploaded" if file.size is None else "processed",
+        )
+
+
+class UploadFields(BaseModel):
+    purpose: Literal["batch"]
+    anchor: Literal["created_at"] = Field("created_at", alias="expires_after[anchor]")
+    seconds: int | None = Field(None, ge=1, le=10**9, alias="expires_after[seconds]")
+
+
+class UploadRequest(UploadFields):
+    file: bytes = Field(json_schema_extra={"format": "binary"})
+
+
+@router.post("/v1/files", openapi_extra=described_by(UploadRequest, "multipart/form-data"))
+async def upload_file(request: Request, server: Server) -> FileObject:
+    """Store the input of a batch. Its name tells its format, as for `ovbatch run`."""
+
+    def store(chunks: Iterator[bytes]) -> StoredFile:
+        with server.uploads.receiving() as upload:
+            form = UploadForm(upload.write)
+            form.read(request.headers.get("content-type", ""), chunks)
+            fields = values.validated(UploadFields, form.fields)
+            if not upload.size:
+                raise UsageError(f"{form.filename} is empty")
+            return upload.finish(form.filename, fields.seconds)
+
+    return FileObject.of(await server.streams.consume(request, store))
+
+
+@router.get("/v1/files")
+def list_files(
+    server: Server,
+    purpose: str | None = None,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    order: Literal["asc", "desc"] = "desc",
+) -> Page[FileObject]:
+    """The uploads, and the files of the batches that have ended."""
+    if purpose not in (None, "batch", "batch_output"):
+        return Page[FileObject].of([], has_more=False)
+    server.backend.files.record_results()
+    results = None if purpose is None else purpose == "batch_output"
+    found = server.backend.files.page(limit + 1, after=after, ascending=order == "asc", results=results)
+    deadline = time.monotonic() + _MEASURING_SECONDS
+    listed = [FileObject.of(_measured(server, file, deadline)) for file in found[:limit]]
+    return Page[FileObject].of(listed, has_more=len(found) > limit)
+
+
+@router.get("/v1/files/{file_id}")
+def retrieve_file(file_id: str, server: Server) -> FileObject:
+    return FileObject.of(_measured(server, _find(server, file_id)))
+
+
+@router.get("/v1/files/{file_id}/content", response_class=Response)
+def download_file(file_id: str, server: Server) -> Response:
+    file = _find(server, file_id)
+    if file.job_id:
+        return attachment(rendered(ResultFile(server.backend, file)), file.name)
+    return attachment(server.uploads.content(file), file.name, file.size)
+
+
+@router.delete("/v1/files/{file_id}")
+def delete_file(file_id: str, server: Server) -> Deleted:
+    """A batch keeps its own rows and results until it is deleted itself."""
+    server.backend.files.delete(_find(server, file_id).id)
+    return Deleted(id=file_id, object="file")
+
+
+def _find(server: Services, file_id: str) -> StoredFile:
+    with suppress(NotFoundError):
+        return server.backend.files.get(file_id)
+    server.backend.files.record_results()
+    return server.backend.files.get(file_id)
+
+
+def _measured(server: Services, file: StoredFile, deadline: float = float("inf")) -> StoredFile:
+    if file.size is not None or time.monotonic() > deadline:
+        return file
+    size = 0
+    with suppress(NotFoundError):  # its job has just been deleted
+        for chunk in rendered(ResultFile(server.backend, file)):
+            if time.monotonic() > deadline:
+                return file
+            size += len(chunk)
+        server.backend.files.record_size(file, size)
+    return replace(file, size=size)

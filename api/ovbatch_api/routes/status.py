@@ -1,0 +1,79 @@
+"""The status page, the health checks and the metrics."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+
+from ovbatch_api.services import Server
+from ovbatch_core.errors import UnavailableError
+from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.store.workers import Sighting
+
+log = logging.getLogger(__name__)
+router = APIRouter(tags=["status"])
+
+PAGE_FOLDER = Path(__file__).parent.parent / "page"
+_PERIODS = 40
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Overview(BaseModel):
+    batches: list[Batch]
+    has_more: bool
+    workers: list[Sighting]
+    rows_per_second: list[float]
+
+
+@router.get("/", response_class=HTMLResponse)
+async def status_page() -> Response:
+    return FileResponse(PAGE_FOLDER / "index.html")
+
+
+@router.get("/overview")
+def overview(
+    server: Server,
+    minutes: Annotated[int, Query(ge=1, le=10_080)] = 10,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 25,
+) -> Overview:
+    """All that the status page shows."""
+    backend = server.backend
+    jobs = backend.jobs.newest(limit + 1)
+    return Overview(
+        batches=server.jobs.describe(jobs[:limit]),
+        has_more=len(jobs) > limit,
+        workers=backend.workers.sightings(),
+        rows_per_second=backend.pace.rows_per_second(minutes * 60, _PERIODS),
+    )
+
+
+@router.get("/healthz")
+async def health() -> Health:
+    """The process answers."""
+    return Health()
+
+
+@router.get("/readyz")
+def readiness(server: Server) -> Health:
+    """The database and the storage answer too. A batch can be taken without the broker or a worker."""
+    try:
+        server.backend.workers.sightings()
+        server.backend.storage.names_in("readiness")
+    except UnavailableError as error:
+        log.warning("not ready: %s", error)
+        # This route needs no key, so it does not say where they are.
+        raise UnavailableError("the database or the storage is out of order; see the server's log") from None
+    return Health()
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(request: Request) -> Response:
+    """In Prometheus's text format."""
+    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)

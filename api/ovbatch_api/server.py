@@ -1,0 +1,60 @@
+"""The socket and the HTTP server on it."""
+
+import socket
+from contextlib import suppress
+
+import uvicorn
+
+from ovbatch_api.app import create_app
+from ovbatch_api.gate import is_loopback
+from ovbatch_api.services import Services
+from ovbatch_core.errors import UsageError
+from ovbatch_core.settings import Settings
+
+# With the worker's own grace, it stays inside the 10 s that Docker allows.
+_DRAIN_SECONDS = 2
+# Longer than clients keep an idle connection, so that none sends a request into one that is closing.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def listen(host: str, port: int, settings: Settings) -> socket.socket:
+    """Apart from serving, so that a port in use is reported before a model is downloaded."""
+    if not is_loopback(host) and settings.api_key is None:
+        raise UsageError(f"--host {host} lets other machines in; set OVBATCH_API_KEY to a secret first")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise UsageError(f"cannot listen on {host}, port {port}: {reason}; pass another --host or --port") from None
+    # asyncio sets this only on sockets of its own making. Without it each answer waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class HttpServer:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        config = uvicorn.Config(
+            create_app(services),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,  # a URL is the caller's text, and may hold a secret
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        self._uvicorn = uvicorn.Server(config)
+
+    def run(self, listener: socket.socket) -> None:
+        """Until SIGTERM, SIGINT or `stop`."""
+        with self._services.running(), suppress(KeyboardInterrupt):
+            self._uvicorn.run([listener])
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True

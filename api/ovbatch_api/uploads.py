@@ -1,0 +1,114 @@
+"""The content of uploaded files, kept in storage as numbered parts, so that no step holds more than one."""
+
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+from ovbatch_core.readers.formats import read_rows
+
+from ovbatch_core.backend import Backend
+from ovbatch_core.errors import UnavailableError, UsageError
+from ovbatch_core.readers import Reading, Record
+from ovbatch_core.store.files import StoredFile
+
+_PART_BYTES = 8 * 2**20
+_COPY_PREFIX = "ovbatch-upload-"
+
+
+class Upload:
+    """A file that is arriving."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.id = backend.files.begin_upload()
+        self.size = 0
+        self._backend = backend
+        self._parts = itertools.count()
+        self._pending = bytearray()
+
+    def write(self, content: bytes) -> None:
+        self._pending += content
+        self.size += len(content)
+        if len(self._pending) >= _PART_BYTES:
+            self._store_part()
+
+    def finish(self, name: str, lifetime: float | None) -> StoredFile:
+        if self._pending:
+            self._store_part()
+        return self._backend.files.finish_upload(self.id, name, self.size, lifetime)
+
+    def _store_part(self) -> None:
+        self._backend.storage.write(f"{_folder(self.id)}/{next(self._parts)}", pa.py_buffer(self._pending))
+        self._pending = bytearray()
+
+
+class Uploads:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._arriving: set[str] = set()
+
+    @contextmanager
+    def receiving(self) -> Iterator[Upload]:
+        upload = Upload(self._backend)
+        self._arriving.add(upload.id)
+        try:
+            yield upload
+        except BaseException:
+            with suppress(UnavailableError):  # its lease then runs out, to the same effect
+                self._backend.files.delete(upload.id)
+                self._dispose(upload.id)
+            raise
+        finally:
+            self._arriving.remove(upload.id)
+
+    def get(self, file_id: str) -> StoredFile:
+        file = self._backend.files.get(file_id)
+        if file.job_id:
+            raise UsageError(f"{file.id} holds the results of {file.job_id}; upload the input with the purpose batch")
+        return file
+
+    def content(self, file: StoredFile) -> Iterator[bytes]:
+        parts, left = itertools.count(), file.size or 0
+        while left > 0:
+            with self._backend.storage.open(f"{_folder(file.id)}/{next(parts)}") as part:
+                content = part.read()
+            left -= len(content)
+            yield content
+
+    def records(self, file: StoredFile, reading: Reading, warn: Callable[[str], None]) -> Iterator[Record]:
+        """The readers want a whole local file. It is made at the first record, while intake renews its lease."""
+        try:
+            with tempfile.TemporaryDirectory(prefix=f"{_COPY_PREFIX}{os.getpid()}-") as folder:
+                with (copy := Path(folder, "input")).open("wb") as stream:
+                    stream.writelines(self.content(file))
+                yield from read_rows(copy, reading, name=file.name, warn=warn)
+        except OSError as error:
+            raise UnavailableError(f"the server cannot write a temporary file: {error.strerror}") from None
+
+    def tidy(self) -> None:
+        """Keeps this server's uploads alive, and frees the storage of those that nobody wants."""
+        if arriving := self._arriving.copy():
+            self._backend.files.renew_uploads(arriving)
+        for file_id in self._backend.files.disposable_uploads():
+            self._dispose(file_id)
+
+    def _dispose(self, file_id: str) -> None:
+        self._backend.storage.remove_folder(_folder(file_id))
+        self._backend.files.mark_disposed(file_id)
+
+
+def remove_stale_copies() -> None:
+    """Those of servers that were killed. In a container, the one before had this one's process id."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_COPY_PREFIX}*"):
+        pid = folder.name.removeprefix(_COPY_PREFIX).partition("-")[0]
+        if pid.isdecimal() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _folder(file_id: str) -> str:
+    return f"files/{file_id}"

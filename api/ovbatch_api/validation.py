@@ -1,0 +1,69 @@
+"""Takes in the batches that are `validating`, from their uploaded files. Any server may finish another's."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from ovbatch_api.catalogue import Catalogue, Served
+from ovbatch_api.uploads import Uploads
+from ovbatch_api.vetting import vetted
+from ovbatch_core.backend import Backend
+from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError
+from ovbatch_core.intake import take_in
+from ovbatch_core.job_files import job_folder
+from ovbatch_core.jobs import Job
+from ovbatch_core.readers import Reading
+from ovbatch_core.screening import RefusedInputError
+from ovbatch_core.service import JobService
+from ovbatch_core.tickets import Ticket
+
+log = logging.getLogger(__name__)
+
+# A file that kills the server, for want of memory say, must not do so at every restart.
+_MAX_ATTEMPTS = 3
+_IDLE_SECONDS = 1.0
+
+
+class Validator:
+    def __init__(self, backend: Backend, uploads: Uploads, catalogue: Callable[[], Catalogue]) -> None:
+        self._backend = backend
+        self._uploads = uploads
+        self._catalogue = catalogue
+
+    def validate_next(self) -> float:
+        """Returns the seconds until it is worth looking again."""
+        claimed = self._backend.tickets.claim_validation()
+        if claimed is None:
+            return _IDLE_SECONDS
+        job, ticket = claimed
+        try:
+            JobService(self._backend).wake_workers(self._take_in(job, ticket))
+        except UnavailableError:
+            raise  # the lease runs out, and the validation begins again
+        except OvbatchError as error:
+            faults = error.faults if isinstance(error, RefusedInputError) else ()
+            with suppress(NotFoundError):
+                self._backend.tickets.refuse(job.id, str(error), faults)
+            if self._is_unpublished(job.id):
+                self._backend.storage.remove_folder(job_folder(job.id))
+        return 0
+
+    def _take_in(self, job: Job, ticket: Ticket) -> Job:
+        if ticket.validations > _MAX_ATTEMPTS:
+            raise OvbatchError(f"reading {job.input_name} broke off {_MAX_ATTEMPTS} times; see the server's log")
+
+        def use_precision(served: Served) -> None:
+            self._backend.tickets.set_precision(job.id, served.precision)
+
+        def warn(text: str) -> None:
+            log.warning("%s: %s", job.id, text)
+
+        file = self._backend.files.get(ticket.input_file_id, even_deleted=True)
+        records = self._uploads.records(file, Reading(), warn)
+        records = vetted(records, self._catalogue(), ticket.model, ticket.precision, use_precision)
+        return take_in(self._backend, job, records, strict=ticket.strict, warn=warn)
+
+    def _is_unpublished(self, job_id: str) -> bool:
+        with suppress(NotFoundError):
+            return self._backend.jobs.get(job_id).published_at is None
+        return True

@@ -1,0 +1,142 @@
+"""What the REST API costs: on an idle worker, beside a large job, under status polls, and in an upload's memory.
+
+python -m benchmarks.api --data DIR [idle] [busy] [upload]
+"""
+
+import argparse
+import asyncio
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+from benchmarks.timing import first_rows
+from ovbatch_worker.engines.model_engines import STEP_TOKENS
+from tests import servers
+from tests.api.serving import Server
+from tests.commandline import CommandLine, wait_until
+from tests.models import MINILM, SMOLLM
+
+POLLS_PER_SECOND = 200
+
+
+@contextmanager
+def serving(*models: str, cluster: bool = False) -> Iterator[Server]:
+    flags = [f"--model={model}" for model in models]
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        if cluster:
+            postgres, redis = stack.enter_context(servers.Postgres()), stack.enter_context(servers.Redis())
+        cli = stack.enter_context(CommandLine(Path(folder)))
+        if cluster:
+            cli.environment.update(OVBATCH_DATABASE_URL=postgres.new_database(), OVBATCH_BROKER_URL=redis.url)
+            cli.start("worker", *flags)
+        server = stack.enter_context(Server(cli, *flags))
+        wait_until(lambda: not models or server.count("workers"), "the worker")
+        yield server
+
+
+def latencies(call: Callable[[int], object], count: int) -> list[float]:
+    """After one call that loads the model. The pauses keep the calls out of step with any polling."""
+    pauses, seconds = random.Random(0), []
+    for number in range(count + 1):
+        time.sleep(pauses.uniform(0.02, 0.06))
+        started = time.perf_counter()
+        call(number)
+        seconds.append(time.perf_counter() - started)
+    return seconds[1:]
+
+
+def spread(seconds: Sequence[float]) -> str:
+    cuts = statistics.quantiles(seconds, n=20, method="inclusive")
+    return f"median {cuts[9] * 1000:,.0f} ms, 95th percentile {cuts[18] * 1000:,.0f} ms, of {len(seconds):,}"
+
+
+def idle(options: argparse.Namespace) -> None:
+    """The model's own time is left in, so what the API adds is less than this."""
+    for cluster in (False, True):
+        with serving(MINILM, cluster=cluster) as server:
+            embed = server.lenient_sdk.embeddings.create
+            seconds = latencies(lambda number, embed=embed: embed(model=MINILM, input=f"Text {number}"), options.calls)
+            print(f"one embedding, {'cluster' if cluster else 'embedded'}, idle worker: {spread(seconds)}", flush=True)
+
+
+def busy(options: argparse.Namespace) -> None:
+    with serving(SMOLLM) as server:
+
+        def score(number: int) -> None:
+            server.lenient_sdk.completions.create(
+                model=SMOLLM, prompt=f"{number} cats", echo=True, max_tokens=0, logprobs=0
+            )
+
+        score(-1)
+        batch = server.create(first_rows(options.data / "score-hellaswag.jsonl", 1000), model=SMOLLM)
+        server.reach(batch, "in_progress")
+        started = time.perf_counter()
+        with ThreadPoolExecutor() as threads:
+            beside = threads.submit(latencies, score, options.calls // 10)
+            tokens = wait_until(lambda: server.sdk.batches.retrieve(batch.id).computed_tokens, "a commit")
+            step = (time.perf_counter() - started) * STEP_TOKENS / tokens
+        print(f"one score beside a scoring job: {spread(beside.result())}")
+        print(f"  the job computes the {STEP_TOKENS} tokens of a full step in {step * 1000:,.0f} ms", flush=True)
+        asyncio.run(poll(f"{server.url}/v1/batches/{batch.id}", options.seconds))
+        assert server.sdk.batches.retrieve(batch.id).status == "in_progress"
+
+
+async def poll(url: str, seconds: int) -> None:
+    """Each poll leaves on time, whether or not the earlier ones are back, and is timed from when it was due."""
+    import aiohttp  # httpx would take more of the two cores than the server does
+
+    async with aiohttp.ClientSession() as session:
+        start = time.perf_counter()
+
+        async def one(due: float) -> tuple[int, float]:
+            await asyncio.sleep(due - time.perf_counter())
+            async with session.get(url) as response:
+                await response.read()
+            return response.status, time.perf_counter() - due
+
+        polls = await asyncio.gather(*(one(start + n / POLLS_PER_SECOND) for n in range(seconds * POLLS_PER_SECOND)))
+        rate = len(polls) / (time.perf_counter() - start)
+    errors = sum(status != 200 for status, _ in polls)
+    print(f"status polls beside that job: {rate:.0f} a second, {errors} errors, {spread([s for _, s in polls])}")
+
+
+def upload(options: argparse.Namespace) -> None:
+    with serving() as server, (path := server.cli.folder / "large.jsonl").open("w+b") as file:
+        megabyte = (b'{"text": "' + b"x" * 987 + b'"}\n') * 1000
+        file.writelines([megabyte] * options.megabytes)
+        file.seek(0)
+        process, started = psutil.Process(server.process.pid), time.perf_counter()
+        before = process.memory_info().rss
+        reply = httpx.post(f"{server.url}/v1/files", data={"purpose": "batch"}, files={"file": file}, timeout=None)
+        seconds = time.perf_counter() - started
+        assert reply.json()["bytes"] == path.stat().st_size
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    print(
+        f"{options.megabytes:,} MB upload: {seconds:.1f} s; server at {before / 1e6:.0f} MB, peak {peak / 1e6:.0f} MB"
+    )
+
+
+def main() -> None:
+    parts = {"idle": idle, "busy": busy, "upload": upload}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    parser.add_argument("--data", type=Path, required=True, help="the folder of score-hellaswag.jsonl")
+    parser.add_argument("--calls", type=int, default=100)
+    parser.add_argument("--seconds", type=int, default=10, help="of status polls")
+    parser.add_argument("--megabytes", type=int, default=1000)
+    options = parser.parse_args()
+    for name in options.parts:
+        parts[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""The Python client: rows in, an Arrow table out, on this machine or through a server."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import SecretStr
+
+from ovbatch.connection import Progress, connect
+from ovbatch.submission import Submission
+from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.jobs import JobOptions, Precision
+from ovbatch_core.json_text import dump_json
+from ovbatch_core.rows.generation import Options
+from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.settings import read_settings
+from ovbatch_core.writers.output import Output
+from ovbatch_worker.engines.device import Device
+
+Rows: TypeAlias = str | os.PathLike[str] | pa.Table | Iterable[Mapping[str, Any]]
+
+_DEFAULTS = {*Options.model_fields, "dimensions", "chat_template_kwargs"}
+
+
+class Client:
+    """It reads the same OVBATCH_ variables as the command. With no URL and no broker, `wait` does the work itself.
+
+    with ovbatch.Client() as client:
+        job = client.submit([{"text": "Hello"}], model="sentence-transformers/all-MiniLM-L6-v2")
+        table = client.results(client.wait(job))
+    """
+
+    def __init__(self, url: str | None = None, *, api_key: str | None = None, device: str = "CPU") -> None:
+        given = {"url": url, "api_key": api_key and SecretStr(api_key)}
+        settings = read_settings().model_copy(update={name: value for name, value in given.items() if value})
+        self._device = Device(device.upper())
+        self._resources = ExitStack()
+        self._jobs = self._resources.enter_context(connect(settings))
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Also ends the worker that `wait` keeps loaded from job to job."""
+        self._resources.close()
+
+    def submit(
+        self,
+        rows: Rows,
+        *,
+        model: str | None = None,
+        precision: Precision = "exact",
+        priority: int = 0,
+        strict: bool = False,
+        truncate: Literal["left", "right"] | None = None,
+        **defaults: Any,
+    ) -> Batch:
+        """`rows` is a path, an Arrow table or dicts. `defaults`, such as max_tokens, serve rows that lack them."""
+        if unknown := defaults.keys() - _DEFAULTS:
+            raise UsageError(f"there is no option {min(unknown)!r}; there are {', '.join(sorted(_DEFAULTS))}")
+        options = JobOptions(defaults=defaults, truncate=truncate)
+        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+            path = _as_file(rows, Path(folder))
+            return self._jobs.submit(
+                Submission(path, model=model, precision=precision, options=options, priority=priority, strict=strict)
+            )
+
+    def status(self, job: Batch | str) -> Batch:
+        return self._jobs.status(_id_of(job))
+
+    def wait(self, job: Batch | str, *, timeout: float | None = None) -> Batch:
+        """Until the job ends, in whichever way. After a TimeoutError the job stands, and can be waited for again."""
+        batch, start = self.status(job), time.monotonic()
+
+        def watch_the_clock(progress: Progress) -> None:
+            if timeout is not None and time.monotonic() - start > timeout and not progress.batch.status.is_final:
+                reason = progress.batch.waiting_reason
+                raise TimeoutError(f"{batch.id} has not ended after {timeout} s" + (f": {reason}" if reason else ""))
+
+        if batch.waiting_reason:
+            return self._jobs.finish(batch.id, watch_the_clock, self._device)
+        return self._jobs.wait(batch.id, watch_the_clock)
+
+    def results(self, job: Batch | str, *, partial: bool = False) -> pa.Table:
+        """One row for each input row, in order. A row that failed has its `error_code` and `error_message` set."""
+        batch = self.status(job)
+        if batch.status != "completed" and not partial:
+            done = f"{batch.finished_rows:,} of {batch.request_counts.total:,} rows done"
+            raise OvbatchError(f"{batch.id} is {batch.status.value}, with {done}; pass partial=True for those rows")
+        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+            self._jobs.write_results(batch.id, Output(path := Path(folder, "results.parquet")))
+            return pq.read_table(path)
+
+    def cancel(self, job: Batch | str) -> Batch:
+        return self._jobs.cancel(_id_of(job))
+
+    def retry(self, job: Batch | str, **overrides: Any) -> Batch:
+        """Runs the failed and unfinished rows again, with `overrides` above the rows' own options."""
+        return self._jobs.retry(_id_of(job), overrides)
+
+    def delete(self, job: Batch | str) -> None:
+        self._jobs.delete(_id_of(job))
+
+
+def _id_of(job: Batch | str) -> str:
+    return job if isinstance(job, str) else job.id
+
+
+def _as_file(rows: Rows, folder: Path) -> Path | str:
+    if isinstance(rows, str | os.PathLike):
+        return os.fspath(rows)
+    if isinstance(rows, pa.Table):
+        pq.write_table(rows, path := folder / "rows.parquet")
+        return path
+    with (path := folder / "rows.jsonl").open("wb") as file:
+        for number, row in enumerate(rows):
+            try:
+                file.write(dump_json(dict(row)) + b"\n")
+            except (TypeError, ValueError, AttributeError) as error:
+                raise UsageError(f"row {number} is not a dict of JSON values: {error}") from None
+    return path

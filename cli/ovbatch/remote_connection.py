@@ -1,0 +1,161 @@
+"""Jobs reached through `ovbatch serve`. This process then needs no access to the database or the storage."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import quote
+
+import httpx
+from pydantic import SecretStr
+
+from ovbatch.connection import Connection, announce_resumption, warn_of_workers_flags
+from ovbatch.submission import Submission
+from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError, UsageError
+from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.transfer import Order, Receipt
+from ovbatch_core.writers.output import Output
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT = httpx.Timeout(120, connect=5)
+# Intake, and the first byte of a table, take as long as the job is large.
+_PATIENCE = httpx.Timeout(None, connect=5)
+# The upload is deleted once it has been read. This is for a client that is killed before then.
+_UPLOAD_SECONDS = 86_400
+_PAGE_SIZE = 100
+
+
+class RemoteConnection(Connection):
+    def __init__(self, url: str, api_key: SecretStr | None) -> None:
+        address = _parsed(url)
+        self._location = str(address.copy_with(userinfo=b"", query=None))
+        key = {"authorization": b"Bearer " + api_key.get_secret_value().encode()} if api_key else {}
+        self._http = httpx.Client(base_url=address, headers=httpx.Headers(key), timeout=_TIMEOUT)  # type: ignore[arg-type]
+
+    def close(self) -> None:
+        self._http.close()
+
+    def submit(self, submission: Submission) -> Batch:
+        with submission.as_file() as file:
+            return self._submit(submission, file, None)
+
+    def submit_or_resume(self, submission: Submission) -> Batch:
+        with submission.as_file() as file:
+            key = submission.resume_key(file)
+            for batch in self._call("GET", "v1/jobs", params={"resume_key": key}):
+                return announce_resumption(Batch.model_validate(batch))
+            return self._submit(submission, file, key)
+
+    def mark_delivered(self, job_id: str) -> None:
+        self._call("POST", f"v1/jobs/{_segment(job_id)}/delivered")
+
+    def status(self, job_id: str) -> Batch:
+        return Batch.model_validate(self._call("GET", _batch(job_id)))
+
+    def newest(self, limit: int | None) -> list[Batch]:
+        return list(itertools.islice(self._all_batches(), limit))
+
+    def cancel(self, job_id: str) -> Batch:
+        return Batch.model_validate(self._call("POST", f"{_batch(job_id)}/cancel"))
+
+    def retry(self, job_id: str, overrides: Mapping[str, Any]) -> Batch:
+        return Batch.model_validate(self._call("POST", f"{_batch(job_id)}/retry", json={"overrides": dict(overrides)}))
+
+    def delete(self, job_id: str) -> None:
+        self._call("DELETE", _batch(job_id))
+
+    def write_results(self, job_id: str, output: Output) -> None:
+        wanted = {"format": output.format, "changed_only": output.changed_only, "partial": True}
+
+        def download(stream: BinaryIO) -> None:
+            with self._response("GET", f"{_batch(job_id)}/results", params=wanted, timeout=_PATIENCE) as response:
+                stream.writelines(response.iter_bytes())
+
+        output.fill(download, job_id=job_id)
+
+    def _submit(self, submission: Submission, file: Path, resume_key: str | None) -> Batch:
+        warn_of_workers_flags(submission)
+        new = submission.new_job(resume_key)
+        if not file.stat().st_size:
+            raise UsageError(f"{new.input_name} has no rows")
+        form = {"purpose": "batch", "expires_after[seconds]": str(_UPLOAD_SECONDS)}
+        with file.open("rb") as stream:
+            file_id = self._call("POST", "v1/files", data=form, files={"file": (new.input_name, stream)})["id"]
+        try:
+            order = Order(input_file_id=file_id, reading=submission.reading, job=new, strict=submission.strict)
+            reply = self._call("POST", "v1/jobs", content=order.model_dump_json(), timeout=_PATIENCE)
+        finally:
+            with suppress(OvbatchError):
+                self._call("DELETE", f"v1/files/{file_id}")
+        receipt = Receipt.model_validate(reply)
+        for warning in receipt.warnings:
+            log.warning("%s", warning)
+        return receipt.batch
+
+    def _all_batches(self) -> Iterator[Batch]:
+        cursor: dict[str, str] = {}
+        while True:
+            page = self._call("GET", "v1/batches", params={"limit": _PAGE_SIZE, **cursor})
+            yield from map(Batch.model_validate, page["data"])
+            if not page["has_more"]:
+                return
+            cursor = {"after": page["last_id"]}
+
+    def _call(self, method: str, path: str, **arguments: Any) -> Any:
+        with self._response(method, path, **arguments) as response:
+            try:
+                return response.json() if response.read() else None
+            except ValueError:
+                raise self._stranger(response) from None
+
+    @contextmanager
+    def _response(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **arguments) as response:
+                if not response.is_success:
+                    raise self._failure(response)
+                yield response
+        except httpx.LocalProtocolError:
+            # Its own text would quote the header.
+            raise UsageError("OVBATCH_API_KEY has a character that cannot stand in an HTTP header") from None
+        except httpx.HTTPError as error:
+            raise UnavailableError(f"cannot use the server {self._location}: {error}") from None
+
+    def _failure(self, response: httpx.Response) -> OvbatchError:
+        response.read()
+        try:
+            message = response.json()["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            return self._stranger(response)
+        if response.status_code == 401:
+            return UsageError(f"the server {self._location} wants its key; set OVBATCH_API_KEY to it")
+        kinds = {400: UsageError, 403: UsageError, 404: NotFoundError, 413: UsageError, 503: UnavailableError}
+        return kinds.get(response.status_code, OvbatchError)(message)
+
+    def _stranger(self, response: httpx.Response) -> OvbatchError:
+        answer = f"{self._location} answers {response.status_code} {response.reason_phrase}"
+        if response.is_server_error:  # as a proxy does while the server restarts
+            return UnavailableError(answer)
+        return UsageError(f"{answer}, and not as `ovbatch serve` would; check OVBATCH_URL")
+
+
+def _parsed(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL):
+        address = httpx.URL(url)
+        if address.scheme in ("http", "https") and address.host:
+            return address
+    raise UsageError("OVBATCH_URL is no URL; write http://HOST:8000")
+
+
+def _batch(job_id: str) -> str:
+    return f"v1/batches/{_segment(job_id)}"
+
+
+def _segment(job_id: str) -> str:
+    """An id that is empty, or has dots or slashes, would name another route."""
+    if not job_id.strip(".") or "/" in job_id:
+        raise NotFoundError(f"there is no job {job_id!r}; `ovbatch list` shows the jobs")
+    return quote(job_id, safe="", errors="replace")

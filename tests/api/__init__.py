@@ -1,0 +1,1 @@
+"""A package, so that the server that these tests share stops when they end."""

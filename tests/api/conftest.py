@@ -1,0 +1,31 @@
+import pytest
+
+from tests.api.serving import Server, register_stalled_worker
+from tests.commandline import CommandLine
+from tests.models import GPT2, MINILM, SMOLLM
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    """One command with no other service, as a newcomer starts it."""
+    models = (f"--model=gpt2={GPT2}", f"--model=smol={SMOLLM}", f"--model={MINILM}")
+    aliases = ("--alias=gpt-4o*=smol", "--alias=davinci-002=gpt2")
+    with CommandLine(tmp_path_factory.mktemp("server")) as cli, Server(cli, *models, *aliases, "--cache-gb=0.25") as up:
+        yield up
+
+
+@pytest.fixture(scope="package")
+def guarded(tmp_path_factory):
+    """A server with a key, tight limits and expiry, whose one worker does nothing."""
+    with CommandLine(tmp_path_factory.mktemp("guarded")) as cli:
+        cli.environment.update(
+            OVBATCH_API_KEY="open-sesame",
+            OVBATCH_MAX_UPLOAD_MB="20",
+            OVBATCH_MAX_BODY_MB="1",
+            OVBATCH_MAX_WAITING_REQUESTS="2",
+            OVBATCH_EXPIRE_BATCHES="true",
+            OVBATCH_LEASE_SECONDS="3600",
+        )
+        register_stalled_worker(cli)
+        with Server(cli) as up:
+            yield up

@@ -1,0 +1,106 @@
+import datetime
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import ovbatch
+from ovbatch.connection import connect
+from ovbatch.submission import Submission
+from ovbatch_core.settings import Settings
+from tests.commandline import parse_jsonl
+from tests.models import MINILM
+
+
+@pytest.fixture
+def remote_cli(cli, server):
+    cli.environment["OVBATCH_URL"] = server.url
+    yield cli
+    assert not (cli.folder / "home").exists(), "it needs no database of its own"
+
+
+def test_the_job_commands_work_through_the_server(remote_cli, server):
+    (remote_cli.folder / "rows.csv").write_text('text,page\n"two\nlines",1\n,2\nlast,3\n')
+    uploads = server.sdk.files.list(purpose="batch").data
+    done = remote_cli("run", "rows.csv", "--model", MINILM, "--dimensions", 4, status=3)
+    rows = parse_jsonl(done.stdout)
+    assert [row["embedding"] and len(row["embedding"]) for row in rows] == [4, None, 4]
+    assert rows[1]["error_message"].startswith("line 4:")
+    assert rows[1]["error_message"] in done.stderr
+    assert server.sdk.files.list(purpose="batch").data == uploads
+
+    job = remote_cli.jobs()[0]
+    assert (job["input_name"], job["status"]) == ("rows.csv", "completed")
+    remote_cli("results", job["id"], "-o", "out.parquet", status=3)
+    assert pq.read_table(remote_cli.folder / "out.parquet")["row"].to_pylist() == [0, 1, 2]
+    remote_cli("delete", job["id"])
+    assert "there is no job" in remote_cli("status", job["id"], status=2).stderr
+
+
+def test_a_run_resumes_through_the_server_until_its_results_are_delivered(cli, server):
+    submission = Submission(cli.write([{"text": "again"}]), model=MINILM)
+    with connect(Settings(url=f"{server.url}/v1/")) as jobs:
+        first = jobs.submit_or_resume(submission)
+        assert jobs.submit_or_resume(submission).id == first.id
+        jobs.mark_delivered(first.id)
+        assert jobs.submit_or_resume(submission).id != first.id
+
+
+def test_the_client_gives_the_same_table_embedded_and_remote(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("OVBATCH_HOME", str(tmp_path))
+    rows = pa.table({"text": ["A cat", "A dog"], "day": [datetime.date(2020, 1, 2), None]})
+    tables = []
+    for url in (None, server.url):
+        with ovbatch.Client(url) as client:
+            tables.append(client.results(client.wait(client.submit(rows, model=MINILM, dimensions=8))))
+    embedded, remote = tables
+    assert embedded.drop_columns("embedding") == remote.drop_columns("embedding")
+    assert remote["day"] == rows["day"]
+    assert remote["embedding"][1].as_py() == pytest.approx(embedded["embedding"][1].as_py(), abs=1e-5)
+
+
+def test_the_client_waits_cancels_and_retries(guarded):
+    with ovbatch.Client(guarded.url, api_key="open-sesame") as client:
+        job = client.submit(({"prompt": word} for word in ("a", "b")), model="stalled", max_tokens=1)
+        with pytest.raises(TimeoutError):
+            client.wait(job, timeout=0)
+        with pytest.raises(ovbatch.OvbatchError, match="partial=True"):
+            client.results(job)
+        assert client.wait(client.cancel(job)).status == "cancelled"
+        assert client.results(job, partial=True).num_rows == 0
+        assert client.retry(job.id).status == "in_progress"
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ([{"prompt": "a"}, {"prompt": 5}], {"strict": True}, "line 2"),
+        ([{"prompt": "a"}], {"model": "other"}, "the served models are stalled"),
+        ([{"prompt": "a"}], {"precision": "int4"}, "at the precision int4"),
+        ([{"prompt": "a"}], {"max_token": 1}, "no option 'max_token'"),
+        ([{"prompt": object()}], {}, "row 0 is not a dict of JSON values"),
+        ([], {}, "has no rows"),
+    ],
+)
+def test_a_refused_submission_leaves_no_job(guarded, rows, options, message):
+    jobs = guarded.count("jobs")
+    with (
+        ovbatch.Client(guarded.url, api_key="open-sesame") as client,
+        pytest.raises(ovbatch.OvbatchError, match=message),
+    ):
+        client.submit(rows, **{"model": "stalled", **options})
+    assert guarded.count("jobs") == jobs
+
+
+def test_a_wrong_key_is_named_and_not_shown(cli, guarded):
+    cli.environment["OVBATCH_URL"] = guarded.url.replace("//", "//me:hunter2@")
+    stderr = cli("list", status=2).stderr
+    assert "set OVBATCH_API_KEY" in stderr
+    assert "hunter2" not in stderr
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    script = "import sys, ovbatch; print(sorted({'pyarrow', 'pydantic', 'sqlalchemy'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
