@@ -64,9 +64,7 @@ def redis_url(redis):
 
 
 def _running(kind):
-    if not kind.is_installed():
-        message = f"needs {kind.program}: install conda-forge's {kind.package}, or micromamba and run `make test`"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
+    servers.require(kind.program, kind.package)
     with kind() as server:
         yield server
 

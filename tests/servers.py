@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import psycopg
+import pytest
 import redis
 from pyarrow import fs
 
@@ -32,6 +33,14 @@ def find_program(name):
     return shutil.which(name, path=os.pathsep.join([str(_TOOLS), *debian, os.environ["PATH"]]))
 
 
+def require(program, package):
+    """The program's path. Without it the test is skipped, or in CI failed."""
+    if path := find_program(program):
+        return path
+    message = f"needs {program}: install conda-forge's {package}, or install micromamba and run `make test`"
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -47,10 +56,6 @@ class Server:
         self.folder = Path(tempfile.mkdtemp(prefix=f"ovbatch-{self.program}-"))
         self._names = (f"test{number}" for number in itertools.count())
         self._process = None
-
-    @classmethod
-    def is_installed(cls):
-        return find_program(cls.program) is not None
 
     def __enter__(self):
         self.start()

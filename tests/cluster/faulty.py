@@ -1,7 +1,8 @@
 """A real worker whose engines misbehave on request: `python -m tests.cluster.faulty MODEL`.
 
 Marks in a row's text make the engine crash, hang, or hold the row back until the file `open` exists in the
-working directory. The file `die-before-commit` makes the next commit die after its result file is written.
+working directory. The files `die-before-commit` and `freeze-before-commit` strike after the next result
+file is written.
 """
 
 import logging
@@ -67,6 +68,9 @@ class FaultyEngines(ModelEngines):
             with suppress(FileNotFoundError):
                 Path("die-before-commit").unlink()
                 os._exit(1)
+            with suppress(FileNotFoundError):
+                Path("freeze-before-commit").unlink()
+                os.killpg(0, signal.SIGSTOP)
             return commit(*arguments)
 
         Shards.commit = commit_or_die

@@ -59,9 +59,7 @@ def test_a_killed_worker_leaves_no_engine_and_its_lease_runs_out(request, where)
     assert not any(shard.suspect for shard in cluster.shards(job))
 
 
-@pytest.mark.parametrize(
-    ("where", "send"), [("cluster", os.kill), ("cluster", os.killpg), ("lone_machine", os.kill)], ids=str
-)
+@pytest.mark.parametrize(("where", "send"), [("cluster", os.kill), ("cluster", os.killpg), ("lone_machine", os.kill)])
 def test_sigterm_records_the_finished_rows_and_hands_back_the_rest_at_no_cost(request, where, send):
     cluster = request.getfixturevalue(where)
     worker, job = halfway(cluster)
@@ -78,10 +76,11 @@ def test_sigterm_records_the_finished_rows_and_hands_back_the_rest_at_no_cost(re
     cluster.check_whole(job)
 
 
-def test_a_worker_that_wakes_after_its_lease_changes_nothing(cluster):
+def test_a_worker_that_wakes_after_its_lease_has_its_commit_refused(cluster):
     sleeper, job = halfway(cluster)
-    os.killpg(sleeper.pid, signal.SIGSTOP)
+    (cluster.cli.folder / "freeze-before-commit").touch()
     cluster.open()
+    wait_until(lambda: psutil.Process(sleeper.pid).status() == psutil.STATUS_STOPPED, "the worker to freeze")
     other = cluster.start_worker()
     cluster.check_whole(job)
     recorded = cluster.shards(job)
@@ -89,6 +88,7 @@ def test_a_worker_that_wakes_after_its_lease_changes_nothing(cluster):
     other.wait()
     os.killpg(sleeper.pid, signal.SIGCONT)
     cluster.check_whole(cluster.submit(score_rows(3)))
+    assert "its results are dropped" in sleeper.log.read_text()
     assert cluster.shards(job) == recorded
     cluster.check_whole(job)
 

@@ -218,3 +218,14 @@ def test_a_direct_call_has_one_owner_until_that_worker_goes_silent(store):
     answer = Result(row=0, vectors=(b"\xff\0\x80\x01",))
     store.calls.answer("b", call, answer)
     assert store.calls.answers([call]) == {call: answer}
+
+
+def test_the_last_shards_are_shared_out_among_the_workers(store):
+    publish(store, shards=6, size=100)
+    shares = []
+    for worker in "abbbbb":
+        store.workers.announce(
+            worker, [Service(id=worker, model="model", precision="exact", fingerprint="abc", device="")]
+        )
+        shares.append(min(store.workers.fair_share(claim(store).job, 100), 100))
+    assert shares == [100, 100, 100, 75, 50, 25]

@@ -83,8 +83,8 @@ def check_plain_rows(cli, model, reference, *flags, with_long_text=True):
         assert result["perplexity"] == pytest.approx(math.exp(-logprob / result["scored_tokens"]), rel=TOLERANCE)
 
 
-def check_embeddings(cli, model, reference):
-    results = cli.run([{"text": text} for text in cases.TO_EMBED], model)
+def check_embeddings(cli, model, reference, *flags):
+    results = cli.run([{"text": text} for text in cases.TO_EMBED], model, *flags)
     for result, expected in zip(results, reference["vectors"], strict=True):
         assert np.linalg.norm(result["embedding"]) == pytest.approx(1, abs=1e-5)
         assert np.dot(result["embedding"], expected) > 0.9999

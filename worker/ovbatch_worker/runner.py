@@ -131,11 +131,13 @@ class Runner:
 
     def _start(self, lease: Lease) -> None:
         rows = JobFiles(self._backend.storage, lease.job.id).read_shard(lease)
-        if lease.suspect and len(rows) > 1:
-            numbers, half = [row.number for row in rows], len(rows) // 2
-            if not self._backend.shards.split(lease, numbers[:half], numbers[half:]):
+        # A suspect is halved at each claim, which closes in on a row that kills the engine.
+        kept = len(rows) // 2 if lease.suspect else self._backend.workers.fair_share(lease.job, len(rows))
+        if 0 < kept < len(rows):
+            numbers = [row.number for row in rows]
+            if not self._backend.shards.split(lease, numbers[:kept], numbers[kept:]):
                 return
-            rows, lease = rows[:half], replace(lease, rows=tuple(numbers[:half]))
+            rows, lease = rows[:kept], replace(lease, rows=tuple(numbers[:kept]))
         work = ShardWork(lease, rows, self._engines_for(lease.job.model or "", lease.job.precision), self._flights)
         self._shards.append(work)
         with self._pulse.during(Phase.COMPUTING):

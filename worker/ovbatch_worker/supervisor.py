@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
@@ -18,7 +19,18 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.05
 # What a stopping runner gets to end its step and record its rows. Docker kills a container after 10 s.
 GRACE_SECONDS = 7.0
+_LOOK_SECONDS = 0.25
 _MAX_DEATHS_WHILE_LOADING = 5
+
+
+def make_rounds(backend: Backend, worker_id: str, services: Sequence[Service]) -> None:
+    """A worker's sign of life. Each also does the cluster's chores, so no further service is needed for them."""
+    backend.shards.renew(worker_id)
+    backend.workers.announce(worker_id, services)
+    backend.shards.release_expired()
+    backend.calls.sweep()
+    backend.jobs.fail_abandoned_intakes()
+    backend.workers.forget_the_dead()
 
 
 class Supervisor:
@@ -29,7 +41,8 @@ class Supervisor:
         self._assignment = assignment
         self._presence = Presence(assignment.settings.home, assignment.worker_id)
         self._ticked_at = time.monotonic()
-        self._rounds_due_at = 0.0
+        self._look_due_at = self._rounds_due_at = 0.0
+        self._announced: list[Service] = []
         self._beats, self._stalled_seconds = 0, 0.0
         self._deaths_while_loading = 0
         self._outage: str | None = None
@@ -38,13 +51,12 @@ class Supervisor:
         """Call it every TICK_SECONDS. It raises when this worker can never do its work."""
         try:
             self._watch_runner()
-            if time.monotonic() >= self._rounds_due_at:
-                self._make_rounds()
+            self._keep_in_touch()
         except UnavailableError as error:
             if str(error) != self._outage:
                 log.warning("%s; trying again", error)
             self._outage = str(error)
-            self._rounds_due_at = time.monotonic() + 1
+            self._look_due_at = time.monotonic() + 1
         if self.pulse.shared.has_given_up:
             raise ModelError(self.pulse.problem)
 
@@ -93,20 +105,19 @@ class Supervisor:
         shared.phase, shared.unrecorded_rows, shared.unrecorded_tokens = Phase.IDLE, 0, 0
         shared.pid = 0
 
-    def _make_rounds(self) -> None:
-        """Every worker also does the cluster's chores, so no further service is needed for them."""
-        backend, worker_id = self._backend, self._assignment.worker_id
-        backend.shards.renew(worker_id)
-        backend.workers.announce(worker_id, self._services())
+    def _keep_in_touch(self) -> None:
+        backend, now = self._backend, time.monotonic()
+        if now < self._look_due_at:
+            return
         for dead in self._presence.dead_neighbours():
             self._release(dead)
             backend.workers.announce(dead, [])
-        backend.shards.release_expired()
-        backend.calls.sweep()
-        backend.jobs.fail_abandoned_intakes()
-        backend.workers.forget_the_dead()
-        self._outage = None
-        self._rounds_due_at = time.monotonic() + min(self._assignment.settings.lease_seconds / 4, 2)
+        services = self._services()
+        if now >= self._rounds_due_at or services != self._announced:
+            make_rounds(backend, self._assignment.worker_id, services)
+            self._announced, self._outage = services, None
+            self._rounds_due_at = now + self._assignment.settings.lease_seconds / 4
+        self._look_due_at = now + _LOOK_SECONDS
 
     def _release(self, worker_id: str) -> None:
         self._backend.shards.release_all(worker_id)

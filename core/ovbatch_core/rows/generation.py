@@ -21,6 +21,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none",),
     "functions": ([],),
     "modalities": (["text"],),
+    "moderation": (),
     "reasoning_effort": (),
     "stream": (False,),
     "suffix": ("",),

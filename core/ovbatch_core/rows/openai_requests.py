@@ -23,6 +23,7 @@ IGNORED = {
     "parallel_tool_calls",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
@@ -38,7 +39,7 @@ class EmbeddingOptions(BaseModel):
     encoding_format: Literal["float", "base64"] = "float"
 
 
-_KNOWN = {
+KNOWN_FIELDS = {
     COMPLETIONS: {"prompt", *generation.CompletionOptions.model_fields, *generation.REFUSED, *IGNORED},
     CHAT: {"messages", *generation.ChatOptions.model_fields, *generation.REFUSED, *IGNORED},
     EMBEDDINGS: {"input", *EmbeddingOptions.model_fields, *IGNORED},
@@ -48,8 +49,8 @@ _KNOWN = {
 def parse_line(fields: Fields, job: JobOptions) -> Request:
     """One line of a batch file."""
     url, method, body = fields.get("url"), fields.get("method", "POST"), fields.get("body")
-    if not isinstance(url, str) or url not in _KNOWN:
-        message = f'"url" is {values.shown(url)}; it must be one of {", ".join(_KNOWN)}'
+    if not isinstance(url, str) or url not in KNOWN_FIELDS:
+        message = f'"url" is {values.shown(url)}; it must be one of {", ".join(KNOWN_FIELDS)}'
         raise RowError(ErrorCode.UNKNOWN_URL, message)
     if not isinstance(method, str) or method.upper() != "POST":
         raise values.invalid("method", method, '"POST"')
@@ -72,7 +73,7 @@ def parse_body(url: str, body: Fields, job: JobOptions) -> Request:
 
 def _refuse_unknown_fields(url: str, body: Fields) -> None:
     for name, value in body.items():
-        if value is not None and name not in _KNOWN[url]:
-            likely = difflib.get_close_matches(name, sorted(_KNOWN[url]), n=1, cutoff=0.75)
+        if value is not None and name not in KNOWN_FIELDS[url]:
+            likely = difflib.get_close_matches(name, sorted(KNOWN_FIELDS[url]), n=1, cutoff=0.75)
             advice = f'did you mean "{likely[0]}"?' if likely else "remove it"
             raise RowError(ErrorCode.UNSUPPORTED_FIELD, f"{url} has no field {values.shown(name)}; {advice}")

@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
-from ovbatch_core.jobs import Status
+from ovbatch_core.jobs import Job, Status
 from ovbatch_core.store.database import Database
 from ovbatch_core.store.tables import jobs, shards, workers
 
 # A worker that died stays listed for this long, so that its last problem can still be read.
 _REMEMBERED_SECONDS = 3600
+_LEAST_SHARE_ROWS = 16  # fewer batch badly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,19 @@ class Workers:
                 )
                 for silence, count, *values in connection.execute(query)
             ]
+
+    def fair_share(self, job: Job, held_rows: int) -> int:
+        """How many of a claimed shard's rows to keep. Near a job's end it is fewer, so all workers finish together."""
+        serving = (workers.c.model == job.model, workers.c.precision == job.precision, workers.c.problem.is_(None))
+        able = (workers.c.fingerprint == job.fingerprint, sa.func.coalesce(workers.c.job_id, job.id) == job.id)
+        alive = workers.c.heartbeat_at > self._now - self._lease_seconds
+        with self._database.reading() as connection:
+            count = connection.scalar(sa.select(sa.func.count()).where(*serving, *able, alive)) or 0
+            if count < 2:
+                return held_rows
+            waiting = sa.select(shards.c.size).where(shards.c.job_id == job.id, shards.c.state == "waiting")
+            rows_left = held_rows + sum(connection.scalars(waiting.limit(2 * count)))
+        return max(rows_left // (2 * count), _LEAST_SHARE_ROWS)
 
     def backlogs(self) -> list[Backlog]:
         """The work that nobody holds, for each model and precision."""

@@ -39,10 +39,10 @@ class PreparedModel:
 
     @property
     def weight_bytes(self) -> int:
-        """The size of one copy of the weights, in the form that an engine holds them."""
+        """What the weights take in an engine. Widened ones are held twice: as they are, and packed for the CPU."""
         stored = (self.folder / GRAPH_FILE).with_suffix(".bin").stat().st_size
         is_widened = self.precision in ("exact", "half") and self.parameter_count < LARGE_PARAMETER_COUNT
-        return 4 * self.parameter_count if is_widened else stored
+        return 2 * 4 * self.parameter_count if is_widened else stored
 
     def save(self) -> None:
         facts = asdict(self) | {"end_tokens": sorted(self.end_tokens)}

@@ -1,0 +1,133 @@
+"""What the cluster costs and gains, on its own Postgres and Redis on loopback.
+
+python -m benchmarks.cluster --data DIR [transport] [scaling] [commits] [reactions]
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from benchmarks.jobs import timed_job
+from benchmarks.timing import first_rows, side_by_side
+from ovbatch_core.backend import Backend
+from ovbatch_core.jobs import Offer, Tally
+from ovbatch_core.settings import Settings
+from ovbatch_core.store.jobs import Contents, NewJob, NewShard
+from ovbatch_core.store.shards import Commit
+from ovbatch_core.store.workers import Service
+from ovbatch_worker.supervisor import make_rounds
+from tests.commandline import CommandLine, wait_until
+from tests.models import MINILM, SMOLLM
+from tests.servers import Postgres, Redis
+
+CLAIMERS, PROCESSES, SECONDS = 100, 2, 10
+OFFER = Offer("none", "exact", "none", None)
+
+
+def transport(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> None:
+    rows = first_rows(options.data / "score-arc-easy.jsonl", 200)
+    job = partial(timed_job, SMOLLM, rows, [{"context": "Hi", "continuation": "!"}])
+    contenders = {
+        "embedded": lambda: job().seconds,
+        "celery": lambda: job(database_url=postgres.new_database(), broker_url=redis.url).seconds,
+    }
+    embedded, celery = side_by_side(contenders, options.repeats).values()
+    print(f"embedded {embedded}, one Celery worker {celery}: {embedded.median / celery.median:.0%} of the speed")
+
+
+def scaling(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> None:
+    rows = first_rows(options.data / "embed-wikitext.jsonl", 900)
+    flags = [["--cpus", str(cpu)] for cpu in sorted(os.sched_getaffinity(0))[:2]]
+
+    def seconds(count: int) -> float:
+        servers = {"database_url": postgres.new_database(), "broker_url": redis.url}
+        return timed_job(MINILM, rows, [{"text": "Hi"}], workers=flags[:count], **servers).seconds
+
+    one, two = side_by_side({"one": partial(seconds, 1), "two": partial(seconds, 2)}, options.repeats).values()
+    print(f"one one-core worker {one}, two {two}: {one.median / two.median:.2f} times the speed")
+
+
+def claim_and_commit(settings: Settings, until: float, with_upkeep: bool, owner: str) -> int:
+    """Each commit also sends a message, as if every shard were a job of its own."""
+    commits = 0
+    services = [Service(id=owner, model=OFFER.model, precision="exact", fingerprint="none", device="CPU")]
+    with Backend(settings) as backend:
+        while time.time() < until and (lease := backend.shards.claim(owner, [OFFER])):
+            if with_upkeep:  # all else that a worker asks of the database during a shard of 15 s
+                for _ in range(15):
+                    backend.shards.held_by(owner)
+                    backend.calls.open_to(owner, [OFFER])
+                for _ in range(2):
+                    make_rounds(backend, owner, services)
+            backend.broker.wake(owner, "exact")
+            commits += backend.shards.commit(lease, Commit(result_name="none", tally=Tally(succeeded=1), failures={}))
+    return commits
+
+
+def claimers(settings: Settings, until: float, with_upkeep: bool, process: int) -> int:
+    owners = [f"{process}-{thread}" for thread in range(CLAIMERS // PROCESSES)]
+    with ThreadPoolExecutor(len(owners)) as pool:
+        return sum(pool.map(partial(claim_and_commit, settings, until, with_upkeep), owners))
+
+
+def commits(_options: argparse.Namespace, postgres: Postgres, redis: Redis) -> None:
+    for with_upkeep in (False, True):
+        with tempfile.TemporaryDirectory() as home:
+            settings = Settings(home=Path(home), database_url=postgres.new_database(), broker_url=redis.url)
+            with Backend(settings) as backend:
+                job = backend.jobs.create(NewJob(input_name="none"))
+                shards = [NewShard(number // 100, number % 100, 1) for number in range(20_000)]
+                backend.jobs.publish(job.id, Contents("none", "plain", (), len(shards), 200, Tally()), shards)
+            started = time.time()
+            with ProcessPoolExecutor(PROCESSES) as pool:
+                done = sum(pool.map(partial(claimers, settings, started + SECONDS, with_upkeep), range(PROCESSES)))
+            label = "with each worker's upkeep" if with_upkeep else "claims and commits alone"
+            print(f"{CLAIMERS} claimers on one job, {label}: {done / (time.time() - started):.0f} commits/s")
+
+
+def reactions(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> None:
+    with tempfile.TemporaryDirectory() as folder, CommandLine(Path(folder)) as cli:
+        cli.environment |= {"OVBATCH_DATABASE_URL": postgres.new_database(), "OVBATCH_BROKER_URL": redis.url}
+        worker = cli.start("worker", "--model", SMOLLM)
+
+        def submit(path: Path) -> str:
+            return cli("submit", path, "--model", SMOLLM).stdout.strip()
+
+        with cli.backend() as backend:
+            huge = submit(options.data / "score-hellaswag.jsonl")
+            wait_until(lambda: backend.jobs.get(huge).started_at)
+            small = submit(cli.write([{"context": "The sky is", "continuation": " blue"}]))
+            job = wait_until(lambda: (job := backend.jobs.get(small)).status.is_final and job)
+            print(f"a small job behind a huge one starts after {job.started_at - job.published_at:.1f} s")
+            started = time.perf_counter()
+            backend.jobs.cancel(huge)
+            wait_until(lambda: backend.jobs.get(huge).status.is_final)
+            print(f"cancel stops the work after {time.perf_counter() - started:.1f} s")
+            backend.jobs.retry(huge)
+            wait_until(lambda: backend.workers.sightings()[0].shards_held)
+            time.sleep(3)
+            started = time.perf_counter()
+            worker.terminate()
+            worker.wait()
+            print(f"SIGTERM ends the worker after {time.perf_counter() - started:.1f} s")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (transport, scaling, commits, reactions)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--data", type=Path, required=True, help="the folder of the standard workloads")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    options.data = options.data.absolute()
+    with Postgres() as postgres, Redis() as redis:
+        for name in options.parts:
+            parts[name](options, postgres, redis)
+
+
+if __name__ == "__main__":
+    main()
