@@ -42,8 +42,12 @@ def generations(model, gen_kwargs):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_stored_answers_are_those_that_hf_gives(name):
-    assert_same(evaluate_with_hf(CASES[name]), stored(name))
+def test_hf_gives_our_answers_and_the_stored_ones(name):
+    case = CASES[name]
+    reference = evaluate_with_hf(case)
+    assert_same(stored(name), reference)
+    with OvbatchLM(**case.model_args) as model:
+        assert_same(evaluate(model, ALL_TASKS, **case.harness_args), reference)
 
 
 @pytest.mark.parametrize(

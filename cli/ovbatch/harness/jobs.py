@@ -70,6 +70,9 @@ class EvaluationJobs:
             raise OvbatchError(f"the evaluation cannot go on, as {batch.id} is {batch.status.value}{causes}")
         self.fingerprint = self.fingerprint or batch.fingerprint
         if batch.fingerprint != self.fingerprint:
+            # Otherwise the next attempt could take up the same mixture.
+            for job_id in [*self.ids, batch.id]:
+                self._connection.mark_delivered(job_id)
             raise OvbatchError(
                 f"{self._model} changed during the evaluation, from the fingerprint {self.fingerprint} to "
                 f"{batch.fingerprint} in {batch.id}; serve one version of it, and evaluate again"

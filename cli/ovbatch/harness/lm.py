@@ -164,7 +164,7 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
 
 def _described(arguments: Arguments, settings: Settings) -> Description:
     wanted = arguments.max_length
-    if settings.broker_url or getattr(settings, "url", None):
+    if settings.broker_url or settings.url:
         model = describe_served(arguments.model, arguments.reading)
     else:
         model = describe_local(arguments.model, arguments.precision, settings.model_cache, arguments.reading)
