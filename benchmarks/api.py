@@ -71,9 +71,8 @@ def busy(options: argparse.Namespace) -> None:
     with serving(SMOLLM) as server:
 
         def score(number: int) -> None:
-            server.lenient_sdk.completions.create(
-                model=SMOLLM, prompt=f"{number} cats", echo=True, max_tokens=0, logprobs=0
-            )
+            body = {"prompt": f"{number} cats", "echo": True, "max_tokens": 0, "logprobs": 0}
+            server.http.post("/v1/completions", json=body).raise_for_status()
 
         score(-1)
         batch = server.create(first_rows(options.data / "score-hellaswag.jsonl", 1000), model=SMOLLM)

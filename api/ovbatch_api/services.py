@@ -11,6 +11,7 @@ from fastapi import Depends, Request
 from ovbatch_api.bodies import Streams
 from ovbatch_api.catalogue import Alias, Catalogue, Served
 from ovbatch_api.chores import Chore
+from ovbatch_api.polls import Polls
 from ovbatch_api.switchboard import Switchboard
 from ovbatch_api.uploads import Uploads, remove_stale_copies
 from ovbatch_api.validation import Validator
@@ -26,6 +27,7 @@ class Services:
     def __init__(self, backend: Backend, declared: Sequence[Served], aliases: Sequence[Alias]) -> None:
         self.backend = backend
         self.jobs = JobService(backend)
+        self.polls = Polls(self.jobs)
         self.uploads = Uploads(backend)
         self.streams = Streams()
         self.switchboard = Switchboard(backend, self.catalogue)

@@ -1,4 +1,6 @@
+import gc
 import os
+from contextlib import closing
 
 import pytest
 
@@ -6,7 +8,7 @@ from tests.api.serving import Server
 from tests.commandline import CommandLine
 from tests.models import SMOLLM
 
-# Otherwise LiteLLM, through which DSPy calls, fetches a price list as it is imported.
+# Otherwise DSPy and LiteLLM fetch a price list.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
 # They come from DSPy and the libraries under it.
@@ -18,6 +20,7 @@ def server(tmp_path_factory):
     with CommandLine(tmp_path_factory.mktemp("dspy")) as cli, Server(cli, f"--model=smol={SMOLLM}") as up:
         os.environ["DSPY_CACHEDIR"] = str(cli.folder / "dspy")
         yield up
+    gc.collect()  # while the warnings about LiteLLM's open sockets are still ignored
 
 
 @pytest.mark.parametrize("mode", ["chat", "text"])
@@ -39,6 +42,6 @@ def test_dspy_completes_a_prediction(server, mode):
     predict.demos = [
         dspy.Example(question=f"What is the capital of {land}?", answer=city) for land, city in capitals.items()
     ]
-    with dspy.context(lm=lm):
+    with closing(lm), dspy.context(lm=lm):
         assert "Paris" in predict(question="What is the capital of France?").answer
     assert lm.history[-1]["usage"]["completion_tokens"] > 0

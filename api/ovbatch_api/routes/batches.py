@@ -100,9 +100,9 @@ def list_batches(
     return Page[Batch].of(server.jobs.describe(jobs[:limit]), has_more=len(jobs) > limit)
 
 
-@router.get("/v1/batches/{batch_id}")
-def retrieve_batch(batch_id: str, server: Server) -> Batch:
-    return server.jobs.status(batch_id)
+@router.get("/v1/batches/{batch_id}", response_model=Batch)
+def retrieve_batch(batch_id: str, server: Server) -> Response:
+    return Response(server.polls.batch_as_json(batch_id), media_type="application/json")
 
 
 @router.post("/v1/batches/{batch_id}/cancel")

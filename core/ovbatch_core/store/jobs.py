@@ -14,6 +14,9 @@ from ovbatch_core.store.database import Database
 from ovbatch_core.store.job_rows import as_job, lock_job, not_found, settle, stored, update_job
 from ovbatch_core.store.tables import files, jobs, shards, tickets
 
+# Built once: every status poll runs it, and building it costs more than running it.
+_ONE_JOB = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"))
+
 
 @dataclass(frozen=True, kw_only=True)
 class NewJob:
@@ -51,10 +54,11 @@ class Jobs:
         self._lease_seconds = lease_seconds
 
     def get(self, job_id: str) -> Job:
-        found = self._select(jobs.c.id == job_id) if job_id.isprintable() else []
-        if not found:
+        with self._database.reading() as connection:
+            row = connection.execute(_ONE_JOB, {"id": job_id}).first() if job_id.isprintable() else None
+        if row is None:
             raise not_found(job_id)
-        return found[0]
+        return as_job(row)
 
     def newest(self, limit: int | None = None, *, after: str | None = None) -> list[Job]:
         """`after` is the last job of the page before."""
