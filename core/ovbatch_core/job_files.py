@@ -86,22 +86,13 @@ class JobFiles:
     def write_window(self, window: int, groups: Sequence[Sequence[StoredRow]]) -> None:
         """Each group becomes a row group, which a worker can fetch without the others."""
         buffer = pa.BufferOutputStream()
-        reuses = any(row.earlier for group in groups for row in group)
-        schema = pa.schema(_INPUT | ({"earlier": _EARLIER} if reuses else {}), metadata=_FORMAT)
+        table, start = _window_table([row for group in groups for row in group]), 0
         with pq.ParquetWriter(
-            buffer, schema, compression="zstd", use_dictionary=False, write_statistics=False
+            buffer, table.schema, compression="zstd", use_dictionary=False, write_statistics=False
         ) as writer:
             for group in groups:
-                columns = [
-                    [row.number for row in group],
-                    [row.line for row in group],
-                    [row.fields_json for row in group],
-                    [row.error and row.error.code.value for row in group],
-                    [row.error and row.error.message for row in group],
-                ]
-                if reuses:
-                    columns.append(_EARLIER_LIST.dump_python([row.earlier for row in group]))
-                writer.write_table(pa.table(columns, schema=schema))
+                writer.write_table(table.slice(start, len(group)))
+                start += len(group)
         self._storage.write(self._window_path(window), buffer.getvalue())
 
     def write_typed_columns(self, window: int, first_row: int, columns: pa.Table) -> None:
@@ -153,6 +144,15 @@ class JobFiles:
 
 def _columns_name(window: int) -> str:
     return f"columns-{window}.parquet"
+
+
+def _window_table(rows: list[StoredRow]) -> pa.Table:
+    numbers, lines, fields, errors, copies = zip(*rows, strict=True)
+    codes, messages = [error and error.code.value for error in errors], [error and error.message for error in errors]
+    table = pa.table([numbers, lines, fields, codes, messages], schema=pa.schema(_INPUT, metadata=_FORMAT))
+    if any(copies):
+        return table.append_column("earlier", pa.array(_EARLIER_LIST.dump_python(list(copies)), _EARLIER))
+    return table
 
 
 def _stored_rows(table: pa.Table) -> list[StoredRow]:

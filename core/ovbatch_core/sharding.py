@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from os.path import commonprefix
 from typing import NamedTuple
 
 from ovbatch_core.jobs import JobOptions
@@ -92,8 +91,17 @@ def _identical(estimates: Sequence[Estimate]) -> Iterator[list[int]]:
 def _cost(request: Estimate, previous: Estimate | None) -> float:
     shared = 0.0
     if previous and request.prefix and request.prefix_tokens:
-        shared = len(commonprefix([previous.prefix, request.prefix])) / len(request.prefix)  # noqa: RUF071
+        shared = _common_length(previous.prefix, request.prefix) / len(request.prefix)
     return request.own_tokens + request.prefix_tokens * (1 - shared)
+
+
+def _common_length(one: str, other: str) -> int:
+    """By halving, since a shared passage can have thousands of characters and Python is slow to walk them."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low
 
 
 def _most(max_tokens: int) -> int:

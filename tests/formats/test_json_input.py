@@ -42,6 +42,7 @@ def test_only_a_line_end_ends_a_row_and_blank_lines_count(desk):
 @pytest.mark.parametrize(
     ("line", "code", "cause"),
     [
+        (b"```json", "invalid_json", 'not JSON: "```json"'),
         (b"[4, 5]", "invalid_row", "must be a JSON object"),
         (b'{"text": "cut of', "invalid_json", "column 10: unterminated string"),
         (b'{"text": "a"}{"text": "b"}', "invalid_json", "--format json"),

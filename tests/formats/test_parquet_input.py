@@ -42,6 +42,12 @@ def test_columns_keep_their_types_and_values_from_parquet_to_parquet(desk):
         assert written["input_row" if name == "row" else name].equals(source[name]), name
 
 
+def test_a_typed_column_that_steps_aside_takes_no_other_column_s_place(desk):
+    pq.write_table(pa.table({"text": ["a"], "row": [5], "input_row": ["mine"]}), path := desk.folder / "in.parquet")
+    (result,) = pq.read_table(desk.export(desk.run(path), "out.parquet")).to_pylist()
+    assert (result["row"], result["input_row"], result["input_input_row"]) == (0, "mine", 5)
+
+
 def test_typed_columns_are_legible_in_json(desk):
     pq.write_table(typed_table(1), path := desk.folder / "in.parquet")
     assert desk.rows("copy", path.read_bytes(), text_column="Body") == [

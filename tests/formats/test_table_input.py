@@ -65,6 +65,11 @@ def test_an_input_that_looks_like_a_number_stays_text(desk):
     assert desk.rows("rows.csv", "id,body\n1,42\n", text_column="body") == [{"id": "1", "text": "42"}]
 
 
+def test_a_template_gets_each_cell_as_it_is_spelt(desk):
+    rows = desk.rows("rows.csv", "year,size,ok\n1999,1,TRUE\n2000,1.5,FALSE\n", template="{year} {size} {ok}")
+    assert [(row["prompt"], row["year"]) for row in rows] == [("1999 1 TRUE", 1999), ("2000 1.5 FALSE", 2000)]
+
+
 def test_options_lists_and_mixed_kinds_are_read_from_what_pandas_writes(desk):
     rows = [
         {"prompt": "a", "max_tokens": 3, "stop": ["\n"]},

@@ -54,6 +54,12 @@ def test_loading_twice_adds_nothing_and_a_shared_id_is_reported(desk, url, caplo
     assert "2 rows are left out" in caplog.text
 
 
+def test_a_later_load_with_only_nulls_in_a_column_fits_the_table(desk, url):
+    for year in (1999, None):
+        desk.export(desk.run([{"id": str(year), "text": "a", "year": year}]), TableOutput("docs", url))
+    assert query(url, "SELECT year FROM docs ORDER BY custom_id") == [(1999,), (None,)]
+
+
 def test_names_and_values_stay_text(desk, url):
     name, text = 'a"; DROP TABLE docs; %s ?', "it's\t\\N\n\\."
     desk.export(desk.run([{"id": text, "prompt": text, name: text}]), TableOutput(name, url))

@@ -67,6 +67,6 @@ def _own_database() -> str:
     from ovbatch_core.settings import read_settings
 
     settings = read_settings()
-    if getattr(settings, "url", None) and not settings.database_url:
+    if settings.url and not settings.database_url:
         raise UsageError("with OVBATCH_URL set, --to-table needs --to-url")
     return settings.database_url or f"sqlite:///{settings.home / 'ovbatch.db'}"

@@ -1,8 +1,7 @@
 """Users' files, read into a stream of records."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -19,8 +18,7 @@ Kind = Literal["complete", "chat", "embed", "score"]
 Warn = Callable[[str], None]
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
+class Record(NamedTuple):
     """One row of a file, before anything is known of its meaning. An unreadable one keeps what was legible."""
 
     line: int

@@ -39,7 +39,7 @@ class Arranger:
                 continue
             if record.error is None and not (self._is_as_it_stands and shapes.shape_of(record.fields)):
                 error = RowError(ErrorCode.INVALID_ROW, self._columns.lack(names))
-                record, lack = Record(record.line, record.fields, error), lack or f"line {record.line}: {error}"
+                record, lack = record._replace(error=error), lack or f"line {record.line}: {error}"
             elif record.error is None:
                 found = True
             if lack and not found and count >= _ROWS_WITHOUT_INPUT:

@@ -13,6 +13,7 @@ from ovbatch_core.readers import MAX_NESTING
 from ovbatch_core.readers.jsonl import is_deeper
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_CELLS_REMEMBERED = 256
 _TRUTHS = {"true": True, "false": False}
 # Python's own parser needs a few hundred times a literal's length in memory.
 _MAX_LITERAL_CHARACTERS = 200_000
@@ -26,20 +27,26 @@ class CellType:
     def __init__(self) -> None:
         self.is_text = False
         self.is_empty = True
+        self._seen: set[str] = set()
         self._possible: dict[Convert, Callable[[str], object]] = {
             int: _INTEGER.fullmatch,
-            float: _is_number,
+            float: _is_float,
+            _number: lambda cell: _is_float(cell) or (_INTEGER.fullmatch(cell) and abs(int(cell)) <= 2**53),
             _truth: lambda cell: cell.lower() in _TRUTHS,
         }
 
     def observe(self, cell: str) -> None:
         self.is_empty = False
-        if not next(iter(self._possible.values()))(cell) or len(self._possible) > 1:
+        if cell not in self._seen:
             self._possible = {convert: fits for convert, fits in self._possible.items() if fits(cell)}
             self.is_text = not self._possible
+            if len(self._seen) < _CELLS_REMEMBERED:
+                self._seen.add(cell)
 
-    def settled(self) -> Convert:
-        return next(iter(self._possible), str)
+    def settled(self, *, as_spelt: bool = False) -> Convert:
+        """`as_spelt` is for a cell that goes into a prompt, where 1 must not become 1.0, nor TRUE true."""
+        convert = next(iter(self._possible), str)
+        return str if as_spelt and convert not in (int, float) else convert
 
 
 def structure(cell: str) -> Any:
@@ -65,13 +72,17 @@ def _python_literal(text: str) -> Any:
     return DECODER.decode(dump_json(value).decode())
 
 
-def _is_number(cell: str) -> bool:
+def _is_float(cell: str) -> bool:
     """Spelt as it would be written again: 1.10 may be a version, and 1e5 a code."""
     try:
         number = float(cell)
     except ValueError:
         return False
-    return math.isfinite(number) and (repr(number) == cell or (abs(number) < 2**53 and bool(_INTEGER.fullmatch(cell))))
+    return math.isfinite(number) and repr(number) == cell
+
+
+def _number(cell: str) -> float:
+    return float(cell)
 
 
 def _truth(cell: str) -> bool:

@@ -6,9 +6,10 @@ from functools import cached_property
 
 from ovbatch_core.errors import UsageError
 from ovbatch_core.readers import Reading
-from ovbatch_core.readers.names import IDS, INPUTS, OPENAI, OPTIONS, doubts, folded, likely
+from ovbatch_core.readers.names import IDS, INPUTS, OPENAI, doubts, folded, likely
 from ovbatch_core.readers.template import BRACES, Template
 from ovbatch_core.rows import plain_requests
+from ovbatch_core.rows.shared_options import OPTIONS
 from ovbatch_core.rows.values import shown
 
 _FIELD_OF_KIND = {"complete": "prompt", "chat": "messages", "embed": "text", "score": "text"}
@@ -63,12 +64,11 @@ class Columns:
         return f"{has}, and a row needs {plain_requests.EXPECTED}; choose one with --text-column, or use --template"
 
     def roles(self, names: Sequence[str]) -> dict[str, str]:
-        """The field of a request that each column fills, in whole or in part."""
+        """The field of a request that each column fills, or "place" for one that goes into the template."""
         layout = self.layout(names)
         used = _used({layout.target} if layout.target else set(layout.names.values())) | {"model"}
-        return {name: role for name, role in layout.names.items() if role in used} | dict.fromkeys(
-            layout.sources, "messages" if list(map(folded, layout.sources)) == ["messages"] else "text"
-        )
+        source = "place" if self.template else "messages" if "messages" in map(folded, layout.sources) else "text"
+        return dict.fromkeys(layout.sources, source) | {name: to for name, to in layout.names.items() if to in used}
 
     def layout(self, names: Sequence[str]) -> Layout:
         """For columns among which it finds the input."""

@@ -134,7 +134,9 @@ def _converters(header: Header, survey: _Survey, columns: Columns) -> list[tuple
     for place, (name, kind) in enumerate(zip(names, survey.types, strict=True)):
         role = roles.get(name)
         if header.cells[place].strip() or not kind.is_empty:
-            convert = structure if role in _STRUCTURES else str if role in _TEXTS else kind.settled()
+            convert = (
+                structure if role in _STRUCTURES else str if role in _TEXTS else kind.settled(as_spelt=role == "place")
+            )
             converters.append((place, name, convert, "" if role == "context" else None))
     return converters
 

@@ -26,7 +26,11 @@ def read_jsonl(path: Path, encoding: str | None = None) -> Iterator[Record]:
 
 def record_of(line: int, text: str, value: Any) -> Record:
     """The record of the value that was parsed from `text`."""
-    if text.count("[") + text.count("{") > MAX_NESTING and is_deeper(value, MAX_NESTING):
+    if (
+        len(text) > 2 * MAX_NESTING
+        and text.count("[") + text.count("{") > MAX_NESTING
+        and is_deeper(value, MAX_NESTING)
+    ):
         return Record(line, {}, RowError(ErrorCode.INVALID_JSON, TOO_DEEP))
     if not isinstance(value, dict):
         reason = f"a row must be a JSON object, and this is {storable(shown(value))}"
@@ -42,11 +46,16 @@ def syntax_fault(error: json.JSONDecodeError) -> str:
 
 def _parsed(line: int, text: str) -> Record:
     try:
-        return record_of(line, text, DECODER.decode(text))
+        value, end = DECODER.raw_decode(text)
+        if end < len(text):
+            raise json.JSONDecodeError("More follows the row", text, len(text) - len(text[end:].lstrip()))
+        return record_of(line, text, value)
     except json.JSONDecodeError as error:
         reason = f"not valid JSON at column {error.colno}: {syntax_fault(error)}"
         if text in ("{", "[") or text[error.pos : error.pos + 1] == "{":
             reason += "; if the file's objects do not stand one on each line, pass --format json"
+        elif error.pos == 0:
+            reason = f"not JSON: {storable(shown(text[:100]))}; remove the line, or name the file's --format"
     except RecursionError:
         reason = TOO_DEEP
     except ValueError:

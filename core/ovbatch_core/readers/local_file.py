@@ -21,7 +21,8 @@ def local_file(place: Location | None, limit: int | None = None) -> Iterator[Pat
         try:
             file = _fetched(place, Path(scratch, "input"))
             if file.is_dir():
-                join_folder(file, file := Path(scratch, "joined"), limit)
+                folder, file = file, Path(scratch, "joined")
+                join_folder(folder, file, limit)
         except (OSError, UsageError) as error:
             reason = getattr(error, "strerror", None) or error
             raise UsageError(f"cannot read {place or 'standard input'}: {reason}") from None

@@ -5,13 +5,13 @@ import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 
-from ovbatch_core.rows import generation, plain_requests
+from ovbatch_core.rows import plain_requests
+from ovbatch_core.rows.shared_options import OPTIONS
 from ovbatch_core.rows.values import shown
 
 IDS = ("custom_id", "id")
 INPUTS = tuple(dict.fromkeys(name for names in plain_requests.KINDS.values() for name in names))
 OPENAI = ("method", "url", "body")
-OPTIONS = tuple(generation.CompletionOptions.model_fields | generation.ChatOptions.model_fields)
 
 _OTHER_TOOLS = {
     **dict.fromkeys(("max_new_tokens", "max_length", "max_output_tokens", "num_predict"), "max_tokens"),

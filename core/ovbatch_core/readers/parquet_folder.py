@@ -1,5 +1,6 @@
 """A folder of Parquet files, as Spark and pandas write a table, joined into one file."""
 
+import logging
 import re
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,6 +11,8 @@ import pyarrow.parquet as pq
 from ovbatch_core.errors import UsageError
 from ovbatch_core.readers.cells import CellType
 from ovbatch_core.readers.parquet import batches_of
+
+log = logging.getLogger(__name__)
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -26,14 +29,15 @@ def join_folder(folder: Path, target: Path, limit: int | None = None) -> None:
             for field in first.schema if first else ():
                 types[field.name] = _common_type(types.get(field.name, field.type), field.type)
         schema = pa.schema(types | {name: values.type for name, values in partitions.items() if name not in types})
-        with pq.ParquetWriter(target, schema, compression="none", use_dictionary=False) as writer:
+        with pq.ParquetWriter(target, schema, compression="snappy", use_dictionary=False) as writer:
             for place, part in enumerate(parts):
                 for batch in batches_of(folder / part):
                     given = {name: pa.repeat(values[place], len(batch)) for name, values in partitions.items()}
                     given |= dict(zip(batch.schema.names, batch.columns, strict=True))
                     columns = [given.get(field.name, pa.nulls(len(batch))).cast(field.type) for field in schema]
                     writer.write_batch(pa.record_batch(columns, schema=schema))
-                    if (rows := rows + len(batch)) >= (limit or rows + 1):
+                    rows += len(batch)
+                    if limit and rows >= limit:
                         return
     except (pa.ArrowException, UsageError) as error:
         reason = str(error).splitlines()[0]
@@ -41,12 +45,16 @@ def join_folder(folder: Path, target: Path, limit: int | None = None) -> None:
 
 
 def _parts(folder: Path) -> list[Path]:
+    if (folder / "_delta_log").exists():
+        raise UsageError("it is a Delta table, whose files also hold deleted rows; export the table as plain Parquet")
     files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    # _SUCCESS, .crc files and a data set's README stand beside the data.
-    parts = [path for path in files if not any(name[0] in "._" and "=" not in name for name in path.parts)]
-    parts = [path for path in parts if path.suffix.lower() in (".parquet", ".pq") or _is_parquet(folder / path)]
+    # Spark leaves _SUCCESS, _temporary and .crc files beside the data.
+    visible = [path for path in files if not any(name[0] in "._" and "=" not in name for name in path.parts)]
+    parts = [path for path in visible if path.suffix.lower() in (".parquet", ".pq") or _is_parquet(folder / path)]
     if not parts:
         raise UsageError("it is a folder with no Parquet file; name one file, or join text files with cat and pass -")
+    if others := set(visible).difference(parts):
+        log.warning("Only the folder's Parquet files are read, and not its others, such as %s.", min(others))
     return sorted(parts, key=lambda path: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), path.as_posix()))
 
 

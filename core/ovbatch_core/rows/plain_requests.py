@@ -5,7 +5,7 @@ from dataclasses import replace
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs import JobOptions
 from ovbatch_core.requests import Chat, Complete, Prompt, Request, Score, Text
-from ovbatch_core.rows import Fields, generation, values
+from ovbatch_core.rows import Fields, shared_options, values
 
 DEFAULTS = {"max_tokens": 256, "temperature": 0.0}
 
@@ -22,8 +22,13 @@ EXPECTED = '"prompt", "messages", "text", or "context" with "continuation" or "c
 
 def kind_of(fields: Fields) -> str | None:
     """A table that mixes kinds has nulls in the other kinds' columns, so a filled field outranks a null one."""
-    present = [kind for kind, names in KINDS.items() if kind in fields and names[0] in fields]
-    return next((kind for kind in present if fields[kind] is not None), present[0] if present else None)
+    first = None
+    for kind in KINDS:
+        if kind in fields and KINDS[kind][0] in fields:
+            if fields[kind] is not None:
+                return kind
+            first = first or kind
+    return first
 
 
 def parse_row(fields: Fields, job: JobOptions) -> Request:
@@ -31,9 +36,9 @@ def parse_row(fields: Fields, job: JobOptions) -> Request:
         case "prompt":
             _refuse_both(fields, "prompt", "messages")
             prompt = values.prompt("prompt", fields["prompt"])
-            return _with_whole_json(generation.complete((prompt,), fields, job, DEFAULTS))
+            return _with_whole_json(shared_options.complete((prompt,), fields, job, DEFAULTS))
         case "messages":
-            return _with_whole_json(generation.chat(fields, job, DEFAULTS))
+            return _with_whole_json(shared_options.chat(fields, job, DEFAULTS))
         case "continuation":
             _refuse_both(fields, "continuation", "choices")
             return _score(fields, (values.prompt("continuation", fields["continuation"]),))

@@ -42,7 +42,7 @@ class TableOutput(Output):
             with closing(file), open_target(self._url) as target:
                 self._load(target, file)
 
-    def _check(self, target: Target, present: list[str]) -> None:
+    def _check(self, target: Target, present: dict[str, str]) -> None:
         if present and "custom_id" not in present:
             raise UsageError(f"{self} in {target.location} has no column custom_id; name another table")
 
@@ -51,15 +51,16 @@ class TableOutput(Output):
         job_id = file.schema_arrow.metadata[b"ovbatch.job"].decode()
         in_pieces = _is_in_pieces(file.schema_arrow)
         schema = _as_rows(file.schema_arrow.empty_table(), job_id).schema
-        types = {quoted(field.name): target.type_of(field) for field in schema}
+        present = target.columns_of(self._name)
+        self._check(target, present)
+        # The table's own types come first: these rows may have only nulls in a column, which shows no type.
+        types = {quoted(field.name): present.get(field.name) or target.type_of(field) for field in schema}
         definition = ", ".join(f"{name} {kind}" for name, kind in types.items())
         table, names = target.table(self._name), ", ".join(types)
         key = ["custom_id", "chunk"] if in_pieces else ["custom_id"]
 
         target.execute(f"CREATE TEMPORARY TABLE {_STAGING} ({definition})")
-        staged = target.copy(_STAGING, schema, _batches(file, job_id))
-        present = target.columns_of(self._name)
-        self._check(target, present)
+        staged = target.copy(_STAGING, list(types.values()), _batches(file, job_id))
         if not present:
             target.execute(f"CREATE TABLE {table} ({definition}, PRIMARY KEY ({', '.join(key)}))")
         for name in [name for name in schema.names if present and name not in present]:

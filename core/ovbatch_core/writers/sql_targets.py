@@ -39,14 +39,14 @@ class Target(ABC):
         return ".".join(map(quoted, name.split(".", 1)))
 
     @abstractmethod
-    def columns_of(self, name: str) -> list[str]:
-        """None of them, where there is no such table."""
+    def columns_of(self, name: str) -> dict[str, str]:
+        """The type of each, and none where there is no such table."""
 
     @abstractmethod
     def type_of(self, field: pa.Field) -> str: ...
 
     @abstractmethod
-    def copy(self, table: str, schema: pa.Schema, batches: Iterable[pa.Table]) -> int: ...
+    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> int: ...
 
 
 @contextmanager
@@ -85,6 +85,10 @@ def _is_binary(kind: pa.DataType) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind))
 
 
+def _rows(batch: pa.Table) -> Iterator[tuple[Any, ...]]:
+    return zip(*map(_cells, batch.schema, batch.columns), strict=True)
+
+
 def _cells(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:
     """Numbers, text and bytes as they are; vectors as arrays; and anything nested as JSON."""
     if _is_vector(field):
@@ -101,8 +105,8 @@ class _Sqlite(Target):
     def table(self, name: str) -> str:
         return f"main.{quoted(name)}"
 
-    def columns_of(self, name: str) -> list[str]:
-        return [row[0] for row in self._connection.execute("SELECT name FROM pragma_table_info(?, 'main')", (name,))]
+    def columns_of(self, name: str) -> dict[str, str]:
+        return dict(self._connection.execute("SELECT name, type FROM pragma_table_info(?, 'main')", (name,)))
 
     def type_of(self, field: pa.Field) -> str:
         kind = field.type
@@ -112,10 +116,10 @@ class _Sqlite(Target):
             return "INTEGER"
         return "REAL" if pa.types.is_floating(kind) else "TEXT"
 
-    def copy(self, table: str, schema: pa.Schema, batches: Iterable[pa.Table]) -> int:
+    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> int:
         """A vector is its float32 bytes, as sqlite-vec reads them."""
-        rows = (row for batch in batches for row in zip(*map(_cells, schema, batch.columns), strict=True))
-        count = self._connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(schema))})", rows)
+        rows = (row for batch in batches for row in _rows(batch))
+        count = self._connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(types))})", rows)
         # A transaction that has read the file cannot wait for its lock, and what is staged is in a file of its own.
         self.execute("COMMIT")
         self.execute("BEGIN IMMEDIATE")
@@ -125,9 +129,12 @@ class _Sqlite(Target):
 class _Postgres(Target):
     _has_replaced_nul = False
 
-    def columns_of(self, name: str) -> list[str]:
-        query = "SELECT attname FROM pg_attribute WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped"
-        return [row[0] for row in self._connection.execute(query, (self.table(name),))]
+    def columns_of(self, name: str) -> dict[str, str]:
+        query = (
+            "SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute "
+            "WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped"
+        )
+        return dict(self._connection.execute(query, (self.table(name),)).fetchall())
 
     def type_of(self, field: pa.Field) -> str:
         kind = field.type
@@ -148,12 +155,11 @@ class _Postgres(Target):
         }
         return next((name for name, applies in by_test.items() if applies), "text")
 
-    def copy(self, table: str, schema: pa.Schema, batches: Iterable[pa.Table]) -> int:
-        types = list(map(self.type_of, schema))
+    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> int:
         with self._connection.cursor() as cursor:
             with cursor.copy(f"COPY {table} FROM STDIN") as copy:
                 for batch in batches:
-                    for row in zip(*map(_cells, schema, batch.columns), strict=True):
+                    for row in _rows(batch):
                         copy.write_row(list(map(self._spelt, row, types)))
             count = int(cursor.rowcount)
         # Nothing else analyses a temporary table, and without its size the planner may join it row by row.
@@ -173,7 +179,7 @@ class _Postgres(Target):
     def _spelt(self, value: Any, kind: str) -> Any:
         if isinstance(value, np.ndarray):
             text = as_text(value)
-            return f"{{{text[1:-1]}}}" if kind == "real[]" else text
+            return f"{{{text[1:-1]}}}" if kind.endswith("[]") else text
         if isinstance(value, str) and ("\\u0000" if kind == "jsonb" else "\0") in value:
             clean = (
                 _ESCAPED_NUL.sub(lambda found: found[1] or "\ufffd", value)

@@ -63,9 +63,11 @@ class ResultTables:
         carried, parsed = defaultdict[str, ColumnType](ColumnType), ColumnType()
         parsed.observe([example_of(self._flat.json_schema)])
         answer_fields, widths = set(self._flat.answer_fields), set[int]()
+        input_names: set[str] = set()
         for answered in self._export.windows():
             for name, values in by_name(self._flat.carried(row) for row, _ in answered).items():
                 carried[name].observe(values)
+            input_names.update(*(row.fields for row, _ in answered[:1]))
             answers = by_name(self._flat.answer(row, result) for row, result in answered)
             answer_fields.update(answers)
             parsed.observe(answers.get("parsed", ()))
@@ -80,11 +82,11 @@ class ResultTables:
         response = ["response"] if job.shape == "openai" else []
         names = [*FIRST_FIELDS, *self._flat.answer_fields, *optional, *LAST_FIELDS, *response]
         columns = {name: types[name] for name in names} | {name: kind.settled() for name, kind in carried.items()}
-        return pa.schema(columns | self._stated_types(set(carried)), metadata=self._export.provenance())
+        return pa.schema(columns | self._stated_types(input_names, set(carried)), metadata=self._export.provenance())
 
-    def _stated_types(self, carried: set[str]) -> dict[str, pa.DataType]:
+    def _stated_types(self, input_names: set[str], carried: set[str]) -> dict[str, pa.DataType]:
         stated = self._export.typed_schema()
-        names = {self._flat.carried_name(name, stated.names): name for name in stated.names}
+        names = {self._flat.carried_name(name, input_names): name for name in stated.names}
         self._typed = {free: name for free, name in names.items() if free in carried}
         return {free: stated.field(name).type for free, name in self._typed.items()}
 
