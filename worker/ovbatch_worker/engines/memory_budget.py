@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 # Enough for a few hundred short generations at once. More would be filled, and never hit again.
 WANTED_CACHE_TOKENS = 48_000
 LEAST_CACHE_TOKENS = 1_024
+STEP_BYTES = 300_000_000  # a step's activations and logits
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class MemoryBudget:
         tokens = self._cache_tokens(needs)
         while True:
             try:
-                engine = build(tokens)
+                engine = self._build_with_headroom(build, tokens)
             except (MemoryError, RuntimeError) as error:
                 if not _is_allocation_failure(error) or not needs.token_bytes or tokens < 2 * LEAST_CACHE_TOKENS:
                     raise
@@ -62,6 +63,12 @@ class MemoryBudget:
             else:
                 self._loaded[key] = (engine, needs.fixed_bytes + tokens * needs.token_bytes)
                 return engine
+
+    def _build_with_headroom(self, build: Callable[[int], Engine[Any]], tokens: int) -> Engine[Any]:
+        engine = build(tokens)
+        if tokens >= 2 * LEAST_CACHE_TOKENS and self._measure_free() < STEP_BYTES:
+            raise MemoryError("the cache leaves no room for a step")
+        return engine
 
     def _room(self) -> int:
         """A cache takes its memory only as it fills, so what is free now may already be promised."""

@@ -7,7 +7,7 @@ from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.completion import Vocabulary
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.embedding_engine import EmbeddingEngine
-from ovbatch_worker.engines.memory_budget import MemoryBudget, Needs
+from ovbatch_worker.engines.memory_budget import STEP_BYTES, MemoryBudget, Needs
 from ovbatch_worker.engines.paged_model import PagedModel
 from ovbatch_worker.engines.pipeline_engine import PipelineEngine, suits_pipeline
 from ovbatch_worker.engines.tasks import EmbeddingTask, Engine, Task
@@ -18,7 +18,6 @@ from ovbatch_worker.models.tokenizer import Tokenizer
 EngineKind = Literal["embedding", "pipeline", "tree"]
 
 STEP_TOKENS = 512
-_STEP_BYTES = 300_000_000  # a step's activations and logits
 
 
 def engine_kind(task: Task) -> EngineKind:
@@ -65,4 +64,4 @@ class ModelEngines:
         number_bytes = 4 if self.device.arithmetic(model.precision) == "f32" else 2
         token_bytes = model.kv_values_per_token * number_bytes
         chosen = max(1, int(cache_gb * 1e9 / token_bytes)) if cache_gb and token_bytes else None
-        return Needs(model.weight_bytes + _STEP_BYTES, token_bytes, chosen)
+        return Needs(model.weight_bytes + STEP_BYTES, token_bytes, chosen)

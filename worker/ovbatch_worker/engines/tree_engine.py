@@ -51,6 +51,9 @@ class TreeEngine:
         self._scheduler = TreeScheduler(self._tree, step_tokens)
         self._tasks: dict[LanguageTask, _Progress] = {}
         self._is_hungry = True
+        # OpenVINO packs the weights at the first step, and a failure then could not be met with a smaller cache.
+        self.add(LanguageTask((0, 0), score_from=1))
+        self.step()
 
     @property
     def is_busy(self) -> bool:
