@@ -1,5 +1,6 @@
 """A cluster of real processes to do harm to, and the check that its jobs came through whole."""
 
+import os
 import random
 import string
 import sys
@@ -45,7 +46,8 @@ class Cluster:
         self.model = model
         self._undisturbed = undisturbed
         self._rows = {}
-        cli.environment = {"PYTHONPATH": str(ROOT), "OVBATCH_LEASE_SECONDS": "4"} | cli.environment
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        cli.environment = {"PYTHONPATH": path, "OVBATCH_LEASE_SECONDS": "4"} | cli.environment
         self.backend = cli.backend()
         self.service = JobService(self.backend)
 
