@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PIP := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-peers reference lint docs servers
+.PHONY: demo test test-peers reference lint servers
 
 demo: .venv/.installed ## Score and complete the examples on a real model
 	.venv/bin/ovbatch run examples/questions.jsonl --model $(MODEL) -o build/demo/questions.jsonl

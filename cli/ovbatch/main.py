@@ -1,5 +1,6 @@
 """The `ovbatch` command. Each subcommand imports what it needs when it runs, so that help answers at once."""
 
+import gc
 import logging
 import signal
 import sys
@@ -48,6 +49,8 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     for package in ("ovbatch", "ovbatch_api", "ovbatch_core", "ovbatch_worker"):
         logging.getLogger(package).setLevel(logging.INFO)
+    # A window is thousands of live rows. Walking them over and over took up to a third of intake and export.
+    gc.set_threshold(50_000)
     # SIGINT too, because a shell starts a background command with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

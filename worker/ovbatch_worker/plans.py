@@ -60,6 +60,9 @@ class Planner:
     def _parts(self, request: Request, row_key: str) -> list[Part]:
         is_embedder = self._model.kind == "embedding"
         match request:
+            case Text() if self._options.text_kind == ("score" if is_embedder else "embed"):
+                kind = "an embedding" if is_embedder else "a language"
+                raise _wrong_model(f"--kind {self._options.text_kind} cannot be done by {kind} model; name another")
             case Text(text, dimensions) if is_embedder and self._options.chunk:
                 spans = piece_spans(text, self._tokenizer, self._piece_tokens(), self._options.overlap)
                 return [replace(self._to_embed("text", text[slice(*span)], dimensions), span=span) for span in spans]
@@ -85,8 +88,6 @@ class Planner:
                     for index, prompt in enumerate(prompts)
                 ]
             case Chat(messages, sampling, template_arguments):
-                if not self._tokenizer.has_chat_template:
-                    raise _wrong_model('the model has no chat template; send a "prompt", or use /v1/completions')
                 text = self._tokenizer.render_chat(messages, **template_arguments)
                 # The template writes the special tokens itself.
                 tokens = tuple(self._tokenizer.encode(text, special_tokens=False))

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs import JobOptions
 from ovbatch_core.requests import Embed, Request
-from ovbatch_core.rows import Fields, generation, values
+from ovbatch_core.rows import Fields, generation, shared_options, values
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -66,9 +66,9 @@ def parse_body(url: str, body: Fields, job: JobOptions) -> Request:
         options = values.validated(EmbeddingOptions, {**job.defaults, **values.given(body)})
         return Embed(values.prompts("input", body.get("input")), options.dimensions)
     if url == CHAT:
-        return generation.chat(body, job, {"max_tokens": CHAT_MAX_TOKENS, "temperature": 1.0})
+        return shared_options.chat(body, job, {"max_tokens": CHAT_MAX_TOKENS, "temperature": 1.0})
     prompts = values.prompts("prompt", body.get("prompt"))
-    return generation.complete(prompts, body, job, {"max_tokens": 16, "temperature": 1.0})
+    return shared_options.complete(prompts, body, job, {"max_tokens": 16, "temperature": 1.0})
 
 
 def _refuse_unknown_fields(url: str, body: Fields) -> None:

@@ -69,7 +69,7 @@ class Tokenizer:
         if not self.has_chat_template:
             raise RowError(
                 ErrorCode.UNSUPPORTED_BY_MODEL,
-                "the model has no chat template; send a prompt, or use an instruction-tuned model",
+                "the model has no chat template; send a prompt (/v1/completions), or use an instruction-tuned model",
             )
         render = self._templates.apply_chat_template
         arguments = {"add_generation_prompt": True, **template_arguments, "tokenize": False}
