@@ -10,6 +10,7 @@ from ovbatch_core.json_text import as_text
 from ovbatch_core.readers import Record
 from ovbatch_core.requests import Request
 from ovbatch_core.rows import shapes
+from ovbatch_core.rows.shared_options import OPTIONS
 from ovbatch_core.screening import Screening
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.tasks import LanguageTask
@@ -91,8 +92,11 @@ class InputCheck:
             carried = shapes.other_columns(self.screening.shape, fields)
             text = as_text({name: value for name, value in fields.items() if name not in carried})
             yield f"line {self._example.line}", text[:_EXAMPLE_CHARACTERS] + "..." * (len(text) > _EXAMPLE_CHARACTERS)
-        if self._carried:
-            yield "carried", ", ".join(self._carried)
+        generates = self.screening.shape == "plain" and self._kinds.keys() & {"prompt", "messages"}
+        if options := [name for name in self._carried if generates and name in OPTIONS]:
+            yield "options", ", ".join(options)
+        if others := [name for name in self._carried if name not in options]:
+            yield "carried", ", ".join(others)
         if self.screening.failures:
             yield "failures", ", ".join(f"{count:,} {code}" for code, count in self.screening.failures.most_common())
         yield from self._tokens.facts() if self._tokens else [("tokens", "not counted; pass --model")]

@@ -1,10 +1,12 @@
+import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbatch_core.errors import UsageError
+from ovbatch_core.errors import ErrorCode, UsageError
 from ovbatch_core.job_files import JOBS_FOLDER
 from ovbatch_core.requests import Complete, Sampling, Score, Text
 from ovbatch_core.screening import RefusedInputError
@@ -119,3 +121,9 @@ def test_copies_cost_nothing_but_unseeded_samples_are_no_copies():
 def test_a_common_prefix_shares_a_shard_and_is_paid_for_once():
     requests = [Score(f"{passage * 400} {question}", ("?",)) for question in range(5) for passage in "ab"]
     assert shards_of(requests, 150) == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 9]]
+
+
+def test_the_manual_lists_every_error_code():
+    manual = (Path(__file__).parents[2] / "docs" / "input-and-output.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^\| `(\w+)`", manual.partition("## Error codes")[2].partition("## ")[0], re.MULTILINE)
+    assert sorted(listed) == sorted(code.value for code in ErrorCode)

@@ -12,7 +12,7 @@ app = typer.Typer()
 @app.command()
 @with_groups
 def check(job: JobFlags, source: SourceFlags) -> None:
-    """Check a file's rows without running them. It takes the flags of `run`.
+    """Check a file's rows without running them. It takes `run`'s flags for the input and the model.
 
     With --model it also counts the tokens, and finds the rows that will not fit.
 

@@ -23,7 +23,7 @@ class InputFlags:
         str | None, typer.Option(help='Make each prompt from the row\'s columns, as in "Summarise: {body}".')
     ] = None
     system: Annotated[str | None, typer.Option(help="Make each row a chat that begins with this message.")] = None
-    limit: Annotated[int | None, typer.Option(min=1, max=2**62, metavar="N", help="Take only the first N rows.")] = None
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first N rows.")] = None
     format: Annotated[
         Literal["jsonl", "json", "csv", "tsv", "parquet", "text"] | None,
         typer.Option(help="The input's format. Default: from its name and content."),
@@ -43,8 +43,10 @@ class InputFlags:
         from ovbatch_core.readers import Reading
 
         delimiter = "\t" if self.delimiter in ("\\t", "tab") else self.delimiter
-        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-            raise UsageError(f"--delimiter {delimiter!r} must be one character other than a quote, or the word tab")
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n' or not delimiter.isascii()):
+            raise UsageError(
+                f"--delimiter {delimiter!r} must be one ASCII character other than a quote, or the word tab"
+            )
         columns = None if self.columns is None else tuple(self.columns.split(","))
         given = {name: value for name, value in vars(self).items() if name != "no_quotes"}
         return Reading.model_validate(

@@ -42,4 +42,4 @@ class Reading(BaseModel):
     kind: Kind | None = None
     template: str | None = None
     system: str | None = None
-    limit: int | None = Field(default=None, ge=1, le=2**62)
+    limit: int | None = Field(default=None, ge=1)

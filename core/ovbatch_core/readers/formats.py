@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -45,7 +46,8 @@ def read_rows(
     arranger = Arranger(reading, warn)
     try:
         refuse_unreadable(path)
-        yield from arranger.arranged(islice(_records(path, name, reading, warn), reading.limit))
+        limit = min(reading.limit or sys.maxsize, sys.maxsize)
+        yield from arranger.arranged(islice(_records(path, name, reading, warn), limit))
     except UsageError as error:
         raise UsageError(storable(f"cannot read {name}: {error}")) from None
     except OSError as error:

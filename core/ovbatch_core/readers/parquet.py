@@ -32,7 +32,7 @@ def read_parquet(path: Path) -> Iterator[Record]:
                 yield Record(line + index, dict(zip(names, values, strict=True)), None, (typed, index))
             line += len(batch)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise UsageError(f"it is damaged, or is not Parquet ({str(error).splitlines()[0]})") from None
+        raise UsageError(f"it is damaged, or is not Parquet ({first_line(error)})") from None
 
 
 def batches_of(path: Path) -> Iterator[pa.RecordBatch]:
@@ -51,6 +51,11 @@ def batches_of(path: Path) -> Iterator[pa.RecordBatch]:
                 batch = batch.cast(pa.schema([(field.name, _decoded(field.type)) for field in batch.schema]))
                 check_expansion(unpacked := unpacked + batch.nbytes, packed, _REMEDY)
                 yield batch
+
+
+def first_line(error: Exception) -> str:
+    """Arrow's message can go on for pages, and can quote the damaged bytes."""
+    return "".join(filter(str.isprintable, str(error).partition("\n")[0]))
 
 
 def _check(batch: pa.RecordBatch, line: int) -> None:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from ovbatch_core.errors import UsageError
 from ovbatch_core.readers.cells import CellType
-from ovbatch_core.readers.parquet import batches_of
+from ovbatch_core.readers.parquet import batches_of, first_line
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ def join_folder(folder: Path, target: Path, limit: int | None = None) -> None:
                     rows += len(batch)
                     if limit and rows >= limit:
                         return
-    except (pa.ArrowException, UsageError) as error:
-        reason = str(error).splitlines()[0]
+    except (pa.ArrowException, OSError, ValueError, UsageError) as error:
+        reason = first_line(error)
         raise UsageError(f"{part} is not Parquet, or does not fit the folder's other files ({reason})") from None
 
 
