@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PIP := -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-peers reference lint servers
+.PHONY: demo test test-peers reference docs lint servers
 
 demo: .venv/.installed ## Score and complete the examples on a real model
 	.venv/bin/ovbatch run examples/questions.jsonl --model $(MODEL) -o build/demo/questions.jsonl
@@ -17,6 +17,9 @@ test-peers: .venv-peers/.installed ## Live comparisons with transformers and the
 
 reference: .venv-peers/.installed ## Write the stored reference values again
 	.venv-peers/bin/python -m tests.peers.reference
+
+docs: .venv/.installed ## Write the reference of commands and settings again
+	.venv/bin/python docs/make_reference.py > docs/reference.md
 
 lint: .venv/.dev
 	.venv/bin/ruff check

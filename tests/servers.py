@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import stat
 import subprocess
 import tempfile
 from pathlib import Path
@@ -67,15 +68,12 @@ class Server:
 
     def start(self):
         with (self.folder / "log").open("ab") as log:
-            self._process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder, **self.user())
+            self._process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder)
         wait_until(self._is_up, self.program)
 
     def stop(self):
         self._process.send_signal(self.stop_signal)
         self._process.wait()
-
-    def user(self):
-        return {}
 
     def _is_up(self):
         assert self._process.poll() is None, (self.folder / "log").read_text()
@@ -92,19 +90,36 @@ class Postgres(Server):
 
     def __init__(self):
         super().__init__()
-        if self.user():
-            shutil.chown(self.folder, **{name: self.user()[name] for name in ("user", "group")})
-        initdb = [find_program("initdb"), "--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8"]
+        options = ["--no-sync", "--auth=trust", "--username=postgres", "--encoding=UTF8", "--no-locale"]
         subprocess.run(
-            [*initdb, "--no-locale", "data"], check=True, capture_output=True, cwd=self.folder, **self.user()
+            [*self._unprivileged("initdb"), *options, "data"], check=True, capture_output=True, cwd=self.folder
         )
 
-    def user(self):
-        """Postgres refuses to run as root."""
-        return {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
-
     def command(self):
-        return [find_program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-N", "250"]
+        return [
+            *self._unprivileged("postgres"),
+            "-D",
+            "data",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            str(self.port),
+            "-k",
+            "",
+            "-N",
+            "250",
+        ]
+
+    def _unprivileged(self, name):
+        """Postgres refuses to run as root."""
+        program = Path(find_program(name))
+        if os.geteuid() != 0:
+            return [program]
+        if all(folder.stat().st_mode & stat.S_IXOTH for folder in program.parents):
+            shutil.chown(self.folder, 65534, 65534)
+            return ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", program]
+        # No other user can reach a checkout in root's private folder, so the owner goes by another number.
+        return ["unshare", "--map-user=65534", "--map-group=65534", program]
 
     def probe(self):
         psycopg.connect(self._url("postgres")).close()
