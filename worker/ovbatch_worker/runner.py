@@ -1,5 +1,6 @@
 """The runner: it claims work, keeps the engines fed, and records results. It is the same under Celery."""
 
+import gc
 import logging
 import os
 import pkgutil
@@ -30,6 +31,8 @@ _POLL_SECONDS = 0.5
 
 class Runner:
     def __init__(self, assignment: Assignment) -> None:
+        # The tree and the results in hand are many live objects, which the collector would walk over and over.
+        gc.set_threshold(50_000)
         self._assignment = assignment
         self._owner = assignment.worker_id
         self._offers = [model.offer for model in assignment.models]
