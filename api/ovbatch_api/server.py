@@ -1,5 +1,6 @@
 """The socket and the HTTP server on it."""
 
+import gc
 import socket
 from contextlib import suppress
 
@@ -53,6 +54,8 @@ class HttpServer:
 
     def run(self, listener: socket.socket) -> None:
         """Until SIGTERM, SIGINT or `stop`."""
+        # An answer with logprobs is thousands of objects. Without this, each sets off a walk over all that is imported.
+        gc.freeze()
         with self._services.running(), suppress(KeyboardInterrupt):
             self._uvicorn.run([listener])
 
