@@ -1,0 +1,140 @@
+"""Runs the standard workloads on ovbatch and on each peer, in turn, and checks that their answers agree.
+
+    make bench DATA=DIR [BENCH='--workloads STS-B --entrants ovbatch "ONNX Runtime"']
+
+Every round starts every program anew, so none finds an earlier round's prefixes in its cache.
+"""
+
+import argparse
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from benchmarks.contenders import Kind, Row, Setup
+from benchmarks.hosted import ROOT, Hosted, Turn
+from benchmarks.report import Measurement, Report
+from benchmarks.roster import OVBATCH, ROSTER, Entrant
+from benchmarks.workloads import WORKLOADS, Arithmetic, Workload
+from ovbatch_worker.engines.device import Device
+from tests.models import MINILM, SMOLLM
+
+OUTPUT = ROOT / "build/bench"
+_TRIAL_SHARE = {"score": 16, "generate": 1, "embed": 4}  # a batch size is tried on one row in so many
+
+
+def matrix_peak() -> float:
+    """The best float32 FLOP/s of NumPy's BLAS on all cores."""
+    size, best = 2048, 0.0
+    matrix = np.ones((size, size), np.float32)
+    for _ in range(20):
+        started = time.perf_counter()
+        matrix @ matrix
+        best = max(best, 2 * size**3 / (time.perf_counter() - started))
+    return best
+
+
+def disagreement(kind: Kind, ours: ArrayLike, theirs: ArrayLike, *, is_half: bool) -> str | None:
+    """Sixteen-bit arithmetic is only held to giving roughly the same answers."""
+    ours, theirs = np.array(ours), np.array(theirs)
+    if kind == "score":
+        gap = np.abs(ours - theirs).max()
+        return None if gap < (2 if is_half else 1e-3) else f"a logprob is off by {gap:.2g}"
+    if kind == "embed":
+        cosine = (ours * theirs).sum(axis=1).min()
+        return None if cosine > (0.99 if is_half else 0.9999) else f"a cosine is {cosine:.5f}"
+    # At a near tie, rounding decides a token and with it all that follow.
+    same = (ours == theirs).mean()
+    return None if same >= (0.1 if is_half else 0.9) else f"{same:.0%} of the texts are the same"
+
+
+class Contest:
+    """One workload, over all rounds."""
+
+    def __init__(self, workload: Workload, model: str, rows: list[Row], *, is_half: bool) -> None:
+        self._workload, self._rows, self._is_half = workload, rows, is_half
+        self._arithmetic = Arithmetic(model, workload.kind)
+        self._sizes: dict[Entrant, int | None] = {}
+        self._our_results: list[object] = []
+
+    def measure(self, entrant: Entrant, hosted: Hosted) -> Measurement:
+        workload, count = self._workload, self._arithmetic
+        step = workload.sample_step if workload.title in entrant.sampled_on else 1
+        rows, size = self._rows[::step], self._best_size(entrant, hosted)
+        turns = [hosted.run(rows, size) for _ in range(workload.passes)]
+        if entrant == OVBATCH:
+            self._our_results = turns[0].results
+        return Measurement(
+            workload=workload.title + ", half" * self._is_half,
+            entrant=entrant.name,
+            is_ours=entrant.is_ours,
+            version=turns[0].version,
+            size=size,
+            rows=len(rows) * workload.passes,
+            scale=count.tokens(self._rows) / count.tokens(rows),
+            timed_seconds=sum(turn.seconds for turn in turns),
+            start_up_seconds=hosted.start_up_seconds,
+            peak_bytes=max(turn.peak_bytes for turn in turns),
+            useful_flops=count.flops(self._rows) * workload.passes,
+            fault=self._fault(turns[0], step),
+        )
+
+    def _best_size(self, entrant: Entrant, hosted: Hosted) -> int | None:
+        if len(entrant.sizes) > 1 and entrant not in self._sizes:
+            sample = self._rows[:: _TRIAL_SHARE[self._workload.kind]]
+            self._sizes[entrant] = min(entrant.sizes, key=lambda size: hosted.run(sample, size).seconds)
+        return self._sizes.get(entrant, entrant.sizes[0])
+
+    def _fault(self, turn: Turn, step: int) -> str | None:
+        owners = [index for index, row in enumerate(self._rows) for _ in row.get("choices", [row])]
+        ours = [result for owner, result in zip(owners, self._our_results, strict=True) if owner % step == 0]
+        return disagreement(self._workload.kind, ours, turn.results, is_half=self._is_half)
+
+
+def rounds(
+    kind: Kind, workloads: Sequence[Workload], options: argparse.Namespace, *, is_half: bool
+) -> Iterator[Measurement]:
+    model = MINILM if kind == "embed" else SMOLLM
+    contests = [Contest(each, model, each.rows(options.data, options.scale), is_half=is_half) for each in workloads]
+    entrants = [each for each in ROSTER[kind] if each == OVBATCH or each.name in (options.entrants or [each.name])]
+    entrants = [entrant for entrant in entrants if entrant.has_half or not is_half]
+
+    def host(entrant: Entrant) -> Hosted:
+        return Hosted(entrant, Setup(model, kind, is_half, entrant.variant), OUTPUT / f"{entrant.name}.log")
+
+    for number in range(options.rounds):
+        with ExitStack() as stack:
+            hosted = {entrant: stack.enter_context(host(entrant)) for entrant in entrants}
+            for contest in contests:
+                # The order turns round, so that drift favours none.
+                for entrant in entrants[:: -1 if number % 2 else 1]:
+                    yield contest.measure(entrant, hosted[entrant])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of the standard workloads")
+    parser.add_argument("--workloads", nargs="+", choices=[workload.title for workload in WORKLOADS])
+    parser.add_argument("--entrants", nargs="+", choices=sorted({e.name for all in ROSTER.values() for e in all}))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="times the rows; raise it on a faster machine")
+    parser.add_argument("--half", action="store_true", default=Device().arithmetic("half") == "bf16")
+    options = parser.parse_args()
+    chosen = [workload for workload in WORKLOADS if workload.title in (options.workloads or [workload.title])]
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    report = Report(peak_flops=matrix_peak())
+    for is_half in (False, True) if options.half else (False,):
+        for kind in dict.fromkeys(workload.kind for workload in chosen):
+            for measurement in rounds(kind, [each for each in chosen if each.kind == kind], options, is_half=is_half):
+                print(measurement, flush=True)
+                report.measurements.append(measurement)
+                report.save(OUTPUT)
+            report.peak_flops = max(report.peak_flops, matrix_peak())
+    report.publish(OUTPUT)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""ovbatch: a durable job, from intake to a Parquet file."""
+
+from importlib.metadata import version
+
+import numpy as np
+import pyarrow as pa
+
+import ovbatch
+from benchmarks.contenders import GENERATED_TOKENS, Row, Setup
+
+
+class Contender:
+    version = f"ovbatch {version('ovbatch')}, OpenVINO {version('openvino')}"
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._client = ovbatch.Client()
+
+    def score(self, rows: list[Row], size: None) -> list[float]:
+        return self._run(rows, "choice_logprobs").flatten().to_pylist()
+
+    def generate(self, rows: list[Row], size: None) -> list[str]:
+        return self._run(rows, "completion", max_tokens=GENERATED_TOKENS, ignore_eos=True).to_pylist()
+
+    def embed(self, rows: list[Row], size: None) -> np.ndarray:
+        return self._run(rows, "embedding").flatten().to_numpy().reshape(len(rows), -1)
+
+    def _run(self, rows: list[Row], column: str, **defaults: object) -> pa.Array:
+        precision = "half" if self._setup.is_half else "exact"
+        job = self._client.submit(rows, model=self._setup.model, precision=precision, **defaults)
+        return self._client.results(self._client.wait(job))[column].combine_chunks()

@@ -1,0 +1,46 @@
+"""Who takes part in the comparison, in which environment, and with which settings to choose from."""
+
+from dataclasses import dataclass
+
+from benchmarks.contenders import Kind
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    environment: str
+    module: str
+    variant: str = ""
+    sizes: tuple[int | None, ...] = (None,)  # each is tried, and the fastest kept
+    sampled_on: tuple[str, ...] = ()  # the workloads that would take it many minutes in full
+    has_half: bool = True
+    is_ours: bool = False
+
+
+OVBATCH = Entrant("ovbatch", ".venv", "whole_job", is_ours=True)
+_SCORED = ("HellaSwag", "ARC-Easy", "MMLU 5-shot")
+
+ROSTER: dict[Kind, tuple[Entrant, ...]] = {
+    "score": (
+        OVBATCH,
+        Entrant("lm-eval hf", ".venv-peers", "harness", "hf", sizes=(1, 4, 8, 16)),
+        Entrant("ovbatch eval", ".venv", "harness", "ovbatch", is_ours=True),
+        Entrant("vLLM", ".peers/vllm", "vllm_cpu", "eager", sampled_on=("HellaSwag", "MMLU 5-shot")),
+        Entrant("lm-eval on ovbatch serve", ".venv", "harness", "rest", has_half=False, is_ours=True),
+        Entrant("lm-eval openvino", ".venv-peers", "harness", "openvino", sizes=(1, 4, 8), sampled_on=_SCORED),
+        Entrant("llama.cpp", ".peers/llama.cpp", "llama_cpp", "flash", sampled_on=_SCORED),
+        Entrant("openvino-genai", ".venv-peers", "stock_genai", sampled_on=_SCORED),
+    ),
+    "generate": (
+        OVBATCH,
+        Entrant("vLLM", ".peers/vllm", "vllm_cpu", "eager"),
+        Entrant("openvino-genai", ".venv-peers", "stock_genai", sizes=(1,)),
+        Entrant("llama.cpp", ".peers/llama.cpp", "llama_cpp", "flash", sizes=(32,)),
+    ),
+    "embed": (
+        OVBATCH,
+        Entrant("ONNX Runtime", ".peers/onnx", "onnx_runtime", sizes=(256, 512, 1024, 2048), has_half=False),
+        Entrant("sentence-transformers", ".venv-peers", "sentence_encoder", sizes=(8, 32, 128)),
+        Entrant("openvino-genai", ".venv-peers", "stock_genai", sizes=(4, 16, 64)),
+    ),
+}

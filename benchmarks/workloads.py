@@ -1,0 +1,91 @@
+"""The standard workloads, and the arithmetic that no way of running one can avoid."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from benchmarks.contenders import GENERATED_TOKENS, Kind, Row
+from benchmarks.timing import first_rows
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    file: str
+    kind: Kind
+    row_count: int  # enough to keep ovbatch busy for 10 s on two cores
+    sample_step: int = 1  # a far slower peer gets one row in so many
+    passes: int = 1  # for a file that is too short; within one pass, ovbatch would compute repeated rows once
+
+    def rows(self, data: Path, scale: float) -> list[Row]:
+        return first_rows(data / f"{self.file}.jsonl", max(1, round(self.row_count * scale)))
+
+
+WORKLOADS = (
+    Workload("HellaSwag", "score-hellaswag", "score", 36, sample_step=2),
+    Workload("ARC-Easy", "score-arc-easy", "score", 180, sample_step=4),
+    Workload("MMLU 5-shot", "score-mmlu-5shot", "score", 130, sample_step=33),
+    Workload("GSM8K", "generate-gsm8k", "generate", 64),
+    Workload("GSM8K 5-shot", "generate-gsm8k-5shot", "generate", 24),
+    Workload("STS-B", "embed-stsb", "embed", 2758, passes=2),
+    Workload("WikiText", "embed-wikitext", "embed", 700, sample_step=2),
+)
+
+
+class Arithmetic:
+    """Counts for a model of the Llama family, or for BERT."""
+
+    def __init__(self, model: str, kind: Kind) -> None:
+        self._kind = kind
+        self._tokenizer = Tokenizer.from_file(str(_file(model, "tokenizer.json")))
+        self._tokenizer.no_padding()
+        config = _json(model, "config.json")
+        width, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
+        kv_width = width * config.get("num_key_value_heads", heads) // heads
+        inner = (2 if kind == "embed" else 3) * config["intermediate_size"]
+        self._per_token = 2 * layers * width * (2 * width + 2 * kv_width + inner)
+        self._per_pair = 4 * layers * width
+        self._per_prediction = 2 * width * config["vocab_size"]
+        if kind == "embed":
+            self._tokenizer.enable_truncation(_json(model, "sentence_bert_config.json")["max_seq_length"])
+
+    def tokens(self, rows: Sequence[Row]) -> int:
+        """As they are sent, with nothing shared."""
+        return sum(len(tokens) for tokens, _ in self._sequences(rows))
+
+    def flops(self, rows: Sequence[Row]) -> float:
+        """Each distinct prefix or text once, no padding, and the output head only where a token is predicted."""
+        if self._kind == "embed":
+            lengths = map(len, {tuple(tokens) for tokens, _ in self._sequences(rows)})
+            return sum(length * (self._per_token + length * self._per_pair) for length in lengths)
+        seen: dict[int, int] = {}
+        predicting: set[int] = set()
+        for tokens, context in self._sequences(rows):
+            prefixes = list(accumulate(tokens[:-1], lambda before, token: hash((before, token))))
+            seen.update(zip(prefixes, range(1, len(tokens)), strict=True))
+            predicting.update(prefixes[context - 1 :])
+        body = len(seen) * self._per_token + sum(seen.values()) * self._per_pair
+        return body + len(predicting) * self._per_prediction
+
+    def _sequences(self, rows: Sequence[Row]) -> Iterable[tuple[list[int], int]]:
+        """Each one's tokens, and how many of them are given and not predicted."""
+        for number, row in enumerate(rows):
+            given = self._tokenizer.encode(row.get("context") or row.get("prompt") or row["text"]).ids
+            if self._kind == "score":
+                yield from ((self._tokenizer.encode(row["context"] + end).ids, len(given)) for end in row["choices"])
+            else:
+                yield given + [-2 - number] * GENERATED_TOKENS * (self._kind == "generate"), len(given)
+
+
+def _file(model: str, name: str) -> Path:
+    return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
+
+
+def _json(model: str, name: str) -> Any:
+    return json.loads(_file(model, name).read_bytes())
