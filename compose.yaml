@@ -18,7 +18,7 @@ x-worker: &worker
   <<: *ovbatch
   stop_grace_period: 20s
   healthcheck:
-    test: [CMD, ovbatch, workers, --check]
+    test: [CMD, ovbatch, workers, --health]
     interval: 30s
     start_period: 30m # the first start downloads the model
 
@@ -60,7 +60,7 @@ services:
     environment:
       <<: *environment
       OVBATCH_API_KEY: ${OVBATCH_API_KEY:?set it in .env}
-    ports: ["${OVBATCH_PUBLISH:-127.0.0.1:8000}:8000"]
+    ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/readyz')"]
       interval: 10s

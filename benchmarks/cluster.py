@@ -18,7 +18,7 @@ from ovbatch_core.jobs import Offer, Tally
 from ovbatch_core.settings import Settings
 from ovbatch_core.store.jobs import Contents, NewJob, NewShard
 from ovbatch_core.store.shards import Commit
-from ovbatch_core.store.workers import Service
+from ovbatch_core.store.workers import Registration
 from ovbatch_worker.supervisor import make_rounds
 from tests.commandline import CommandLine, wait_until
 from tests.models import MINILM, SMOLLM
@@ -54,7 +54,7 @@ def scaling(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> No
 def claim_and_commit(settings: Settings, until: float, with_upkeep: bool, owner: str) -> int:
     """Each commit also sends a message, as if every shard were a job of its own."""
     commits = 0
-    services = [Service(id=owner, model=OFFER.model, precision="exact", fingerprint="none", device="CPU")]
+    registrations = [Registration(id=owner, model=OFFER.model, precision="exact", fingerprint="none", device="CPU")]
     with Backend(settings) as backend:
         while time.time() < until and (lease := backend.shards.claim(owner, [OFFER])):
             if with_upkeep:  # all else that a worker asks of the database during a shard of 15 s
@@ -62,7 +62,7 @@ def claim_and_commit(settings: Settings, until: float, with_upkeep: bool, owner:
                     backend.shards.held_by(owner)
                     backend.calls.open_to(owner, [OFFER])
                 for _ in range(2):
-                    make_rounds(backend, owner, services)
+                    make_rounds(backend, owner, registrations)
             backend.broker.wake(owner, "exact")
             commits += backend.shards.commit(lease, Commit(result_name="none", tally=Tally(succeeded=1), failures={}))
     return commits

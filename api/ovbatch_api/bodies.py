@@ -11,6 +11,7 @@ from fastapi import Depends, Request
 from pydantic import BaseModel
 
 from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.json_text import is_deeper
 from ovbatch_core.readers import MAX_NESTING
 from ovbatch_core.rows import Fields
 from ovbatch_core.rows.values import shown
@@ -26,19 +27,12 @@ def _parse_object(content: bytes) -> Fields:
         value = orjson.loads(content)
     except orjson.JSONDecodeError as error:
         raise RowError(ErrorCode.INVALID_JSON, f"the body is not valid JSON: {error}") from None
-    if _is_deeper(value, MAX_NESTING):
+    if is_deeper(value, MAX_NESTING):
         raise RowError(ErrorCode.INVALID_JSON, f"the body is nested more than {MAX_NESTING} deep")
     if not isinstance(value, dict):
         raise RowError(ErrorCode.INVALID_JSON, f"the body must be a JSON object, and this is {shown(value)}")
     # But it rounds integers that are wider than 64 bits.
     return dict(json.loads(content))
-
-
-def _is_deeper(value: Any, levels: int) -> bool:
-    entries = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    if entries is None:
-        return False
-    return not levels or any(_is_deeper(entry, levels - 1) for entry in entries if isinstance(entry, dict | list))
 
 
 async def _json_body(request: Request) -> Fields:

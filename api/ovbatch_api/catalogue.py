@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from ovbatch_api.errors import ApiError
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.jobs import Precision
+from ovbatch_core.literals import Precision
 from ovbatch_core.rows import Fields
 from ovbatch_core.rows.values import shown
 from ovbatch_core.store.workers import Sighting
@@ -33,8 +33,10 @@ class Catalogue:
     def __init__(self, declared: Sequence[Served], aliases: Sequence[Alias], sightings: Sequence[Sighting]) -> None:
         self.aliases = aliases
         # The worker of an `ovbatch run` takes no other work, and a model that failed to prepare has no fingerprint.
-        self._sightings = [seen for seen in sightings if seen.service.job_id is None and seen.service.fingerprint]
-        offered = {(seen.service.model, seen.service.precision) for seen in self._sightings}
+        self._sightings = [
+            seen for seen in sightings if seen.registration.job_id is None and seen.registration.fingerprint
+        ]
+        offered = {(seen.registration.model, seen.registration.precision) for seen in self._sightings}
         offered |= {(served.model, served.precision) for served in declared}
         self.models = sorted({model for model, _ in offered})
         self.served = [
@@ -55,8 +57,10 @@ class Catalogue:
 
     def fingerprints(self, served: Served) -> list[str | None]:
         """One for each living worker of the model."""
-        services = (seen.service for seen in self._sightings if seen.is_alive)
-        return [one.fingerprint for one in services if (one.model, one.precision) == (served.model, served.precision)]
+        registrations = (seen.registration for seen in self._sightings if seen.is_alive)
+        return [
+            one.fingerprint for one in registrations if (one.model, one.precision) == (served.model, served.precision)
+        ]
 
     def _not_served(self, name: str, precision: Precision | None) -> ApiError:
         names = [s.model if s.precision == "exact" else f"{s.model} at {s.precision}" for s in self.served]

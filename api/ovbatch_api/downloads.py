@@ -3,11 +3,12 @@
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Literal
 from urllib.parse import quote
 
 from fastapi.responses import StreamingResponse
+from starlette.background import BackgroundTask
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.export import Answered, Export
@@ -45,7 +46,7 @@ def _expired(row: int) -> Result:
     return Result(row=row, error_code="batch_expired", error_message="the completion window ended before this row ran")
 
 
-def rendered(export: Export, kind: Format = "jsonl") -> Iterator[bytes]:
+def rendered(export: Export, kind: Format = "jsonl") -> Generator[bytes, None, None]:
     """The writers push and a response pulls, so a pipe joins them. A reader that leaves breaks it, and ends both."""
     reading_end, writing_end = os.pipe()
     failures: list[Exception] = []
@@ -69,10 +70,12 @@ def rendered(export: Export, kind: Format = "jsonl") -> Iterator[bytes]:
     yield chunk
 
 
-def attachment(chunks: Iterator[bytes], name: str, size: int | None = None) -> StreamingResponse:
+def attachment(chunks: Generator[bytes, None, None], name: str, size: int | None = None) -> StreamingResponse:
     """A browser saves it and never shows it, whatever the name or the content."""
     headers = {"content-disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}"}
     if size is not None:
         headers["content-length"] = str(size)
     first = next(chunks)  # while a failure can still be the answer
-    return StreamingResponse(itertools.chain([first], chunks), headers=headers, media_type="application/octet-stream")
+    closing = BackgroundTask(chunks.close)  # Starlette does not close the iterator of a reader that has left
+    body = itertools.chain([first], chunks)
+    return StreamingResponse(body, headers=headers, media_type="application/octet-stream", background=closing)

@@ -27,7 +27,7 @@ class ClusterState(Collector):
         gauges = [
             ("waiting_rows", "Rows that no worker holds.", Counter({k: b.rows for k, b in backlogs.items()})),
             ("waiting_shards", "Shards that no worker holds.", Counter({k: b.shards for k, b in backlogs.items()})),
-            ("waiting_requests", "Direct requests with no answer yet.", backend.pace.waiting_calls()),
+            ("waiting_requests", "Direct requests with no answer yet.", backend.calls.unanswered()),
             ("workers", "Living workers.", workers),
         ]
         for name, meaning, counts in gauges:

@@ -62,7 +62,8 @@ class Services:
     def _tidy(self) -> float:
         backend = self.backend
         self.uploads.tidy()
-        # Workers do these two as well, but there may be none.
+        # Workers do these as well, but there may be none.
+        backend.shards.release_expired()
         backend.jobs.fail_abandoned_intakes()
         backend.calls.sweep()
         for job_id in backend.tickets.overdue() if backend.settings.expire_batches else ():

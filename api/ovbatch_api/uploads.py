@@ -4,17 +4,17 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pyarrow as pa
-from ovbatch_core.readers.formats import read_rows
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import UnavailableError, UsageError
 from ovbatch_core.readers import Reading, Record
+from ovbatch_core.readers.formats import read_rows
 from ovbatch_core.store.files import StoredFile
 
 _PART_BYTES = 8 * 2**20
@@ -72,7 +72,7 @@ class Uploads:
             raise UsageError(f"{file.id} holds the results of {file.job_id}; upload the input with the purpose batch")
         return file
 
-    def content(self, file: StoredFile) -> Iterator[bytes]:
+    def content(self, file: StoredFile) -> Generator[bytes, None, None]:
         parts, left = itertools.count(), file.size or 0
         while left > 0:
             with self._backend.storage.open(f"{_folder(file.id)}/{next(parts)}") as part:

@@ -1,13 +1,12 @@
 """Holds a batch's rows to the models that are served, on their way to intake."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import lru_cache
 
 from ovbatch_api.catalogue import Catalogue, Served, refuse_foreign_tokens
 from ovbatch_api.errors import ApiError
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.jobs import Precision
+from ovbatch_core.literals import Precision
 from ovbatch_core.readers import Record
 from ovbatch_core.rows import shapes
 from ovbatch_core.screening import Fault, RefusedInputError
@@ -35,7 +34,7 @@ def vetted(
             if not has_model:
                 fault = Fault(record.line, error.code, str(error))
                 raise RefusedInputError(f"line {record.line}: {error}", [fault]) from None
-            yield replace(record, error=RowError(ErrorCode.MODEL_MISMATCH, str(error)))
+            yield record._replace(error=RowError(ErrorCode.MODEL_MISMATCH, str(error)))
             continue
         if not has_model:
             on_first_model(served)
@@ -50,7 +49,7 @@ def _unaliased(record: Record, is_openai: bool, name: str, served: Served) -> Re
     try:
         refuse_foreign_tokens(request, name, served)
     except RowError as error:
-        return replace(record, error=error)
+        return record._replace(error=error)
     if "model" in request:
         request["model"] = served.model
     return record

@@ -11,6 +11,7 @@ from typing import Literal
 import psutil
 import pyarrow as pa
 
+from ovbatch.connection import connect
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import OvbatchError
 from ovbatch_core.jobs import Status
@@ -33,6 +34,10 @@ class Finding:
 def check_everything(settings: Settings) -> Iterator[Finding]:
     yield from _devices()
     yield from _room(settings)
+    if settings.url:
+        yield _server(settings)
+        if not settings.database_url:
+            return
     try:
         backend = Backend(settings)
     except OvbatchError as error:
@@ -85,6 +90,15 @@ def _room(settings: Settings) -> Iterator[Finding]:
         yield Finding("ok", "model cache", text)
 
 
+def _server(settings: Settings) -> Finding:
+    try:
+        with connect(settings) as jobs:
+            jobs.newest(1)
+    except OvbatchError as error:
+        return Finding("FAIL", "server", str(error), "check OVBATCH_URL, and that `ovbatch serve` is running")
+    return Finding("ok", "server", "the one in OVBATCH_URL answers")
+
+
 def _storage(backend: Backend) -> Finding:
     probe = f"doctor-{uuid.uuid4().hex}"
     try:
@@ -114,14 +128,14 @@ def _broker(backend: Backend) -> Finding:
 
 def _workers(backend: Backend) -> Iterator[Finding]:
     sightings = backend.workers.sightings()
-    alive = {seen.service.id for seen in sightings if seen.is_alive and not seen.service.problem}
+    alive = {seen.registration.id for seen in sightings if seen.is_alive and not seen.registration.problem}
     if backend.broker and not alive:
         yield Finding("FAIL", "workers", "none is alive", "start one with: ovbatch worker --model MODEL")
     else:
         yield Finding("ok", "workers", f"{len(alive)} alive")
     for seen in sightings:
-        if seen.service.problem:
-            text = f"{seen.service.id}: {seen.service.problem}"
+        if seen.registration.problem:
+            text = f"{seen.registration.id}: {seen.registration.problem}"
             yield Finding("FAIL" if seen.is_alive else "note", "workers", text, "its log has more")
     running = [job for job in backend.jobs.newest() if job.status is Status.IN_PROGRESS]
     for batch in JobService(backend).describe(running):

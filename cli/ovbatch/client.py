@@ -6,26 +6,28 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import SecretStr
 
-from ovbatch.connection import Progress, connect
+from ovbatch.connection import OwnWorker, Progress, connect
 from ovbatch.submission import Submission
-from ovbatch_core.errors import OvbatchError, UsageError
-from ovbatch_core.jobs import JobOptions, Precision
+from ovbatch_core.errors import OvbatchError, RowError, UsageError
+from ovbatch_core.jobs import JobOptions
 from ovbatch_core.json_text import dump_json
-from ovbatch_core.rows.generation import Options
+from ovbatch_core.literals import Precision
+from ovbatch_core.readers import Reading
 from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.rows.values import validated
 from ovbatch_core.settings import read_settings
 from ovbatch_core.writers.output import Output
 from ovbatch_worker.engines.device import Device
 
 Rows: TypeAlias = str | os.PathLike[str] | pa.Table | Iterable[Mapping[str, Any]]
 
-_DEFAULTS = {*Options.model_fields, "dimensions", "chat_template_kwargs"}
+_OF_THE_JOB = ("truncate", "prefix", "prompt_name", "chunk", "overlap", "reuse")
 
 
 class Client:
@@ -39,9 +41,8 @@ class Client:
     def __init__(self, url: str | None = None, *, api_key: str | None = None, device: str = "CPU") -> None:
         given = {"url": url, "api_key": api_key and SecretStr(api_key)}
         settings = read_settings().model_copy(update={name: value for name, value in given.items() if value})
-        self._device = Device(device.upper())
         self._resources = ExitStack()
-        self._jobs = self._resources.enter_context(connect(settings))
+        self._jobs = self._resources.enter_context(connect(settings, OwnWorker(Device(device.upper()))))
 
     def __enter__(self) -> "Client":
         return self
@@ -61,18 +62,26 @@ class Client:
         precision: Precision = "exact",
         priority: int = 0,
         strict: bool = False,
-        truncate: Literal["left", "right"] | None = None,
-        **defaults: Any,
+        **options: Any,
     ) -> Batch:
-        """`rows` is a path, an Arrow table or dicts. `defaults`, such as max_tokens, serve rows that lack them."""
-        if unknown := defaults.keys() - _DEFAULTS:
-            raise UsageError(f"there is no option {min(unknown)!r}; there are {', '.join(sorted(_DEFAULTS))}")
-        options = JobOptions(defaults=defaults, truncate=truncate)
+        """`rows` is a path, an Arrow table or dicts. `options` are `ovbatch submit`'s, such as max_tokens or prefix."""
+        of_job = {name: options.pop(name) for name in _OF_THE_JOB if name in options}
+        of_input = {name: options.pop(name) for name in Reading.model_fields if name in options}
+        try:
+            job_options, reading = validated(JobOptions, of_job | {"defaults": options}), validated(Reading, of_input)
+        except RowError as error:
+            raise UsageError(f"the option {error.message}") from None
         with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            path = _as_file(rows, Path(folder))
-            return self._jobs.submit(
-                Submission(path, model=model, precision=precision, options=options, priority=priority, strict=strict)
+            submission = Submission(
+                _as_file(rows, Path(folder)),
+                model=model,
+                precision=precision,
+                options=job_options,
+                reading=reading,
+                priority=priority,
+                strict=strict,
             )
+            return self._jobs.submit(submission)
 
     def status(self, job: Batch | str) -> Batch:
         return self._jobs.status(_id_of(job))
@@ -86,9 +95,7 @@ class Client:
                 reason = progress.batch.waiting_reason
                 raise TimeoutError(f"{batch.id} has not ended after {timeout} s" + (f": {reason}" if reason else ""))
 
-        if batch.waiting_reason:
-            return self._jobs.finish(batch.id, watch_the_clock, self._device)
-        return self._jobs.wait(batch.id, watch_the_clock)
+        return self._jobs.finish(batch.id, watch_the_clock)
 
     def results(self, job: Batch | str, *, partial: bool = False) -> pa.Table:
         """One row for each input row, in order. A row that failed has its `error_code` and `error_message` set."""

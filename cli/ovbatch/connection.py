@@ -32,7 +32,18 @@ class Progress:
 OnProgress = Callable[[Progress], None]
 
 
+@dataclass(frozen=True)
+class OwnWorker:
+    """How this process prepares and runs a model, for the jobs that no other worker will take."""
+
+    device: Device = Device()  # noqa: RUF009 (it is frozen)
+    base: str | None = None
+    trust_remote_code: bool = False
+
+
 class Connection(ABC):
+    _own_worker: OwnWorker
+
     @abstractmethod
     def submit(self, submission: Submission) -> Batch: ...
 
@@ -66,8 +77,10 @@ class Connection(ABC):
         """Whether `finish` would run the job in this process's own worker."""
         return False
 
-    def finish(self, job_id: str, on_progress: OnProgress, device: Device) -> Batch:
-        """Sees the job to its end: by working on it where no cluster will, else by waiting."""
+    def finish(self, job_id: str, on_progress: OnProgress) -> Batch:
+        """Sees the job to its end: by working on it where no other worker will, else by waiting."""
+        if self._own_worker != OwnWorker() and not self.status(job_id).status.is_final:
+            log.warning("Another worker runs %s, so its own flags for the device and the model apply.", job_id)
         return self.wait(job_id, on_progress)
 
     def wait(self, job_id: str, on_progress: OnProgress) -> Batch:
@@ -90,23 +103,17 @@ def announce_resumption(batch: Batch) -> Batch:
     return batch
 
 
-def warn_of_workers_flags(submission: Submission) -> None:
-    """For a job that another process runs."""
-    if submission.base or submission.trust_remote_code:
-        log.warning("--base and --trust-remote-code are not used here; give them to the worker that serves the model")
-
-
 @contextmanager
-def connect(settings: Settings | None = None) -> Iterator[Connection]:
-    settings = settings or read_settings()
+def connect(settings: Settings | None = None, own_worker: OwnWorker | None = None) -> Iterator[Connection]:
+    settings, own_worker = settings or read_settings(), own_worker or OwnWorker()
     if settings.url:
         from ovbatch.remote_connection import RemoteConnection
 
-        with closing(RemoteConnection(settings.url, settings.api_key)) as remote:
+        with closing(RemoteConnection(settings.url, settings.api_key, own_worker)) as remote:
             yield remote
     else:
-        from ovbatch.direct_connection import DirectConnection
+        from ovbatch.database_connection import DatabaseConnection
         from ovbatch_core.backend import Backend
 
-        with Backend(settings) as backend, closing(DirectConnection(backend)) as direct:
-            yield direct
+        with Backend(settings) as backend, closing(DatabaseConnection(backend, own_worker)) as connection:
+            yield connection

@@ -15,6 +15,7 @@ from ovbatch_core.screening import Screening
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.tasks import LanguageTask
 from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Tokenizer
 from ovbatch_worker.plans import Planner
 
@@ -25,12 +26,10 @@ _EXAMPLE_CHARACTERS = 300
 class TokenCount:
     """Plans each request as a worker would, so its figures are the job's."""
 
-    def __init__(self, submission: Submission, source: str) -> None:
-        self.model = prepare(
-            source, read_settings().model_cache, base=submission.base, trust_remote_code=submission.trust_remote_code
-        )
+    def __init__(self, submission: Submission, model: PreparedModel) -> None:
+        self.model = model
         self._planner = Planner(self.model, Tokenizer(self.model), submission.new_job().options)
-        self.prompt_tokens = self.most_generated = self.longest = self.truncated = self.pieces = 0
+        self.prompt_tokens = self.most_generated = self.longest = self.truncated = self.chunks = 0
 
     def add(self, request: Request) -> None:
         plan = self._planner.plan(request, "")
@@ -38,7 +37,7 @@ class TokenCount:
         self.prompt_tokens += sum(lengths)
         self.longest = max(self.longest, *lengths)
         self.truncated += any(part.is_truncated for part in plan.parts)
-        self.pieces += sum(part.span is not None for part in plan.parts)
+        self.chunks += sum(part.span is not None for part in plan.parts)
         samplings = (task.sampling for task in plan.tasks if isinstance(task, LanguageTask))
         self.most_generated += sum(sampling.max_tokens for sampling in samplings if sampling)
 
@@ -46,18 +45,18 @@ class TokenCount:
         generated = f", at most {self.most_generated:,} out" if self.most_generated else ""
         yield "tokens", f"{self.prompt_tokens:,} in{generated}"
         yield "longest", f"{self.longest:,} tokens; the model takes {self.model.max_length:,}"
-        if self.pieces:
-            yield "pieces", f"{self.pieces:,}"
+        if self.chunks:
+            yield "chunks", f"{self.chunks:,}"
         if self.truncated:
             remedy = "; --chunk embeds all of a text" if self.model.kind == "embedding" else ""
             yield "truncated", f"{self.truncated:,} rows will be cut to fit{remedy}"
 
 
 class InputCheck:
-    def __init__(self, submission: Submission) -> None:
+    def __init__(self, submission: Submission, model: PreparedModel | None) -> None:
         self.screening = Screening(submission.model, submission.options)
         self._name = submission.name
-        self._tokens = TokenCount(submission, submission.model) if submission.model else None
+        self._tokens = TokenCount(submission, model) if model else None
         self._kinds: Counter[str] = Counter()
         self._carried: dict[str, None] = {}
         self._example: Record | None = None
@@ -102,9 +101,11 @@ class InputCheck:
         yield from self._tokens.facts() if self._tokens else [("tokens", "not counted; pass --model")]
 
 
-def check_rows(submission: Submission) -> InputCheck:
+def check_rows(submission: Submission, *, base: str | None = None, trust_remote_code: bool = False) -> InputCheck:
     with submission.as_file() as file:
-        checked = InputCheck(submission)
+        name, cache = submission.model, read_settings().model_cache
+        model = prepare(name, cache, base=base, trust_remote_code=trust_remote_code) if name else None
+        checked = InputCheck(submission, model)
         for record in submission.records(file):
             checked.add(record)
     checked.screening.conclude(submission.name, strict=submission.strict)

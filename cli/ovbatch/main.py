@@ -2,13 +2,16 @@
 
 import gc
 import logging
+import os
 import signal
 import sys
+from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
 from ovbatch.commands import check, cluster, doctor, evaluate, jobs, models, results, run, serve
+from ovbatch.commands.flag_groups import with_groups
 from ovbatch.exit_codes import ExitCode
 from ovbatch_core.errors import OvbatchError, UsageError
 
@@ -32,8 +35,23 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+@dataclass(frozen=True)
+class _SettingFlags:
+    """The key has no flag, since every user of a machine can read its command lines."""
+
+    home: Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of OVBATCH_HOME.")] = None
+    model_cache: Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of OVBATCH_MODEL_CACHE.")] = None
+    database_url: Annotated[str | None, typer.Option(metavar="URL", help="In place of OVBATCH_DATABASE_URL.")] = None
+    broker_url: Annotated[str | None, typer.Option(metavar="URL", help="In place of OVBATCH_BROKER_URL.")] = None
+    storage_url: Annotated[str | None, typer.Option(metavar="URL", help="In place of OVBATCH_STORAGE_URL.")] = None
+    url: Annotated[str | None, typer.Option("--url", metavar="URL", help="In place of OVBATCH_URL.")] = None
+    lease_seconds: Annotated[float | None, typer.Option(min=1, help="In place of OVBATCH_LEASE_SECONDS.")] = None
+
+
 @app.callback()
+@with_groups
 def _root(
+    settings: _SettingFlags,
     _version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
@@ -43,6 +61,9 @@ def _root(
 
     Start with: ovbatch run rows.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
+    os.environ.update(
+        {f"OVBATCH_{name.upper()}": str(value) for name, value in vars(settings).items() if value is not None}
+    )
 
 
 def main() -> None:

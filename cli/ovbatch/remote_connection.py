@@ -11,11 +11,11 @@ from urllib.parse import quote
 import httpx
 from pydantic import SecretStr
 
-from ovbatch.connection import Connection, announce_resumption, warn_of_workers_flags
+from ovbatch.connection import Connection, OwnWorker, announce_resumption
 from ovbatch.submission import Submission
 from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError, UsageError
+from ovbatch_core.orders import Order, Receipt
 from ovbatch_core.rows.openai_batch import Batch
-from ovbatch_core.transfer import Order, Receipt
 from ovbatch_core.writers.output import Output
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,8 @@ _PAGE_SIZE = 100
 
 
 class RemoteConnection(Connection):
-    def __init__(self, url: str, api_key: SecretStr | None) -> None:
+    def __init__(self, url: str, api_key: SecretStr | None, own_worker: OwnWorker) -> None:
+        self._own_worker = own_worker
         address = _parsed(url)
         self._location = str(address.copy_with(userinfo=b"", query=None))
         key = {"authorization": b"Bearer " + api_key.get_secret_value().encode()} if api_key else {}
@@ -77,7 +78,6 @@ class RemoteConnection(Connection):
         output.fill(download, job_id=job_id)
 
     def _submit(self, submission: Submission, file: Path, resume_key: str | None) -> Batch:
-        warn_of_workers_flags(submission)
         new = submission.new_job(resume_key)
         if not file.stat().st_size:
             raise UsageError(f"{new.input_name} has no rows")
@@ -85,7 +85,7 @@ class RemoteConnection(Connection):
         with file.open("rb") as stream:
             file_id = self._call("POST", "v1/files", data=form, files={"file": (new.input_name, stream)})["id"]
         try:
-            order = Order(input_file_id=file_id, reading=submission.reading, job=new, strict=submission.strict)
+            order = Order(input_file_id=file_id, reading=submission.reading, strict=submission.strict, **vars(new))
             reply = self._call("POST", "v1/jobs", content=order.model_dump_json(), timeout=_PATIENCE)
         finally:
             with suppress(OvbatchError):

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import get_args
 
 from ovbatch_core.errors import UsageError
-from ovbatch_core.jobs import JobOptions, Precision
+from ovbatch_core.jobs import JobOptions
 from ovbatch_core.json_text import storable
+from ovbatch_core.literals import MAX_PRIORITY, Precision
 from ovbatch_core.locations import locate
 from ovbatch_core.readers import Reading, Record
 from ovbatch_core.readers.formats import read_rows
@@ -27,11 +29,13 @@ class Submission:
     reading: Reading = Reading()  # noqa: RUF009 (it is frozen)
     priority: int = 0
     strict: bool = False
-    base: str | None = None  # these two say how to prepare the model, where this process does that
-    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         check_defaults(self.options.defaults)
+        if self.precision not in get_args(Precision):
+            raise UsageError(f"the precision {self.precision!r} is not one of {', '.join(get_args(Precision))}")
+        if not isinstance(self.priority, int) or abs(self.priority) > MAX_PRIORITY:
+            raise UsageError(f"the priority {self.priority!r} is not from {-MAX_PRIORITY} to {MAX_PRIORITY}")
         for name, value in (vars(self.reading) | vars(self.options) | self.options.defaults).items():
             if storable(value) != value:
                 raise UsageError(f"--{name.replace('_', '-')} holds bytes that are not UTF-8")
@@ -57,7 +61,7 @@ class Submission:
 
     def resume_key(self, file: Path) -> str:
         """The same for two submissions whose results would be: by the file's content, not by its name."""
-        choices = (self.model, self.precision, self.strict, self.options, self.reading, self.base)
+        choices = (self.model, self.precision, self.strict, self.options, self.reading)
         digest = hashlib.sha256(repr(choices).encode())
         with file.open("rb") as stream:
             while chunk := stream.read(2**20):

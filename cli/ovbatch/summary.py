@@ -39,14 +39,14 @@ def job_table(batches: Sequence[Batch]) -> str:
 def worker_table(sightings: Sequence[Sighting]) -> str:
     rows = [
         (
-            seen.service.id,
-            seen.service.model,
-            seen.service.precision,
-            (seen.service.fingerprint or "")[:12],
-            seen.service.device,
+            seen.registration.id,
+            seen.registration.model,
+            seen.registration.precision,
+            (seen.registration.fingerprint or "")[:12],
+            seen.registration.device,
             str(seen.shards_held),
             f"{duration(max(seen.silent_seconds, 0))} ago",
-            seen.service.problem or ("silent" if not seen.is_alive else "working" if seen.shards_held else "idle"),
+            seen.registration.problem or ("silent" if not seen.is_alive else "working" if seen.shards_held else "idle"),
         )
         for seen in sightings
     ]
@@ -83,8 +83,8 @@ def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
         yield "failures", ", ".join(f"{count:,} {code}" for code, count in batch.failures.items())
     if batch.reused_rows or batch.repeated_rows:
         yield "copied", f"{batch.reused_rows:,} rows from an earlier job, {batch.repeated_rows:,} from identical rows"
-    if batch.accuracy and batch.normalised_accuracy:
-        normalised = f"{_estimate(batch.normalised_accuracy)} normalised by length"
+    if batch.accuracy and batch.normalized_accuracy:
+        normalised = f"{_estimate(batch.normalized_accuracy)} normalised by length"
         yield "accuracy", f"{_estimate(batch.accuracy)}, and {normalised}, over {batch.graded_rows:,} rows"
     if batch.perplexity:
         yield "perplexity", f"{batch.perplexity:,.3f} per token"

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -29,6 +30,8 @@ class Broker:
             raise UsageError("OVBATCH_BROKER_URL is no URL; write redis://:PASSWORD@HOST:6379/0") from None
         if address.scheme not in ("redis", "rediss"):
             raise UsageError("OVBATCH_BROKER_URL must begin with redis:// or rediss://")
+        if not re.fullmatch(r"/?[0-9]*", address.path):
+            raise UsageError("OVBATCH_BROKER_URL must end in a database's number, as in redis://HOST:6379/0")
         self._url = url
 
     @cached_property
@@ -37,6 +40,11 @@ class Broker:
 
         app = Celery("ovbatch", broker=self._url)
         app.conf.update(
+            # CELERY_BROKER_URL, which another application may have set, outranks `broker`, but not these.
+            broker_read_url=self._url,
+            broker_write_url=self._url,
+            # Left alone, kombu accepts any certificate.
+            broker_use_ssl=self._url.startswith("rediss:") and {"ssl_cert_reqs": ssl.CERT_REQUIRED},
             accept_content=["json"],
             task_serializer="json",
             task_ignore_result=True,
@@ -50,7 +58,7 @@ class Broker:
         queue = queue_name(model, precision)
         with self._producer() as producer:
             for _ in range(min(count, MAX_QUEUE_LENGTH - _length(producer, queue))):
-                self.app.send_task(WORK_TASK, queue=queue, producer=producer, retry=False)
+                self.app.send_task(WORK_TASK, queue=queue, producer=producer, retry=False, ignore_result=True)
 
     def queue_length(self, model: str, precision: str) -> int:
         with self._producer() as producer:

@@ -1,7 +1,6 @@
 """A job's rows with their results, in input order, one window in memory at a time."""
 
 from collections.abc import Iterator
-from copy import copy
 
 import pyarrow as pa
 
@@ -26,11 +25,6 @@ class Export:
         self.job = backend.jobs.get(job.id)
         self._changed_only = changed_only
         self._arithmetic: set[str] = set()
-
-    def without_reused(self) -> "Export":
-        narrowed = copy(self)
-        narrowed._changed_only = True
-        return narrowed
 
     def windows(self) -> Iterator[Answered]:
         for window, names in enumerate(self._recorded):

@@ -17,7 +17,7 @@ from ovbatch_core.json_text import dump_json
 from ovbatch_core.readers import Record
 from ovbatch_core.reuse import EarlierResults
 from ovbatch_core.screening import Screening
-from ovbatch_core.sharding import Estimate, estimate, plan_shards, result_bytes
+from ovbatch_core.sharding import Cost, estimate, plan_shards, result_bytes
 from ovbatch_core.store.jobs import Contents, NewShard
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ WINDOW_RESULT_BYTES = 64 * 2**20
 class _Window:
     first_row: int
     runnable: list[StoredRow] = field(default_factory=list)
-    estimates: list[Estimate] = field(default_factory=list)
+    estimates: list[Cost] = field(default_factory=list)
     refused: list[StoredRow] = field(default_factory=list)
     typed: list[tuple[pa.RecordBatch, int]] = field(default_factory=list)
     size: int = 0

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-Precision = Literal["exact", "half", "int8", "int4"]
+from ovbatch_core.literals import Precision, Side
+
 Shape = Literal["openai", "plain"]
 
 
@@ -34,11 +35,11 @@ class JobOptions(BaseModel):
 
     defaults: dict[str, Any] = {}  # request options for the rows that do not give them
     overrides: dict[str, Any] = {}  # request options that a retry puts above the rows' own
-    truncate: Literal["left", "right"] | None = None
+    truncate: Side | None = None
     prefix: str | None = None  # goes before each text to embed, in place of the model's default prompt
     prompt_name: str | None = None  # picks that prefix from the model's own prompts
-    chunk: int | None = None  # embeds each text in pieces of this many tokens
-    overlap: int = 0  # the tokens that a piece shares with the one before
+    chunk: int | None = Field(default=None, ge=1)  # embeds each text in chunks of this many tokens
+    overlap: int = Field(default=0, ge=0)  # the tokens that a chunk shares with the one before
     text_kind: Literal["embed", "score"] | None = None  # what "text" rows must be taken for; else the model decides
     reuse: str | None = None  # the id of the job whose results intake may copy
 
@@ -59,7 +60,7 @@ class Tally:
     shared_tokens: int = 0  # were not computed, because another request had the same prefix
     graded: int = 0  # rows of choices that name the right one
     correct: int = 0
-    correct_normalised: int = 0  # by logprob per character
+    correct_normalized: int = 0  # by logprob per character
     text_tokens: int = 0  # of whole texts that were scored
     text_logprob: float = 0.0
 

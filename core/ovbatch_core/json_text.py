@@ -39,3 +39,11 @@ def storable(value: Any) -> Any:
     if isinstance(value, dict):
         return {storable(name): storable(entry) for name, entry in value.items()}
     return [storable(entry) for entry in value] if isinstance(value, list) else value
+
+
+def is_deeper(value: Any, levels: int) -> bool:
+    nested = [value] if isinstance(value, dict | list) else []
+    for _ in range(levels):
+        entries = (entry for outer in nested for entry in (outer.values() if isinstance(outer, dict) else outer))
+        nested = [entry for entry in entries if isinstance(entry, dict | list)]
+    return bool(nested)

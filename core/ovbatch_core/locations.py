@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 from pyarrow import fs
@@ -33,10 +33,11 @@ class S3Object:
         return self.key.name
 
     def file_system(self) -> fs.FileSystem:
+        url = quote(self.url, safe="%/:?@&=+[]")  # Arrow refuses spaces and letters outside ASCII
         try:
-            return fs.FileSystem.from_uri(self.url)[0]
+            return fs.FileSystem.from_uri(url)[0]
         except (OSError, pa.ArrowException) as error:
-            raise UsageError(f"cannot open {self}: {str(error).replace(self.url, 'the URL')}") from None
+            raise UsageError(f"cannot open {self}: {str(error).replace(url, 'the URL')}") from None
 
 
 Location = Path | S3Object

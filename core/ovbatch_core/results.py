@@ -49,7 +49,7 @@ class Result:
     generations: tuple[Generation, ...] = ()
     likelihoods: tuple[Likelihood, ...] = ()
     vectors: tuple[bytes, ...] = ()  # little-endian float32
-    spans: tuple[tuple[int, int], ...] = ()  # for a text embedded in pieces, the characters behind each vector
+    spans: tuple[tuple[int, int], ...] = ()  # for a text embedded in chunks, the characters behind each vector
     truncated: bool = False
     reused: bool = False  # copied from an earlier job
     prompt_tokens: int = 0

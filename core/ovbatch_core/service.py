@@ -9,7 +9,7 @@ from ovbatch_core.backend import Backend
 from ovbatch_core.errors import OvbatchError, UnavailableError
 from ovbatch_core.intake import take_in
 from ovbatch_core.job_files import job_folder
-from ovbatch_core.jobs import Job
+from ovbatch_core.jobs import Job, Status
 from ovbatch_core.readers import Record
 from ovbatch_core.rows.generation import check_defaults
 from ovbatch_core.rows.openai_batch import Batch
@@ -38,7 +38,11 @@ class JobService:
         return job
 
     def status(self, job_id: str) -> Batch:
-        return self.describe([self.backend.jobs.get(job_id)])[0]
+        job = self.backend.jobs.get(job_id)
+        if job.status is Status.CANCELLING:
+            self.backend.shards.release_expired()  # if its worker has died, there may be no other to notice
+            job = self.backend.jobs.get(job_id)
+        return self.describe([job])[0]
 
     def describe(self, jobs: Sequence[Job]) -> list[Batch]:
         backend = self.backend
@@ -57,6 +61,7 @@ class JobService:
 
     def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Batch:
         check_defaults(overrides or {})
+        self.status(job_id)  # it ends a cancel that waits for a dead worker
         self.wake_workers(self.backend.jobs.retry(job_id, overrides))
         return self.status(job_id)
 
@@ -70,7 +75,7 @@ class JobService:
         broker = self.backend.broker
         if broker and job.model and not job.status.is_final:
             try:
-                serving = sum(seen.service.model == job.model for seen in self.backend.workers.sightings())
+                serving = sum(seen.registration.model == job.model for seen in self.backend.workers.sightings())
                 broker.wake(job.model, job.precision, max(serving, 1))
             except UnavailableError as error:
                 log.warning("%s; the job is stored, and starts when that is mended", error)

@@ -18,7 +18,7 @@ _TOKEN_BYTES = 8
 _LOGPROB_BYTES = 600
 
 
-class Estimate(NamedTuple):
+class Cost(NamedTuple):
     """A request's place in the order and its cost."""
 
     request: Request
@@ -27,12 +27,12 @@ class Estimate(NamedTuple):
     own_tokens: float
 
 
-def estimate(request: Request) -> Estimate:
+def estimate(request: Request) -> Cost:
     match request:
         case Text():
-            return Estimate(request, request.text, 0, _EMBEDDING_COST * _tokens(request.text))
+            return Cost(request, request.text, 0, _EMBEDDING_COST * _tokens(request.text))
         case Embed(inputs=inputs):
-            return Estimate(request, _as_text(inputs[0]), 0, _EMBEDDING_COST * sum(map(_tokens, inputs)))
+            return Cost(request, _as_text(inputs[0]), 0, _EMBEDDING_COST * sum(map(_tokens, inputs)))
         case Complete(prompts=prompts, sampling=sampling):
             others = sum(map(_tokens, prompts[1:]))
             return _sharing(request, prompts[0], others + _most(sampling.max_tokens) * sampling.n * len(prompts))
@@ -43,7 +43,7 @@ def estimate(request: Request) -> Estimate:
             return _sharing(request, context, sum(map(_tokens, continuations)))
 
 
-def result_bytes(cost: Estimate, options: JobOptions) -> float:
+def result_bytes(cost: Cost, options: JobOptions) -> float:
     """A short row can have a long answer: thousands of vectors, or twenty alternatives for each token."""
     match cost.request:
         case Text() if options.chunk:
@@ -57,7 +57,7 @@ def result_bytes(cost: Estimate, options: JobOptions) -> float:
     return _TOKEN_BYTES * cost.own_tokens
 
 
-def plan_shards(estimates: Sequence[Estimate], budget: float = SHARD_TOKENS) -> Iterator[list[int]]:
+def plan_shards(estimates: Sequence[Cost], budget: float = SHARD_TOKENS) -> Iterator[list[int]]:
     """Each shard as indexes into `estimates`. Requests with a common prefix are neighbours, and pay for it once."""
     shard: list[int] = []
     spent = 0.0
@@ -73,7 +73,7 @@ def plan_shards(estimates: Sequence[Estimate], budget: float = SHARD_TOKENS) -> 
         yield shard
 
 
-def _identical(estimates: Sequence[Estimate]) -> Iterator[list[int]]:
+def _identical(estimates: Sequence[Cost]) -> Iterator[list[int]]:
     """The requests in the order of their prefixes, in groups that a runner computes once."""
     prefix = [request.prefix for request in estimates].__getitem__
     for _, run in groupby(sorted(range(len(estimates)), key=prefix), key=prefix):
@@ -88,7 +88,7 @@ def _identical(estimates: Sequence[Estimate]) -> Iterator[list[int]]:
         yield from groups.values()
 
 
-def _cost(request: Estimate, previous: Estimate | None) -> float:
+def _cost(request: Cost, previous: Cost | None) -> float:
     shared = 0.0
     if previous and request.prefix and request.prefix_tokens:
         shared = _common_length(previous.prefix, request.prefix) / len(request.prefix)
@@ -109,8 +109,8 @@ def _most(max_tokens: int) -> int:
     return min(max_tokens, 2**31)
 
 
-def _sharing(request: Request, prompt: Prompt, own_tokens: float) -> Estimate:
-    return Estimate(request, _as_text(prompt), _tokens(prompt), own_tokens)
+def _sharing(request: Request, prompt: Prompt, own_tokens: float) -> Cost:
+    return Cost(request, _as_text(prompt), _tokens(prompt), own_tokens)
 
 
 def _as_text(prompt: Prompt) -> str:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from ovbatch_core.errors import UnavailableError, UsageError
+from ovbatch_core.locations import S3Object
 
 
 class Storage:
@@ -19,11 +20,8 @@ class Storage:
         address = urlsplit(url)
         self._is_local = address.scheme != "s3"
         if not self._is_local:
-            try:
-                self._files, self._root = fs.FileSystem.from_uri(url)
-            except (OSError, pa.ArrowException) as error:
-                reason = str(error).replace(url, "the URL")
-                raise UsageError(f"cannot open the storage in OVBATCH_STORAGE_URL: {reason}") from None
+            folder_of_keys = S3Object(url)
+            self._files, self._root = folder_of_keys.file_system(), str(folder_of_keys.key)
         elif "://" in url and address.scheme != "file":
             raise UsageError(f"OVBATCH_STORAGE_URL must be a folder or an s3:// URL, not {address.scheme}://")
         else:

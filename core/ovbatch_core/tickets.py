@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ovbatch_core.jobs import Job, Precision, Status
+from ovbatch_core.jobs import Job, Status
+from ovbatch_core.literals import Precision
 from ovbatch_core.screening import Fault
 
 ResultPart = Literal["output", "error"]

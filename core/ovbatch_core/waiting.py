@@ -1,30 +1,41 @@
-"""Why a job that is in progress makes none."""
+"""Which workers can run a job, and why one that is in progress makes none."""
 
 from collections.abc import Iterable, Sequence
 
 from ovbatch_core.jobs import Job, Status
-from ovbatch_core.store.workers import Service, Sighting
+from ovbatch_core.store.workers import Registration, Sighting
+
+
+def served_fingerprints(job: Job, sightings: Sequence[Sighting]) -> set[str]:
+    """The versions of the job's model on the living workers that take any job."""
+    alive = (seen.registration for seen in sightings if seen.is_alive and seen.registration.job_id is None)
+    return {each.fingerprint for each in alive if _serves(each, job) and each.fingerprint}
+
+
+def can_go_on(job: Job, fingerprints: set[str]) -> bool:
+    """Whether the model may still be the one that the job began on. No job mixes two models' answers."""
+    return job.fingerprint is None or not fingerprints or job.fingerprint in fingerprints
 
 
 def waiting_reason(job: Job, sightings: Sequence[Sighting]) -> str | None:
     """None while some worker is able to run the job."""
     if job.status is not Status.IN_PROGRESS:
         return None
-    open_to_job = [seen for seen in sightings if seen.service.job_id in (None, job.id)]
-    alive = [seen.service for seen in open_to_job if seen.is_alive and seen.service.fingerprint]
-    serving = [service for service in alive if _serves(service, job)]
-    matching = [service for service in serving if job.fingerprint in (None, service.fingerprint)]
-    if any(service.problem is None for service in matching):
+    open_to_job = [seen for seen in sightings if seen.registration.job_id in (None, job.id)]
+    alive = [seen.registration for seen in open_to_job if seen.is_alive and seen.registration.fingerprint]
+    serving = [registration for registration in alive if _serves(registration, job)]
+    matching = [registration for registration in serving if job.fingerprint in (None, registration.fingerprint)]
+    if any(registration.problem is None for registration in matching):
         return None
     if serving and not matching:
-        theirs = _listed((service.fingerprint or "")[:12] for service in serving)
+        theirs = _listed((registration.fingerprint or "")[:12] for registration in serving)
         return (
             f"the job began on the model with fingerprint {(job.fingerprint or '')[:12]} and the workers have "
             f"{theirs}; start a worker on the earlier files, or submit the job again"
         )
     for seen in open_to_job:
-        if _serves(seen.service, job) and seen.service.problem:
-            return f"the worker {seen.service.id} cannot run {job.model}: {seen.service.problem}"
+        if _serves(seen.registration, job) and seen.registration.problem:
+            return f"the worker {seen.registration.id} cannot run {job.model}: {seen.registration.problem}"
     served = f" (served: {_listed(_name(s.model, s.precision) for s in alive)})" if alive else ""
     flag = "" if job.precision == "exact" else f" --precision {job.precision}"
     return (
@@ -33,8 +44,8 @@ def waiting_reason(job: Job, sightings: Sequence[Sighting]) -> str | None:
     )
 
 
-def _serves(service: Service, job: Job) -> bool:
-    return (service.model, service.precision) == (job.model, job.precision)
+def _serves(registration: Registration, job: Job) -> bool:
+    return (registration.model, registration.precision) == (job.model, job.precision)
 
 
 def _name(model: str, precision: str) -> str:

@@ -8,7 +8,7 @@ import openai
 import pytest
 import sqlalchemy as sa
 
-from ovbatch_core.store.workers import Service
+from ovbatch_core.store.workers import Registration
 from tests.commandline import parse_jsonl, wait_until
 
 ENDINGS = ("completed", "failed", "cancelled", "expired")
@@ -74,7 +74,7 @@ class Server:
 
     def count(self, table, condition="true"):
         with self.cli.backend() as backend, backend.database.reading() as connection:
-            return connection.scalar(sa.text(f"SELECT count(*) FROM {table} WHERE {condition}"))
+            return connection.scalar(sa.text(f"SELECT count(*) FROM ovbatch_{table} WHERE {condition}"))
 
     def _address(self):
         assert self.process.poll() is None, self.log
@@ -86,7 +86,9 @@ def register_stalled_worker(cli, *other_models):
     """Its model, "stalled", is served, and whatever is sent to it waits. It spares a test the loading of a model."""
     worker = {"id": "stalled-1-0", "precision": "exact", "fingerprint": "f" * 64, "device": "CPU"}
     with cli.backend() as backend:
-        backend.workers.announce(worker["id"], [Service(model=model, **worker) for model in ("stalled", *other_models)])
+        backend.workers.announce(
+            worker["id"], [Registration(model=model, **worker) for model in ("stalled", *other_models)]
+        )
 
 
 def line(custom_id, url="/v1/completions", **body):

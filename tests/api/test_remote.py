@@ -70,6 +70,8 @@ def test_the_client_waits_cancels_and_retries(guarded):
             client.results(job)
         assert client.wait(client.cancel(job)).status == "cancelled"
         assert client.results(job, partial=True).num_rows == 0
+        with pytest.raises(ovbatch.OvbatchError, match='"max_tokens" is null'):
+            client.retry(job, max_tokens=None)
         assert client.retry(job.id).status == "in_progress"
 
 
@@ -80,6 +82,11 @@ def test_the_client_waits_cancels_and_retries(guarded):
         ([{"prompt": "a"}], {"model": "other"}, "the served models are stalled"),
         ([{"prompt": "a"}], {"precision": "int4"}, "at the precision int4"),
         ([{"prompt": "a"}], {"max_token": 1}, "no option 'max_token'"),
+        ([{"prompt": "a"}], {"max_tokens": None}, '"max_tokens" is null'),
+        ([{"text": "a"}], {"dimensions": "64"}, '"dimensions" is "64"'),
+        ([{"prompt": "a"}], {"truncate": "middle"}, '"truncate" is "middle"'),
+        ([{"prompt": "a"}], {"precision": "fp16"}, "is not one of exact"),
+        ([{"prompt": "a"}], {"priority": 5000}, "is not from -1000 to 1000"),
         ([{"prompt": object()}], {}, "row 0 is not a dict of JSON values"),
         ([], {}, "has no rows"),
     ],
@@ -92,6 +99,11 @@ def test_a_refused_submission_leaves_no_job(guarded, rows, options, message):
     ):
         client.submit(rows, **{"model": "stalled", **options})
     assert guarded.count("jobs") == jobs
+
+
+def test_the_operators_commands_do_not_take_a_local_database_for_the_servers(remote_cli):
+    assert "needs the database itself" in remote_cli("gc", "--older-than", 0, status=2).stderr
+    assert "the one in OVBATCH_URL answers" in remote_cli("doctor").stdout
 
 
 def test_a_wrong_key_is_named_and_not_shown(cli, guarded):

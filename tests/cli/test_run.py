@@ -64,7 +64,7 @@ def test_a_finished_job_can_be_listed_read_again_and_deleted(cli, tiny_model):
     assert pq.read_table(cli.folder / "out/all.parquet")["best"].to_pylist() == [0, 0, 0, None, None]
     assert status["accuracy"] == pytest.approx({"value": 2 / 3, "standard_error": 1 / 3})
     by_character = results[0]["choice_logprobs"][0] / 1 > results[0]["choice_logprobs"][1] / 6
-    assert status["normalised_accuracy"]["value"] == pytest.approx(2 / 3 if by_character else 1 / 3)
+    assert status["normalized_accuracy"]["value"] == pytest.approx(2 / 3 if by_character else 1 / 3)
     assert status["perplexity"] == pytest.approx(math.exp(-(results[3]["logprob"] + results[4]["logprob"]) / 6))
     # The context once; " eeeeee" but for its last token, which covers " d" too; the texts' start, "a" and "cde".
     assert (status["computed_tokens"], status["computed_tokens_is_estimate"]) == (5 + 6 + 1 + 1 + 3, False)

@@ -19,7 +19,7 @@ from ovbatch_core.settings import Settings
 from ovbatch_core.store import tables
 from ovbatch_core.store.jobs import Contents, NewJob, NewShard
 from ovbatch_core.store.shards import MAX_CRASH_STREAK, Commit
-from ovbatch_core.store.workers import Service
+from ovbatch_core.store.workers import Registration
 
 OFFER = Offer("model", "exact", "abc", None)
 SIZE = 4
@@ -206,7 +206,9 @@ def test_a_job_cancelled_during_intake_is_never_published(store):
 
 def test_a_direct_call_has_one_owner_until_that_worker_goes_silent(store):
     call = store.calls.place("model", "exact", "/v1/completions", {"prompt": "nul\0"})
-    store.workers.announce("a", [Service(id="a", model="model", precision="exact", fingerprint="abc", device="CPU")])
+    store.workers.announce(
+        "a", [Registration(id="a", model="model", precision="exact", fingerprint="abc", device="CPU")]
+    )
     assert [taken.body for taken in store.calls.claim("a", [call])] == [{"prompt": "nul\0"}]
     store.calls.sweep()
     assert (store.calls.claim("b", [call]), store.calls.open_to("b", [OFFER])) == ([], {})
@@ -225,7 +227,7 @@ def test_the_last_shards_are_shared_out_among_the_workers(store):
     shares = []
     for worker in "abbbbb":
         store.workers.announce(
-            worker, [Service(id=worker, model="model", precision="exact", fingerprint="abc", device="")]
+            worker, [Registration(id=worker, model="model", precision="exact", fingerprint="abc", device="")]
         )
         shares.append(min(store.workers.fair_share(claim(store).job, 100), 100))
     assert shares == [100, 100, 100, 75, 50, 25]

@@ -87,7 +87,8 @@ class Desk:
     def export(self, job, output):
         """Into a file of this name, or into an Output."""
         path = self.folder / output if isinstance(output, str) else None
-        (Output(path) if path else output).write(Export(self.backend, job))
+        output = Output(path) if path else output
+        output.write(Export(self.backend, job, changed_only=output.changed_only))
         return path
 
     def results(self, job):

@@ -127,3 +127,8 @@ def test_the_manual_lists_every_error_code():
     manual = (Path(__file__).parents[2] / "docs" / "input-and-output.md").read_text(encoding="utf-8")
     listed = re.findall(r"^\| `(\w+)`", manual.partition("## Error codes")[2].partition("## ")[0], re.MULTILINE)
     assert sorted(listed) == sorted(code.value for code in ErrorCode)
+
+
+def test_an_openai_line_stays_one_beside_a_column_named_like_a_plain_input(desk):
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "a"}, "text": "a note"}
+    assert desk.submit([line]).shape == "openai"

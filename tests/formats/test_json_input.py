@@ -45,7 +45,7 @@ def test_only_a_line_end_ends_a_row_and_blank_lines_count(desk):
         (b"```json", "invalid_json", 'not JSON: "```json"'),
         (b"[4, 5]", "invalid_row", "must be a JSON object"),
         (b'{"text": "cut of', "invalid_json", "column 10: unterminated string"),
-        (b'{"text": "a"}{"text": "b"}', "invalid_json", "--format json"),
+        (b'{"text": "a"}{"text": "b"}', "invalid_json", "--input-format json"),
         (b'{"text": "half \\ud83c"}', "invalid_text", '"text" holds \\ud83c, a lone surrogate'),
         (b'{"text": "caf\xe9"}', "invalid_text", "0xe9 is not UTF-8; name the file's encoding, as in --encoding"),
         (b'{"text": "a", "n": ' + b"9" * 5000 + b"}", "invalid_json", "thousands of digits"),
@@ -74,7 +74,7 @@ def test_numbers_keep_their_value_and_nan_is_null(desk):
 
 def test_pretty_printed_objects_in_jsonl_name_the_flag_that_reads_them(desk):
     content = "\n".join(json.dumps(row, indent=2) for row in ROWS)
-    with pytest.raises(UsageError, match=r"span several lines.*--format json"):
+    with pytest.raises(UsageError, match=r"span several lines.*--input-format json"):
         desk.rows("rows.jsonl", content)
     assert desk.rows("rows.jsonl", content, format="json") == ROWS
 

@@ -35,6 +35,11 @@ def test_rows_come_from_a_bucket_and_results_go_to_one(desk, cli, url):
     assert (result["custom_id"], result["completion"]) == ("007", "hello")
 
 
+def test_a_key_may_have_spaces_and_any_letters(desk, url):
+    put(url("donn%C3%A9es%201.csv"), b"prompt\nhello\n")
+    assert desk.run(url("données 1.csv")).total == 1
+
+
 def test_a_prefix_is_a_folder_of_parquet(desk, url):
     for name in ("b", "a"):
         pq.write_table(pa.table({"prompt": [name]}), stream := io.BytesIO())

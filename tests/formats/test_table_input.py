@@ -121,9 +121,9 @@ def test_what_is_mended_or_in_doubt_draws_a_warning(desk, content, texts, warnin
         ("a.csv", "id:text\n1:a\n", "--delimiter", {"delimiter": ":"}, ["a"]),
         ("a.csv", 'text\n"a\nb\n', "line 2: .* --no-quotes", {"quotes": False}, ['"a', "b"]),
         ("a.csv", b"text,ann\xe9e\n\xe9,1\n", "0xe9 .* --encoding", {"encoding": "cp1252"}, ["é"]),
-        ("a.txt", "id\ttext\n1\ta\n", "looks like a table; pass --format", {"format": "csv"}, ["a"]),
-        ("a.txt", '{"text": "a"}\n', "look like JSON; pass --format", {"format": "jsonl"}, ["a"]),
-        ("standard input", "one\ntwo\n", "pass --format", {"format": "text"}, ["one", "two"]),
+        ("a.txt", "id\ttext\n1\ta\n", "looks like a table; pass --input-format", {"format": "csv"}, ["a"]),
+        ("a.txt", '{"text": "a"}\n', "look like JSON; pass --input-format", {"format": "jsonl"}, ["a"]),
+        ("standard input", "one\ntwo\n", "pass --input-format", {"format": "text"}, ["one", "two"]),
     ],
 )
 def test_an_ambiguous_file_names_the_flag_that_settles_it(desk, name, content, message, flags, texts):
@@ -145,3 +145,8 @@ def test_plain_text_has_one_row_a_line(desk):
 def test_a_workbook_is_refused_by_name(desk):
     with pytest.raises(UsageError, match=r"Excel workbook.*save the sheet as CSV"):
         desk.rows("rows.csv", b"PK\x03\x04\x14\x00")
+
+
+def test_an_empty_cell_in_a_table_of_one_column_is_still_a_row(desk):
+    records = desk.records("a.csv", 'text\na\n""\n\nb\n')
+    assert [record.line for record in records] == [2, 3, 5]

@@ -78,6 +78,12 @@ def test_each_piece_is_a_row_and_an_edited_text_loses_its_old_pieces(desk, url):
     ]
 
 
+def test_a_schema_can_be_chosen_in_the_url(desk, postgres_url):
+    query(postgres_url, "CREATE SCHEMA search")
+    desk.export(desk.run([{"prompt": "a"}]), TableOutput("texts", f"{postgres_url}?options=-c%20search_path%3Dsearch"))
+    assert query(postgres_url, "SELECT completion FROM search.texts") == [("a",)]
+
+
 def test_a_table_that_is_not_for_results_is_left_as_it_is(desk, url):
     query(url, "CREATE TABLE jobs (id text)")
     with pytest.raises(UsageError, match="has no column custom_id"):

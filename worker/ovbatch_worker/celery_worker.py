@@ -12,7 +12,7 @@ from celery import signals
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.broker import Broker, queue_name
-from ovbatch_core.errors import UnavailableError
+from ovbatch_core.errors import OvbatchError, UnavailableError
 from ovbatch_worker.assignment import ASSIGNMENT_VARIABLE, Assignment
 from ovbatch_worker.pulse import Phase
 from ovbatch_worker.supervisor import GRACE_SECONDS, TICK_SECONDS, Supervisor
@@ -55,9 +55,12 @@ def serve_with_celery(backend: Backend, broker: Broker, assignment: Assignment) 
     solitary = {"without_gossip": True, "without_mingle": True, "without_heartbeat": True}
     watch.start()
     try:
-        app.Worker(hostname=assignment.worker_id, queues=queues, quiet=True, **solitary).start()
+        worker = app.Worker(hostname=assignment.worker_id, queues=queues, quiet=True, **solitary)
+        worker.start()
     finally:
         watch.finish()
+    if worker.exitcode and not watch.supervisor.pulse.shared.stop_wanted:  # Celery logs its failure and returns
+        raise OvbatchError("Celery stopped on the error above; check OVBATCH_BROKER_URL")
 
 
 def _keep_our_logging(**_: Any) -> None:

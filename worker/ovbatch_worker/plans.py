@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs import JobOptions
 from ovbatch_core.requests import Chat, Complete, Embed, Prompt, Request, Sampling, Score, Text, Tokens
+from ovbatch_worker.chunks import chunk_spans
 from ovbatch_worker.engines.tasks import EmbeddingTask, LanguageTask, Task
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Tokenizer
-from ovbatch_worker.pieces import piece_spans
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Part:
     tokens: Tokens  # as the model gets it
     tasks: tuple[Task, ...]
     is_truncated: bool = False
-    span: tuple[int, int] | None = None  # where in its text a piece to embed stands
+    span: tuple[int, int] | None = None  # where in its text a chunk to embed stands
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,14 @@ class Planner:
                 kind = "an embedding" if is_embedder else "a language"
                 raise _wrong_model(f"--kind {self._options.text_kind} cannot be done by {kind} model; name another")
             case Text(text, dimensions) if is_embedder and self._options.chunk:
-                spans = piece_spans(text, self._tokenizer, self._piece_tokens(), self._options.overlap)
+                spans = chunk_spans(text, self._tokenizer, self._chunk_tokens(), self._options.overlap)
                 return [replace(self._to_embed("text", text[slice(*span)], dimensions), span=span) for span in spans]
             case Text(text, dimensions) if is_embedder:
                 return [self._to_embed("text", text, dimensions)]
             case _ if self._options.chunk:
                 raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
+            case _ if not is_embedder and (self._options.prefix or self._options.prompt_name):
+                raise _wrong_model("--prefix and --prompt-name apply only to an embedding model; use --template")
             case Embed(inputs, dimensions) if is_embedder:
                 return [self._to_embed("input", source, dimensions) for source in inputs]
             case _ if is_embedder:
@@ -114,8 +116,8 @@ class Planner:
             raise _wrong_model(f"the model has no prompt named {name!r}; {has}")
         return prompts[name]
 
-    def _piece_tokens(self) -> int:
-        """A piece may be as long as the model's whole length; the prefix and special tokens then come out of it."""
+    def _chunk_tokens(self) -> int:
+        """A chunk may be as long as the model's whole length; the prefix and special tokens then come out of it."""
         chunk, limit = self._options.chunk or 0, self._model.max_length
         room = min(chunk, limit - len(self._tokenizer.encode(self._prefix())))
         if chunk > limit or room <= self._options.overlap:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ModelError, UnavailableError, UsageError
-from ovbatch_core.jobs import Precision
-from ovbatch_core.store.workers import Service
+from ovbatch_core.literals import Precision
+from ovbatch_core.store.workers import Registration
 from ovbatch_worker.assignment import Assignment, ServedModel
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.local_worker import LocalWorker
@@ -43,7 +43,7 @@ def prepare_to_serve(backend: Backend, choices: Sequence[ModelChoice], device: D
                 trust_remote_code=choice.trust_remote_code,
             )
         except ModelError as error:
-            failed = Service(
+            failed = Registration(
                 id=new_worker_id(),
                 model=choice.name,
                 precision=choice.precision,

@@ -9,7 +9,7 @@ import psutil
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ModelError, OvbatchError, UnavailableError
-from ovbatch_core.store.workers import Service
+from ovbatch_core.store.workers import Registration
 from ovbatch_worker.assignment import Assignment
 from ovbatch_worker.presence import Presence
 from ovbatch_worker.pulse import Phase, Pulse
@@ -23,10 +23,10 @@ _LOOK_SECONDS = 0.25
 _MAX_DEATHS_WHILE_LOADING = 5
 
 
-def make_rounds(backend: Backend, worker_id: str, services: Sequence[Service]) -> None:
+def make_rounds(backend: Backend, worker_id: str, registrations: Sequence[Registration]) -> None:
     """A worker's sign of life. Each also does the cluster's chores, so no further service is needed for them."""
     backend.shards.renew(worker_id)
-    backend.workers.announce(worker_id, services)
+    backend.workers.announce(worker_id, registrations)
     backend.shards.release_expired()
     backend.calls.sweep()
     backend.jobs.fail_abandoned_intakes()
@@ -42,7 +42,7 @@ class Supervisor:
         self._presence = Presence(assignment.settings.home, assignment.worker_id)
         self._ticked_at = time.monotonic()
         self._look_due_at = self._rounds_due_at = 0.0
-        self._announced: list[Service] = []
+        self._announced: list[Registration] = []
         self._beats, self._stalled_seconds = 0, 0.0
         self._deaths_while_loading = 0
         self._outage: str | None = None
@@ -69,8 +69,8 @@ class Supervisor:
         """Hands back what the runner, which has ended, still holds. A problem stays on record, for `status`."""
         with suppress(OvbatchError):
             self._release(self._assignment.worker_id)
-            services = self._services() if self.pulse.shared.has_given_up else []
-            self._backend.workers.announce(self._assignment.worker_id, services)
+            registrations = self._registrations() if self.pulse.shared.has_given_up else []
+            self._backend.workers.announce(self._assignment.worker_id, registrations)
         self._presence.end()
 
     def _watch_runner(self) -> None:
@@ -112,10 +112,10 @@ class Supervisor:
         for dead in self._presence.dead_neighbours():
             self._release(dead)
             backend.workers.announce(dead, [])
-        services = self._services()
-        if now >= self._rounds_due_at or services != self._announced:
-            make_rounds(backend, self._assignment.worker_id, services)
-            self._announced, self._outage = services, None
+        registrations = self._registrations()
+        if now >= self._rounds_due_at or registrations != self._announced:
+            make_rounds(backend, self._assignment.worker_id, registrations)
+            self._announced, self._outage = registrations, None
             self._rounds_due_at = now + self._assignment.settings.lease_seconds / 4
         self._look_due_at = now + _LOOK_SECONDS
 
@@ -123,10 +123,10 @@ class Supervisor:
         self._backend.shards.release_all(worker_id)
         self._backend.calls.release(worker_id)
 
-    def _services(self) -> list[Service]:
+    def _registrations(self) -> list[Registration]:
         assignment = self._assignment
         return [
-            Service(
+            Registration(
                 id=assignment.worker_id,
                 model=model.name,
                 precision=model.prepared.precision,

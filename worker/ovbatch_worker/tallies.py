@@ -30,7 +30,7 @@ def tally_of(request: Request | None, result: Result, outcomes: Sequence[Outcome
         ]
         tally.graded = 1
         tally.correct = int(logprobs.index(max(logprobs)) == request.gold)
-        tally.correct_normalised = int(normalised.index(max(normalised)) == request.gold)
+        tally.correct_normalized = int(normalised.index(max(normalised)) == request.gold)
     elif isinstance(request, Text) and result.likelihoods:
         tally.text_tokens, tally.text_logprob = result.likelihoods[0].tokens, result.likelihoods[0].logprob
     return tally

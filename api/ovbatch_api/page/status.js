@@ -63,13 +63,13 @@ function jobRow(batch) {
   ];
 }
 
-function workerRow({ service, is_alive, silent_seconds, shards_held }) {
-  const trouble = service.problem ?? (!is_alive && `silent for ${duration(silent_seconds)}`);
+function workerRow({ registration, is_alive, silent_seconds, shards_held }) {
+  const trouble = registration.problem ?? (!is_alive && `silent for ${duration(silent_seconds)}`);
   const activity = shards_held ? "working" : "idle";
   return [
-    cell(service.id),
-    cell(service.model, note([service.precision, service.fingerprint?.slice(0, 12)].filter(Boolean).join(", "))),
-    cell(service.device),
+    cell(registration.id),
+    cell(registration.model, note([registration.precision, registration.fingerprint?.slice(0, 12)].filter(Boolean).join(", "))),
+    cell(registration.device),
     cell(String(shards_held)),
     element("td", { className: trouble ? "trouble" : activity }, trouble || activity),
   ];
@@ -121,7 +121,7 @@ async function refresh() {
   try {
     const overview = await call(`overview?minutes=${byId("span").value}&limit=${jobsShown}`);
     fill("jobs", overview.batches, (batch) => batch.id, jobRow);
-    fill("workers", overview.workers, ({ service }) => [service.id, service.model, service.precision].join(), workerRow);
+    fill("workers", overview.workers, ({ registration }) => [registration.id, registration.model, registration.precision].join(), workerRow);
     plot(overview.rows_per_second);
     byId("more").hidden = !overview.has_more || jobsShown >= MAX_JOBS;
     report("outage", "");

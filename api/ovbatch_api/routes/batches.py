@@ -12,7 +12,8 @@ from ovbatch_api.services import Server
 from ovbatch_api.shapes import Deleted, Page
 from ovbatch_core.errors import UsageError
 from ovbatch_core.export import Export
-from ovbatch_core.jobs import JobOptions, Precision, Status
+from ovbatch_core.jobs import JobOptions, Status
+from ovbatch_core.literals import MAX_PRIORITY, Precision, Side
 from ovbatch_core.rows import values
 from ovbatch_core.rows.generation import check_defaults
 from ovbatch_core.rows.openai_batch import Batch
@@ -41,10 +42,10 @@ class BatchRequest(BaseModel):
 
     model: str | None = Field(None, description="Overrides the rows' own.")
     precision: Precision | None = Field(None, description="By default, the best that is served.")
-    priority: int = Field(0, ge=-1000, le=1000)
+    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     strict: bool = Field(True, description="Whether a malformed line fails the batch, or only its row.")
     defaults: dict[str, Any] = Field({}, description="Request options for the rows that do not give them.")
-    truncate: Literal["left", "right"] | None = None
+    truncate: Side | None = None
 
 
 class RetryRequest(BaseModel):

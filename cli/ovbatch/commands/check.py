@@ -2,7 +2,8 @@
 
 import typer
 
-from ovbatch.commands.flags import JobFlags, with_groups
+from ovbatch.commands.flag_groups import with_groups
+from ovbatch.commands.flags import JobFlags
 from ovbatch.commands.worker_flags import SourceFlags
 from ovbatch.exit_codes import ExitCode
 
@@ -21,6 +22,6 @@ def check(job: JobFlags, source: SourceFlags) -> None:
     """
     from ovbatch.input_check import check_rows
 
-    checked = check_rows(job.submission(source))
+    checked = check_rows(job.submission(), base=source.base, trust_remote_code=source.trust_remote_code)
     typer.echo(checked.report())
     raise typer.Exit(ExitCode.SOME_ROWS_FAILED if checked.screening.failures else ExitCode.SUCCEEDED)

@@ -3,14 +3,18 @@
 import json
 import os
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ovbatch.commands.flags import AsJson, DeviceFlags, with_groups
+from ovbatch.commands.flag_groups import with_groups
+from ovbatch.commands.flags import AsJson, DeviceFlags
 from ovbatch.commands.worker_flags import ServedFlags
 from ovbatch.exit_codes import ExitCode
 from ovbatch_core.errors import UsageError
+
+if TYPE_CHECKING:
+    from ovbatch_core.settings import Settings
 
 app = typer.Typer()
 database = typer.Typer(no_args_is_help=True, help="Look after the database.")
@@ -35,11 +39,10 @@ def worker(
     if cpus:
         _pin(cpus)
     from ovbatch_core.backend import Backend
-    from ovbatch_core.settings import read_settings
     from ovbatch_worker.assignment import assignment_for
     from ovbatch_worker.serving import prepare_to_serve, serve
 
-    with Backend(read_settings()) as backend:
+    with Backend(_database_settings()) as backend:
         models = prepare_to_serve(backend, served.choices(), device.chosen())
         with assignment_for(backend.settings, models, device.chosen()) as assignment:
             serve(backend, assignment)
@@ -48,26 +51,26 @@ def worker(
 @app.command()
 def workers(
     as_json: AsJson = False,
-    check: Annotated[
-        bool, typer.Option("--check", help="Print nothing, and fail unless a worker on this host is alive and well.")
+    health: Annotated[
+        bool, typer.Option("--health", help="Print nothing, and fail unless a worker on this host is alive and well.")
     ] = False,
 ) -> None:
     """List the workers, with their models and when each was last heard from."""
     from ovbatch.summary import worker_table
     from ovbatch_core.backend import Backend
-    from ovbatch_core.settings import read_settings
     from ovbatch_worker.presence import is_on_this_host
 
-    with Backend(read_settings()) as backend:
+    with Backend(_database_settings()) as backend:
         sightings = backend.workers.sightings()
-    if check:
+    if health:
         well = any(
-            seen.is_alive and not seen.service.problem and is_on_this_host(seen.service.id) for seen in sightings
+            seen.is_alive and not seen.registration.problem and is_on_this_host(seen.registration.id)
+            for seen in sightings
         )
         raise typer.Exit(ExitCode.SUCCEEDED if well else ExitCode.FAILED)
     if as_json:
         entries = [asdict(seen) for seen in sightings]
-        typer.echo(json.dumps([entry.pop("service") | entry for entry in entries], indent=2))
+        typer.echo(json.dumps([entry.pop("registration") | entry for entry in entries], indent=2))
     else:
         typer.echo(worker_table(sightings) if sightings else "There are no workers.")
 
@@ -81,9 +84,8 @@ def gc(
     """Remove the files that nothing can record any more, and old jobs if asked. It is safe while jobs run."""
     from ovbatch_core.backend import Backend
     from ovbatch_core.garbage import collect_garbage
-    from ovbatch_core.settings import read_settings
 
-    with Backend(read_settings()) as backend:
+    with Backend(_database_settings()) as backend:
         removed = collect_garbage(backend, None if older_than is None else older_than * 86_400)
     typer.echo(
         f"Removed {removed.jobs:,} old jobs, {removed.folders:,} stray folders and {removed.files:,} stray files."
@@ -95,16 +97,24 @@ def upgrade() -> None:
     """Bring the database's schema up to this version's. Several may start at once."""
     import ovbatch_migrations
     from ovbatch_core.backend import open_database
-    from ovbatch_core.settings import read_settings
     from ovbatch_core.store.schema import upgrade_schema
 
-    opened = open_database(read_settings())
+    opened = open_database(_database_settings())
     try:
         found = upgrade_schema(opened)
     finally:
         opened.close()
     state = "already has" if found == ovbatch_migrations.HEAD else "now has"
     typer.echo(f"{opened.location} {state} schema {ovbatch_migrations.HEAD}.")
+
+
+def _database_settings() -> "Settings":
+    from ovbatch_core.settings import read_settings
+
+    settings = read_settings()
+    if settings.url and not settings.database_url:
+        raise UsageError("this command needs the database itself; set OVBATCH_DATABASE_URL, or unset OVBATCH_URL")
+    return settings
 
 
 def _pin(cpus: str) -> None:

@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands.flags import DeviceFlags, PrecisionName, with_groups
+from ovbatch.commands.flag_groups import with_groups
+from ovbatch.commands.flags import DeviceFlags
 from ovbatch.exit_codes import ExitCode
 from ovbatch_core.errors import UsageError
+from ovbatch_core.literals import Precision
 
 app = typer.Typer()
 
@@ -19,7 +21,7 @@ def evaluate(
         str, typer.Option("--model", "-m", help="A Hugging Face id, a folder, or a worker's name for one.")
     ],
     device: DeviceFlags,
-    precision: Annotated[PrecisionName, typer.Option(help="The weights and arithmetic to use.")] = "exact",
+    precision: Annotated[Precision, typer.Option(help="The weights and arithmetic to use.")] = "exact",
     arguments: Annotated[
         list[str] | None,
         typer.Argument(metavar="--tasks T [HARNESS OPTIONS]", help="As `lm-eval run --help` lists them."),

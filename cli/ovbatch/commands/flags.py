@@ -1,10 +1,7 @@
-"""The flags that several commands share, and the means to declare each group of them once."""
+"""The flags that several commands share."""
 
-import functools
-import inspect
 import json
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,13 +9,15 @@ import typer
 
 from ovbatch.commands.input_flags import InputFlags
 from ovbatch_core.errors import UsageError
+from ovbatch_core.literals import MAX_PRIORITY, Precision, Side
 
 if TYPE_CHECKING:
     from ovbatch.commands.worker_flags import SourceFlags
+    from ovbatch.connection import OwnWorker
     from ovbatch.submission import Submission
     from ovbatch_worker.engines.device import Device
 
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, as `ovbatch list` shows it.")]
+JobId = Annotated[str, typer.Argument(metavar="JOB")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OutputPath = Annotated[
     str | None,
@@ -31,18 +30,15 @@ OutputPath = Annotated[
 ]
 
 
-PrecisionName = Literal["exact", "half", "int8", "int4"]
-
-
 @dataclass(frozen=True)
 class DefaultFlags:
     """Request options for the rows that do not give their own."""
 
     max_tokens: Annotated[
         int | None,
-        typer.Option(help="Tokens to generate. Default: 256; for OpenAI's rows 16, and 1024 in a chat."),
+        typer.Option(help="The most tokens to generate."),
     ] = None
-    temperature: Annotated[float | None, typer.Option(help="Default: 0; for OpenAI's rows 1.")] = None
+    temperature: Annotated[float | None, typer.Option(help="From 0, which takes the likeliest token, to 2.")] = None
     top_p: Annotated[float | None, typer.Option(help="Sample from the tokens that make up this share.")] = None
     top_k: Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")] = None
     min_p: Annotated[float | None, typer.Option(help="Drop tokens below this share of the likeliest.")] = None
@@ -87,9 +83,9 @@ class EmbeddingFlags:
         None
     )
     chunk: Annotated[
-        int | None, typer.Option(min=1, metavar="TOKENS", help="Embed each text in pieces of this many tokens.")
+        int | None, typer.Option(min=1, metavar="TOKENS", help="Embed each text in chunks of this many tokens.")
     ] = None
-    overlap: Annotated[int, typer.Option(min=0, help="Tokens that a piece shares with the one before.")] = 0
+    overlap: Annotated[int, typer.Option(min=0, help="Tokens that a chunk shares with the one before.")] = 0
 
     def __post_init__(self) -> None:
         if self.prefix is not None and self.prompt_name is not None:
@@ -100,13 +96,7 @@ class EmbeddingFlags:
 
 @dataclass(frozen=True)
 class JobFlags:
-    input_path: Annotated[
-        str,
-        typer.Argument(
-            metavar="INPUT",
-            help="JSONL, JSON, CSV, TSV, Parquet or text, also packed: a path, an s3:// URL, or - for standard input.",
-        ),
-    ]
+    input_path: Annotated[str, typer.Argument(metavar="INPUT")]
     reading: InputFlags
     defaults: DefaultFlags
     embedding: EmbeddingFlags
@@ -118,17 +108,17 @@ class JobFlags:
             help="A Hugging Face id, a folder, or a worker's name for one. Overrides the rows'.",
         ),
     ] = None
-    precision: Annotated[PrecisionName, typer.Option(help="The weights and arithmetic to use.")] = "exact"
-    truncate: Annotated[
-        Literal["left", "right"] | None, typer.Option(help="Cut a prompt that does not fit, from this side.")
-    ] = None
-    priority: Annotated[int, typer.Option(min=-1000, max=1000, help="Jobs with a higher one run first.")] = 0
+    precision: Annotated[Precision, typer.Option(help="The weights and arithmetic to use.")] = "exact"
+    truncate: Annotated[Side | None, typer.Option(help="Cut a prompt that does not fit, from this side.")] = None
+    priority: Annotated[
+        int, typer.Option(min=-MAX_PRIORITY, max=MAX_PRIORITY, help="Jobs with a higher one run first.")
+    ] = 0
     strict: Annotated[bool, typer.Option("--strict", help="Refuse the file if any row is bad.")] = False
     reuse: Annotated[
         str | None, typer.Option(metavar="JOB", help="Copy this job's results for the requests that are unchanged.")
     ] = None
 
-    def submission(self, source: "SourceFlags | None" = None) -> "Submission":
+    def submission(self) -> "Submission":
         from ovbatch.submission import Submission
         from ovbatch_core.jobs import JobOptions
 
@@ -145,7 +135,6 @@ class JobFlags:
             reading=self.reading.reading(),
             priority=self.priority,
             strict=self.strict,
-            **(vars(source) if source else {}),
         )
 
 
@@ -162,34 +151,7 @@ class DeviceFlags:
 
         return Device(self.device.upper(), self.threads, self.cache_gb)
 
+    def own_worker(self, source: "SourceFlags") -> "OwnWorker":
+        from ovbatch.connection import OwnWorker
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer each field of a dataclass parameter as a flag, and hands the command the dataclass."""
-
-    @functools.wraps(command)
-    def flat(**values: Any) -> None:
-        command(**_gathered(command, values))
-
-    parameters = _spread(command)
-    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return flat
-
-
-def _is_group(annotation: Any) -> bool:
-    return is_dataclass(annotation)
-
-
-def _spread(owner: Callable[..., Any]) -> list[inspect.Parameter]:
-    own, nested = [], []
-    for parameter in inspect.signature(owner).parameters.values():
-        if _is_group(parameter.annotation):
-            nested += _spread(parameter.annotation)
-        else:
-            own.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
-    return own + nested
-
-
-def _gathered(owner: Callable[..., Any], values: dict[str, Any]) -> dict[str, Any]:
-    kinds = {name: parameter.annotation for name, parameter in inspect.signature(owner).parameters.items()}
-    return {name: kind(**_gathered(kind, values)) if _is_group(kind) else values[name] for name, kind in kinds.items()}
+        return OwnWorker(self.chosen(), source.base, source.trust_remote_code)

@@ -1,11 +1,12 @@
 """The flags that say how to read a file, where the file does not tell."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ovbatch_core.errors import UsageError
+from ovbatch_core.literals import InputFormat, RowKind
 
 if TYPE_CHECKING:
     from ovbatch_core.readers import Reading
@@ -16,7 +17,7 @@ class InputFlags:
     text_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that holds the input.")] = None
     id_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that becomes custom_id.")] = None
     kind: Annotated[
-        Literal["complete", "chat", "embed", "score"] | None,
+        RowKind | None,
         typer.Option(help="What to do with each text, where its column's name does not tell."),
     ] = None
     template: Annotated[
@@ -25,8 +26,8 @@ class InputFlags:
     system: Annotated[str | None, typer.Option(help="Make each row a chat that begins with this message.")] = None
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first N rows.")] = None
     format: Annotated[
-        Literal["jsonl", "json", "csv", "tsv", "parquet", "text"] | None,
-        typer.Option(help="The input's format. Default: from its name and content."),
+        InputFormat | None,
+        typer.Option("--input-format", help="Default: from its name and content."),
     ] = None
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of a file that is not Unicode, such as cp1252.")

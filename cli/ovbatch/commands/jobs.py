@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands.flags import AsJson, DefaultFlags, DeviceFlags, JobId, with_groups
+from ovbatch.commands.flag_groups import with_groups
+from ovbatch.commands.flags import AsJson, DefaultFlags, DeviceFlags, JobId
+from ovbatch.commands.worker_flags import SourceFlags
 from ovbatch.exit_codes import ExitCode
 
 app = typer.Typer()
@@ -60,7 +62,7 @@ def cancel(job_id: JobId) -> None:
 
 @app.command()
 @with_groups
-def retry(job_id: JobId, overrides: DefaultFlags, device: DeviceFlags) -> None:
+def retry(job_id: JobId, overrides: DefaultFlags, source: SourceFlags, device: DeviceFlags) -> None:
     """Run a job's failed and unfinished rows again, with any options given here put above the rows' own.
 
     With no broker and no worker for the job's model, the rows run here and now.
@@ -69,11 +71,11 @@ def retry(job_id: JobId, overrides: DefaultFlags, device: DeviceFlags) -> None:
     from ovbatch.display import progress_display
     from ovbatch.summary import summary
 
-    with connect() as jobs:
+    with connect(own_worker=device.own_worker(source)) as jobs:
         batch = jobs.retry(job_id, overrides.given())
-        if batch.waiting_reason and jobs.can_work_on(batch):
+        if jobs.can_work_on(batch):
             with progress_display() as display:
-                batch = jobs.finish(job_id, display.update, device.chosen())
+                batch = jobs.finish(job_id, display.update)
     typer.echo(summary(batch), err=True)
     if batch.status.is_final:
         raise typer.Exit(ExitCode.of(batch))

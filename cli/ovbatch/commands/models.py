@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands.flags import AsJson, DeviceFlags, PrecisionName, with_groups
+from ovbatch.commands.flag_groups import with_groups
+from ovbatch.commands.flags import AsJson, DeviceFlags
 from ovbatch.commands.worker_flags import SourceFlags
+from ovbatch_core.literals import Precision
 
 app = typer.Typer()
 models = typer.Typer(no_args_is_help=True, help="Prepare, list, check and remove models.")
@@ -15,14 +17,14 @@ app.add_typer(models, name="models")
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face id, with @REVISION if wanted, or a folder.")
 ]
-Precision = Annotated[PrecisionName, typer.Option(help="The weights and arithmetic to use.")]
+PrecisionFlag = Annotated[Precision, typer.Option(help="The weights and arithmetic to use.")]
 
 _CHECK_REPEATS = 4
 
 
 @models.command()
 @with_groups
-def add(model: Model, source: SourceFlags, precision: Precision = "exact") -> None:
+def add(model: Model, source: SourceFlags, precision: PrecisionFlag = "exact") -> None:
     """Download and prepare a model now, so that its first job starts at once."""
     from ovbatch_core.settings import read_settings
     from ovbatch_worker.models.cache import prepare
@@ -45,7 +47,7 @@ def list_models(as_json: AsJson = False) -> None:
     if as_json:
         facts = ("kind", "architecture", "precision", "fingerprint", "max_length", "parameter_count")
         entries = [
-            {"model": entry.source, "disk_bytes": entry.disk_bytes, "is_current": entry.is_current}
+            {"model": entry.source, "base": entry.base, "disk_bytes": entry.disk_bytes, "is_current": entry.is_current}
             | {name: getattr(entry.model, name) for name in facts}
             for entry in cached
         ]
@@ -53,7 +55,9 @@ def list_models(as_json: AsJson = False) -> None:
         return
     rows = [
         (
-            entry.source + ("" if entry.is_current else " (an earlier version)"),
+            entry.source
+            + (f" on {entry.base}" if entry.base else "")
+            + ("" if entry.is_current else " (an earlier version)"),
             entry.model.kind,
             entry.model.precision,
             entry.model.fingerprint[:12],
@@ -77,7 +81,7 @@ def remove(model: Model) -> None:
 
 @models.command()
 @with_groups
-def check(model: Model, precision: Precision, source: SourceFlags, device: DeviceFlags) -> None:
+def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: DeviceFlags) -> None:
     """Measure what a precision costs in accuracy and gains in speed on this machine, against `exact`.
 
     \b

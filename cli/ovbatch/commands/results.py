@@ -32,7 +32,7 @@ def results(
 
     \b
     ovbatch results "$job" -o vectors.parquet
-    ovbatch results "$job" --changed-only --to-table documents --to-url postgresql://app@db/search
+    ovbatch results "$job" --to-table documents --to-url postgresql://app@db/search
     """
     from ovbatch.connection import connect
     from ovbatch.display import progress_display

@@ -2,7 +2,8 @@
 
 import typer
 
-from ovbatch.commands.flags import DeviceFlags, JobFlags, OutputPath, with_groups
+from ovbatch.commands.flag_groups import with_groups
+from ovbatch.commands.flags import DeviceFlags, JobFlags, OutputPath
 from ovbatch.commands.worker_flags import SourceFlags
 from ovbatch.exit_codes import ExitCode
 
@@ -14,7 +15,9 @@ app = typer.Typer()
 def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputPath = None) -> None:
     """Run a file of requests, and write one result for each row.
 
-    If it is interrupted, the same command goes on where it stopped.
+    INPUT is JSONL, JSON, CSV, TSV, Parquet or text, also packed: a path, an s3:// URL, or - for standard input.
+    Plain rows generate up to 256 tokens at temperature 0. OpenAI's rows keep OpenAI's defaults, with 1,024 tokens for
+    a chat. If the command is interrupted, the same command goes on where it stopped.
 
     \b
     ovbatch run questions.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct -o scores.parquet
@@ -25,13 +28,13 @@ def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputP
     from ovbatch.summary import summary
     from ovbatch_core.writers.output import Output
 
-    submission = job.submission(source)
+    submission = job.submission()
     destination = Output(output, input_path=job.input_path)
-    with connect() as jobs:
+    with connect(own_worker=device.own_worker(source)) as jobs:
         batch = jobs.submit_or_resume(submission)
         try:
             with progress_display() as display:
-                batch = jobs.finish(batch.id, display.update, device.chosen())
+                batch = jobs.finish(batch.id, display.update)
             if batch.status == "completed":
                 jobs.write_results(batch.id, destination)
                 jobs.mark_delivered(batch.id)
@@ -45,7 +48,7 @@ def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputP
 @app.command()
 @with_groups
 def submit(job: JobFlags) -> None:
-    """Hand a file of requests to the workers, and print the job's id.
+    """Hand a file of requests to the workers, and print the job's id. INPUT and the defaults are as for `run`.
 
     \b
     job=$(ovbatch submit corpus.jsonl --model sentence-transformers/all-MiniLM-L6-v2)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ovbatch.commands.flags import DeviceFlags, with_groups
+from ovbatch.commands.flag_groups import with_groups
+from ovbatch.commands.flags import DeviceFlags
 from ovbatch.commands.worker_flags import ServedFlags
 from ovbatch_core.errors import UsageError
 
@@ -59,6 +60,8 @@ def serve(
             models = prepare_to_serve(backend, choices, device.chosen())
             assignment = own_worker.enter_context(assignment_for(settings, models, device.chosen()))
             own_worker.enter_context(_working(backend, assignment, on_failure=server.stop))
+        elif device != DeviceFlags():
+            log.warning("This server runs no model, so --device, --threads and --cache-gb belong to the workers.")
         names = ", ".join(dict.fromkeys(choice.name for choice in choices)) or "the workers' models"
         log.info("Serving %s at %s/v1, with a status page at %s", names, url_of(listener), url_of(listener))
         server.run(listener)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from ovbatch.commands.flags import PrecisionName
 from ovbatch_core.errors import UsageError
+from ovbatch_core.literals import Precision
 
 if TYPE_CHECKING:
     from ovbatch_worker.serving import ModelChoice
@@ -37,9 +37,9 @@ class ServedFlags:
         from ovbatch_worker.serving import ModelChoice
 
         wanted = self.precisions or ["exact"]
-        precisions = [precision for precision in get_args(PrecisionName) if precision in wanted]
+        precisions = [precision for precision in get_args(Precision) if precision in wanted]
         if unknown := set(wanted) - set(precisions):
-            raise UsageError(f"--precision {min(unknown)} is not one of {', '.join(get_args(PrecisionName))}")
+            raise UsageError(f"--precision {min(unknown)} is not one of {', '.join(get_args(Precision))}")
         return [
             ModelChoice(*_name_and_source(text), precision, self.source.base, self.source.trust_remote_code)
             for text in self.models or ()

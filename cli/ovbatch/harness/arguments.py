@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ovbatch.harness.description import Reading
+from ovbatch.connection import OwnWorker
+from ovbatch.harness.description import TokenizerOptions
 from ovbatch_core.errors import UsageError
-from ovbatch_core.jobs import Precision
+from ovbatch_core.literals import Precision
 from ovbatch_worker.engines.device import Device
 
 # The harness hands these to every backend, or they tune only how `hf` reaches the same answer.
@@ -43,14 +44,14 @@ class Arguments(BaseModel):
         return self.pretrained if self.revision in (None, "main") else f"{self.pretrained}@{self.revision}"
 
     @property
-    def reading(self) -> Reading:
-        return Reading(self.tokenizer, self.add_bos_token, self.trust_remote_code)
+    def tokenizer_options(self) -> TokenizerOptions:
+        return TokenizerOptions(self.tokenizer, self.add_bos_token, self.trust_remote_code)
 
     @property
-    def chosen_device(self) -> Device:
+    def own_worker(self) -> OwnWorker:
         # The harness says cuda:0 when the user has said nothing.
         name = "CPU" if self.device.startswith("cuda") else self.device.upper()
-        return Device(name, self.threads, self.cache_gb)
+        return OwnWorker(Device(name, self.threads, self.cache_gb), trust_remote_code=self.trust_remote_code)
 
     @property
     def template_arguments(self) -> dict[str, Any]:

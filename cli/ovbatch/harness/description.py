@@ -9,7 +9,7 @@ from typing import Any
 from lm_eval.models.utils import resolve_max_length
 
 from ovbatch_core.errors import ModelError
-from ovbatch_core.jobs import Precision
+from ovbatch_core.literals import Precision
 from ovbatch_worker.models.cache import prepare, record_of
 from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.source import Source, full_name
@@ -24,7 +24,7 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Reading:
+class TokenizerOptions:
     """How to read the tokenizer."""
 
     tokenizer: str | None = None  # a folder or a Hugging Face id to read in place of the model's
@@ -32,35 +32,35 @@ class Reading:
     trust_remote_code: bool = False
 
 
-def describe_local(model: str, precision: Precision, cache: Path, reading: Reading) -> Description:
+def describe_local(model: str, precision: Precision, cache: Path, options: TokenizerOptions) -> Description:
     """Prepares the model, and reads the very files that its fingerprint covers."""
-    prepared = prepare(model, cache, precision=precision, trust_remote_code=reading.trust_remote_code)
+    prepared = prepare(model, cache, precision=precision, trust_remote_code=options.trust_remote_code)
     if prepared.kind != "language":
         raise ModelError(f"{model} gives embeddings only; the harness needs a language model")
     source = Source.load(record_of(cache, Source(full_name(model))))
     with Progress(model) as progress:
-        files = source.find_files(progress, with_code=reading.trust_remote_code)
+        files = source.find_files(progress, with_code=options.trust_remote_code)
     # An adapter may bring a tokenizer of its own, while its configuration is its base's.
     vocabulary = files.get("tokenizer.json", files["config.json"])
-    description = _describe(str(files["config.json"].parent), reading.tokenizer or str(vocabulary.parent), reading)
+    description = _describe(str(files["config.json"].parent), options.tokenizer or str(vocabulary.parent), options)
     return replace(description, max_length=prepared.max_length, fingerprint=prepared.fingerprint)
 
 
-def describe_served(model: str, reading: Reading) -> Description:
+def describe_served(model: str, options: TokenizerOptions) -> Description:
     """The weights are the workers' affair, and this machine fetches none."""
-    name = reading.tokenizer or model
-    return _describe(name, name, reading)
+    name = options.tokenizer or model
+    return _describe(name, name, options)
 
 
-def _describe(config_source: str, tokenizer_source: str, reading: Reading) -> Description:
+def _describe(config_source: str, tokenizer_source: str, options: TokenizerOptions) -> Description:
     from transformers import AutoTokenizer
 
     name, revision = _split(tokenizer_source)
-    bos = {} if reading.add_bos_token is None else {"add_bos_token": reading.add_bos_token}
+    bos = {} if options.add_bos_token is None else {"add_bos_token": options.add_bos_token}
     advice = "name the model's folder or Hugging Face id with --model_args tokenizer=NAME"
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=reading.trust_remote_code, **bos
+            name, revision=revision, trust_remote_code=options.trust_remote_code, **bos
         )
         config, generation_config = (_read(config_source, file) for file in ("config.json", "generation_config.json"))
     except (OSError, ValueError) as error:

@@ -8,30 +8,29 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ovbatch.connection import connect
+from ovbatch.connection import OwnWorker, connect
 from ovbatch.display import progress_display
 from ovbatch.submission import Submission
 from ovbatch.summary import summary
 from ovbatch_core.errors import OvbatchError
-from ovbatch_core.jobs import Precision
+from ovbatch_core.literals import Precision
 from ovbatch_core.rows import Fields
 from ovbatch_core.rows.openai_batch import Batch
 from ovbatch_core.settings import Settings
 from ovbatch_core.writers.output import Output
-from ovbatch_worker.engines.device import Device
 
 log = logging.getLogger(__name__)
 
 
 class EvaluationJobs:
     def __init__(
-        self, settings: Settings, model: str, precision: Precision, device: Device, fingerprint: str | None
+        self, settings: Settings, model: str, precision: Precision, own_worker: OwnWorker, fingerprint: str | None
     ) -> None:
         self.fingerprint = fingerprint
         self.ids: list[str] = []
-        self._model, self._precision, self._device = model, precision, device
+        self._model, self._precision = model, precision
         resources = ExitStack()
-        self._connection = resources.enter_context(connect(settings))
+        self._connection = resources.enter_context(connect(settings, own_worker))
         # The harness never closes a backend, and a worker must not outlive it.
         self._disconnect = weakref.finalize(self, resources.close)
 
@@ -63,7 +62,7 @@ class EvaluationJobs:
     def _finish(self, submission: Submission) -> Batch:
         batch = self._connection.submit_or_resume(submission)
         with progress_display() as display:
-            batch = self._connection.finish(batch.id, display.update, self._device)
+            batch = self._connection.finish(batch.id, display.update)
         log.info("%s", summary(batch, speed=display.speed))
         if batch.status != "completed":
             causes = "".join(f": {error.message}" for error in batch.errors.data) if batch.errors else ""

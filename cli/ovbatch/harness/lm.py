@@ -53,7 +53,7 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
         # The harness asks for a question's context once for each of its choices.
         self._encode = lru_cache(maxsize=8)(self.tokenizer.encode)
         self._jobs = EvaluationJobs(
-            settings, arguments.model, arguments.precision, arguments.chosen_device, model.fingerprint
+            settings, arguments.model, arguments.precision, arguments.own_worker, model.fingerprint
         )
         if stack := owner.get():
             stack.push(self)
@@ -165,9 +165,9 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
 def _described(arguments: Arguments, settings: Settings) -> Description:
     wanted = arguments.max_length
     if settings.broker_url or settings.url:
-        model = describe_served(arguments.model, arguments.reading)
+        model = describe_served(arguments.model, arguments.tokenizer_options)
     else:
-        model = describe_local(arguments.model, arguments.precision, settings.model_cache, arguments.reading)
+        model = describe_local(arguments.model, arguments.precision, settings.model_cache, arguments.tokenizer_options)
         if wanted and wanted > model.max_length:
             raise UsageError(f"max_length is {wanted:,} and {arguments.model} takes {model.max_length:,}; lower it")
     return replace(model, max_length=wanted or model.max_length)

@@ -1,11 +1,12 @@
 """Users' files, read into a stream of records."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ovbatch_core.errors import RowError
+from ovbatch_core.literals import InputFormat, RowKind
 from ovbatch_core.rows import Fields
 
 # Five times War and Peace. Parsed, the worst line of this length still takes less than half a gigabyte.
@@ -13,8 +14,6 @@ MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 100
 MAX_COLUMNS = 2_000
 
-Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
-Kind = Literal["complete", "chat", "embed", "score"]
 Warn = Callable[[str], None]
 
 
@@ -32,14 +31,14 @@ class Reading(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    format: Format | None = None
+    format: InputFormat | None = None
     encoding: str | None = None
     delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n\x00]$')
     quotes: bool = True
     columns: tuple[str, ...] | None = None  # names the columns of a table that has no header
     text_column: str | None = None
     id_column: str | None = None
-    kind: Kind | None = None
+    kind: RowKind | None = None
     template: str | None = None
     system: str | None = None
     limit: int | None = Field(default=None, ge=1)

@@ -9,6 +9,7 @@ from ovbatch_core.readers import MAX_COLUMNS, Reading, Record, Warn
 from ovbatch_core.readers.columns import Columns, Layout
 from ovbatch_core.readers.names import IDS
 from ovbatch_core.rows import Fields, plain_requests, shapes
+from ovbatch_core.rows.shapes import shape_of
 from ovbatch_core.rows.values import shown
 
 # With no input in so many rows, the rest of a large file is not worth the wait.
@@ -96,5 +97,5 @@ class Arranger:
         return self._typed[1], index
 
     def _note_second_text(self, fields: Fields) -> None:
-        if fields.get("text") and (kind := plain_requests.kind_of(fields)) != "text":
+        if fields.get("text") and (kind := plain_requests.kind_of(fields)) != "text" and shape_of(fields) == "plain":
             self._warn(f'"{kind}" is the input and "text" is only carried through; to use it, pass --text-column text')

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ovbatch_core.json_text import DECODER, dump_json
+from ovbatch_core.json_text import DECODER, dump_json, is_deeper
 from ovbatch_core.readers import MAX_NESTING
-from ovbatch_core.readers.jsonl import is_deeper
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _CELLS_REMEMBERED = 256

@@ -90,7 +90,8 @@ def _rows(file: TextFile, header: Header, quotes: bool) -> Iterator[tuple[int, i
     try:
         for cells in reader:
             last_line = header.last_line + reader.line_num
-            if "".join(cells).strip():
+            # A table of one column writes an empty cell as "", and a blank line has no cell at all.
+            if "".join(cells).strip() or cells == [""]:
                 yield first_line, last_line, [cell.replace(_NUL, "\0") for cell in cells] if has_nul else cells
             first_line, size, has_nul = last_line + 1, 0, False
     except csv.Error:

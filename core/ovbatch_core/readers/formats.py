@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ovbatch_core.errors import UsageError
 from ovbatch_core.json_text import DECODER, storable
-from ovbatch_core.readers import Format, Reading, Record, Warn
+from ovbatch_core.literals import InputFormat
+from ovbatch_core.readers import Reading, Record, Warn
 from ovbatch_core.readers.arranging import Arranger
 from ovbatch_core.readers.compression import is_packed, open_unpacked, refuse_unreadable
 from ovbatch_core.readers.delimited import read_delimited
@@ -25,7 +26,7 @@ from ovbatch_core.readers.text_file import TextFile, stray_byte
 
 log = logging.getLogger(__name__)
 
-_FORMATS: dict[str, Format] = {
+_FORMATS: dict[str, InputFormat] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
     **dict.fromkeys((".txt", ".text"), "text"),
@@ -72,7 +73,7 @@ def _records(path: Path, name: str, reading: Reading, warn: Warn) -> Iterator[Re
             return read_delimited(file, "\t" if table == "tsv" else ",", reading, warn)
 
 
-def _format_of(file: TextFile, name: str, reading: Reading) -> Format:
+def _format_of(file: TextFile, name: str, reading: Reading) -> InputFormat:
     named = _FORMATS.get(Path(_PACKED.sub("", name.lower())).suffix)
     with open_unpacked(file.path) as stream:
         if named == "parquet" or stream.read(5) == b"PAR1\x15":
@@ -88,10 +89,12 @@ def _format_of(file: TextFile, name: str, reading: Reading) -> Format:
         return _layout_of_json(head, named)
     if reading.text_column or _has_header(head, reading):
         return "csv"
-    raise UsageError("nothing tells its format; pass --format with jsonl, json, csv, tsv, or text for one row a line")
+    raise UsageError(
+        "nothing tells its format; pass --input-format with jsonl, json, csv, tsv, or text for one row a line"
+    )
 
 
-def _layout_of_json(head: str, named: Format | None) -> Format:
+def _layout_of_json(head: str, named: InputFormat | None) -> InputFormat:
     lines = re.split(r"[\r\n]+", head, maxsplit=2)
     if len(lines) > 1 and _is_json(lines[0]):
         return "jsonl"
@@ -99,18 +102,24 @@ def _layout_of_json(head: str, named: Format | None) -> Format:
         return "json"
     with suppress(ValueError, RecursionError):
         if _OBJECT.match(head) and DECODER.raw_decode(head)[1] > len(lines[0]):
-            raise UsageError("line 1: its objects span several lines, and JSONL has one a line; pass --format json")
+            raise UsageError(
+                "line 1: its objects span several lines, and JSONL has one a line; pass --input-format json"
+            )
     return "jsonl"
 
 
-def _text_or_table(head: str, reading: Reading) -> Format:
+def _text_or_table(head: str, reading: Reading) -> InputFormat:
     """Excel saves a sheet as .txt too."""
     if _OBJECT.match(head) and _is_json(head.splitlines()[0]):
-        raise UsageError("its lines look like JSON; pass --format jsonl, or --format text to take them as they are")
+        raise UsageError(
+            "its lines look like JSON; pass --input-format jsonl, or --input-format text to take them as they are"
+        )
     if reading.id_column or reading.text_column not in (None, "text"):
         return "tsv"
     if _has_header(head, reading, least_columns=2):
-        raise UsageError("it looks like a table; pass --format csv, or --format text to take each line as it is")
+        raise UsageError(
+            "it looks like a table; pass --input-format csv, or --input-format text to take each line as it is"
+        )
     return "text"
 
 

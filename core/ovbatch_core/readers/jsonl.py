@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.json_text import DECODER, storable
+from ovbatch_core.json_text import DECODER, is_deeper, storable
 from ovbatch_core.readers import MAX_NESTING, Record
 from ovbatch_core.readers.text_file import SURROGATE, TextFile, stray_byte
 from ovbatch_core.rows.values import shown
@@ -53,9 +53,9 @@ def _parsed(line: int, text: str) -> Record:
     except json.JSONDecodeError as error:
         reason = f"not valid JSON at column {error.colno}: {syntax_fault(error)}"
         if text in ("{", "[") or text[error.pos : error.pos + 1] == "{":
-            reason += "; if the file's objects do not stand one on each line, pass --format json"
+            reason += "; if the file's objects do not stand one on each line, pass --input-format json"
         elif error.pos == 0:
-            reason = f"not JSON: {storable(shown(text[:100]))}; remove the line, or name the file's --format"
+            reason = f"not JSON: {storable(shown(text[:100]))}; remove the line, or name the file's --input-format"
     except RecursionError:
         reason = TOO_DEEP
     except ValueError:
@@ -70,11 +70,3 @@ def _lone_surrogate(fields: dict[str, Any]) -> RowError | None:
             message = storable(f"{found}: half of a character, as when text is cut inside an emoji")
             return RowError(ErrorCode.INVALID_TEXT, message)
     return None
-
-
-def is_deeper(value: Any, levels: int) -> bool:
-    nested = [value] if isinstance(value, dict | list) else []
-    for _ in range(levels):
-        entries = (entry for outer in nested for entry in (outer.values() if isinstance(outer, dict) else outer))
-        nested = [entry for entry in entries if isinstance(entry, dict | list)]
-    return bool(nested)

@@ -77,6 +77,11 @@ class ChatOptions(Options):
     chat_template_kwargs: dict[str, Any] = {}
 
 
+class _Defaults(Options):
+    dimensions: int | None = Field(None, ge=1, strict=True)
+    chat_template_kwargs: dict[str, Any] = {}
+
+
 def complete(prompts: tuple[Prompt, ...], fields: Fields, job: JobOptions, defaults: Fields) -> Complete:
     """`defaults` are those of the row's shape, and the job's own come before them."""
     asked = _asked(fields, job)
@@ -93,6 +98,8 @@ def chat(fields: Fields, job: JobOptions, defaults: Fields) -> Chat:
     if options.top_logprobs and not options.logprobs:
         raise RowError(ErrorCode.INVALID_VALUE, '"top_logprobs" needs "logprobs": true beside it')
     arguments = {"enable_thinking": False} | job.defaults.get("chat_template_kwargs", {}) | options.chat_template_kwargs
+    if "chat_template" in arguments:
+        raise RowError(ErrorCode.UNSUPPORTED_FIELD, '"chat_template_kwargs.chat_template" is not supported; remove it')
     if arguments["enable_thinking"] and _json_schema(options):
         raise _not_with_schema("enable_thinking")
     return Chat(messages, _sampling(options, asked, options.top_logprobs if options.logprobs else None), arguments)
@@ -160,7 +167,11 @@ def _not_with_schema(name: str) -> RowError:
 
 def check_defaults(defaults: Mapping[str, Any]) -> None:
     """Refuses a job's bad default once, instead of on every row."""
+    if unknown := defaults.keys() - _Defaults.model_fields.keys():
+        raise UsageError(f"there is no option {min(unknown)!r}; there are {', '.join(sorted(_Defaults.model_fields))}")
+    if nulls := [name for name, value in defaults.items() if value is None]:
+        raise UsageError(f'the option "{nulls[0]}" is null; leave it out')
     try:
-        values.validated(Options, defaults)
+        _json_schema(values.validated(_Defaults, defaults))
     except RowError as error:
         raise UsageError(f"the default {error.message}") from None

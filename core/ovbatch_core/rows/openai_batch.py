@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from ovbatch_core.jobs import Job, Precision, Status
+from ovbatch_core.jobs import Job, Status
+from ovbatch_core.literals import Precision
 from ovbatch_core.rows.openai_requests import CHAT, COMPLETIONS, EMBEDDINGS
 from ovbatch_core.tickets import Ticket, result_file_ids
 
@@ -92,7 +93,7 @@ class Batch(BaseModel):
     failures: dict[str, int]
     graded_rows: int
     accuracy: Estimate | None
-    normalised_accuracy: Estimate | None
+    normalized_accuracy: Estimate | None
     perplexity: float | None
     waiting_reason: str | None
     progress: float
@@ -136,7 +137,7 @@ class Batch(BaseModel):
             repeated_rows=tally.repeated,
             graded_rows=tally.graded,
             accuracy=Estimate.of_share(tally.correct, tally.graded),
-            normalised_accuracy=Estimate.of_share(tally.correct_normalised, tally.graded),
+            normalized_accuracy=Estimate.of_share(tally.correct_normalized, tally.graded),
             perplexity=math.exp(-tally.text_logprob / tally.text_tokens) if tally.text_tokens else None,
             failures=dict(tally.failures.most_common()),
             waiting_reason=waiting_reason,

@@ -15,7 +15,8 @@ _KIND_BY_URL = {
 
 
 def shape_of(fields: Fields) -> Shape | None:
-    if plain_requests.kind_of(fields):
+    is_request = isinstance(fields.get("body"), dict) and str(fields.get("url")) in _KIND_BY_URL
+    if not is_request and plain_requests.kind_of(fields):
         return "plain"
     if isinstance(fields.get("body"), dict) or ("method" in fields and "url" in fields):
         return "openai"

@@ -2,14 +2,16 @@
 
 import json
 import uuid
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 from pydantic import ConfigDict, TypeAdapter
 
-from ovbatch_core.jobs import Offer, Precision
+from ovbatch_core.jobs import Offer
 from ovbatch_core.json_text import dump_json
+from ovbatch_core.literals import Precision
 from ovbatch_core.results import Result
 from ovbatch_core.rows import Fields
 from ovbatch_core.store.database import Database
@@ -39,11 +41,13 @@ class Calls:
         call_id = uuid.uuid4().hex
         values = {"id": call_id, "model": model, "precision": precision, "url": url, "body": dump_json(body)}
         times = {"created_at": self._now, "expires_at": self._now + self._lease_seconds}
-        self._change(calls.insert().values(**values, **times))
+        self._database.change(calls.insert().values(**values, **times))
         return call_id
 
     def renew(self, call_ids: Collection[str]) -> None:
-        self._change(calls.update().where(calls.c.id.in_(call_ids)).values(expires_at=self._now + self._lease_seconds))
+        self._database.change(
+            calls.update().where(calls.c.id.in_(call_ids)).values(expires_at=self._now + self._lease_seconds)
+        )
 
     def answers(self, call_ids: Collection[str]) -> dict[str, Result | None]:
         """None for a call that still waits. One that is left out has expired."""
@@ -53,7 +57,7 @@ class Calls:
 
     def remove(self, call_id: str) -> None:
         """A worker that holds it stops after its present step."""
-        self._change(calls.delete().where(calls.c.id == call_id))
+        self._database.change(calls.delete().where(calls.c.id == call_id))
 
     def open_to(self, owner: str, offers: Sequence[Offer]) -> dict[str, bool]:
         """The unanswered calls that the owner holds (True) or could claim (False), oldest first."""
@@ -76,20 +80,25 @@ class Calls:
 
     def answer(self, owner: str, call_id: str, result: Result) -> None:
         held = (calls.c.id == call_id) & (calls.c.owner == owner)
-        self._change(calls.update().where(held).values(answer=_ANSWER.dump_json([result])))
+        self._database.change(calls.update().where(held).values(answer=_ANSWER.dump_json([result])))
 
     def release(self, owner: str, *, after_crash: bool = False) -> bool:
         """Returns whether the owner held any."""
         held = (calls.c.owner == owner) & calls.c.answer.is_(None)
-        return self._change(calls.update().where(held).values(owner=None, crashes=calls.c.crashes + int(after_crash)))
+        return self._database.change(
+            calls.update().where(held).values(owner=None, crashes=calls.c.crashes + int(after_crash))
+        )
 
     def sweep(self) -> None:
         """Drops the calls whose caller has died, and frees those whose worker has."""
         alive = sa.select(workers.c.id).where(workers.c.heartbeat_at > self._now - self._lease_seconds)
-        self._change(calls.delete().where(calls.c.expires_at < self._now))
+        self._database.change(calls.delete().where(calls.c.expires_at < self._now))
         orphaned = calls.c.owner.is_not(None) & calls.c.owner.not_in(alive) & calls.c.answer.is_(None)
-        self._change(calls.update().where(orphaned).values(owner=None))
+        self._database.change(calls.update().where(orphaned).values(owner=None))
 
-    def _change(self, statement: sa.Executable) -> bool:
-        with self._database.writing() as connection:
-            return bool(connection.execute(statement).rowcount)
+    def unanswered(self) -> Counter[tuple[str, str]]:
+        """Of all servers, by model and precision."""
+        served = (calls.c.model, calls.c.precision)
+        query = sa.select(*served, sa.func.count()).where(calls.c.answer.is_(None)).group_by(*served)
+        with self._database.reading() as connection:
+            return Counter({(model, precision): count for model, precision, count in connection.execute(query)})

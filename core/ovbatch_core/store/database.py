@@ -56,6 +56,11 @@ class Database:
     def writing(self) -> AbstractContextManager[sa.Connection]:
         return self._transaction(writes=True)
 
+    def change(self, statement: sa.Executable) -> bool:
+        """One statement as a transaction of its own. Returns whether it met a row."""
+        with self.writing() as connection:
+            return bool(connection.execute(statement).rowcount)
+
     def close(self) -> None:
         self._engine.dispose()
 
@@ -72,6 +77,9 @@ class Database:
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:
+    if sqlite3.sqlite_version_info < (3, 35):  # for RETURNING
+        found = f"this Python has SQLite {sqlite3.sqlite_version}"
+        raise UsageError(f"{found} and ovbatch needs 3.35; use another Python, or Postgres in OVBATCH_DATABASE_URL")
     engine = sa.create_engine(url, connect_args={"timeout": _SQLITE_WAIT_SECONDS, "isolation_level": None})
 
     @sa.event.listens_for(engine, "connect")

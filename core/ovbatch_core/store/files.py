@@ -41,26 +41,26 @@ class Files:
         """The record precedes the content, so that whatever a dead server leaves in storage can be found."""
         file_id = f"file-{uuid.uuid4().hex[:24]}"
         times = {"created_at": self._now, "expires_at": self._lease_end}
-        self._change(files.insert().values(id=file_id, state="arriving", name="", **times))
+        self._database.change(files.insert().values(id=file_id, state="arriving", name="", **times))
         return file_id
 
     def renew_uploads(self, file_ids: Collection[str]) -> None:
         arriving = files.update().where(files.c.id.in_(file_ids), files.c.state == "arriving")
-        self._change(arriving.values(expires_at=self._lease_end))
+        self._database.change(arriving.values(expires_at=self._lease_end))
 
     def finish_upload(self, file_id: str, name: str, size: int, lifetime: float | None) -> StoredFile:
         times = {"created_at": self._now, "expires_at": None if lifetime is None else self._now + lifetime}
         arriving = files.update().where(files.c.id == file_id, files.c.state == "arriving")
-        if not self._change(arriving.values(state="stored", name=name, size=size, **times)):
+        if not self._database.change(arriving.values(state="stored", name=name, size=size, **times)):
             raise UnavailableError("the server stalled, and the upload was taken for abandoned; send it again")
         return self.get(file_id)
 
-    def record_results(self, job_id: str | None = None) -> None:
+    def record_results(self) -> None:
         """Gives the jobs that have ended their files. A retry takes them away again."""
         has_rows = sa.and_(jobs.c.ended_at.is_not(None), jobs.c.published_at.is_not(None))
         unrecorded = sa.select(jobs.c.id).where(has_rows, ~sa.exists().where(files.c.job_id == jobs.c.id))
         with self._database.reading() as connection:
-            job_ids = connection.scalars(unrecorded.where(jobs.c.id == job_id if job_id else sa.true())).all()
+            job_ids = connection.scalars(unrecorded).all()
         for ended in job_ids:
             # Another server may record them first.
             with suppress(NotFoundError, sa.exc.IntegrityError), self._database.writing() as connection:
@@ -68,7 +68,7 @@ class Files:
 
     def record_size(self, file: StoredFile, size: int) -> None:
         same = (files.c.id == file.id, files.c.created_at == file.created_at)
-        self._change(files.update().where(*same).values(size=size))
+        self._database.change(files.update().where(*same).values(size=size))
 
     def get(self, file_id: str, *, even_deleted: bool = False) -> StoredFile:
         wanted = (files.c.id == file_id) & (sa.true() if even_deleted else self._is_visible)
@@ -90,28 +90,26 @@ class Files:
         return self._select(wanted, limit, ascending=ascending)
 
     def delete(self, file_id: str) -> None:
-        self._change(files.update().where(files.c.id == file_id).values(state="deleted"))
+        self._database.change(files.update().where(files.c.id == file_id).values(state="deleted"))
 
     def disposable_uploads(self) -> list[str]:
         """Those that are deleted, expired or abandoned, still have content, and that no batch has yet to read."""
-        self._change(files.update().where(files.c.state != "deleted", ~self._is_current).values(state="deleted"))
+        self._database.change(
+            files.update().where(files.c.state != "deleted", ~self._is_current).values(state="deleted")
+        )
         needed = sa.select(tickets.c.input_file_id).join(jobs).where(jobs.c.status == Status.VALIDATING.value)
         unwanted = (files.c.state == "deleted", files.c.job_id.is_(None), sa.func.coalesce(files.c.size, 1) > 0)
         with self._database.reading() as connection:
             return list(connection.scalars(sa.select(files.c.id).where(*unwanted, files.c.id.not_in(needed))))
 
     def mark_disposed(self, file_id: str) -> None:
-        self._change(files.update().where(files.c.id == file_id).values(name="", size=0))
+        self._database.change(files.update().where(files.c.id == file_id).values(name="", size=0))
 
     def _select(self, wanted: sa.ColumnElement[bool], limit: int, *, ascending: bool = True) -> list[StoredFile]:
         direction = sa.asc if ascending else sa.desc
         query = sa.select(*_DESCRIBED).where(wanted).order_by(direction(files.c.created_at), direction(files.c.id))
         with self._database.reading() as connection:
             return [StoredFile(*row) for row in connection.execute(query.limit(limit))]
-
-    def _change(self, statement: sa.Executable) -> bool:
-        with self._database.writing() as connection:
-            return bool(connection.execute(statement).rowcount)
 
 
 def _record_results(connection: sa.Connection, job_id: str) -> None:

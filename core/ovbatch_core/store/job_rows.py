@@ -27,7 +27,8 @@ def not_found(job_id: str) -> NotFoundError:
 
 def lock_job(connection: sa.Connection, job_id: str) -> Job:
     """Whoever changes a job or the state of its shards takes this lock first, so that they cannot deadlock."""
-    row = connection.execute(sa.select(jobs).where(jobs.c.id == job_id).with_for_update()).first()
+    locking = sa.select(jobs).where(jobs.c.id == job_id).with_for_update()
+    row = connection.execute(locking).first() if job_id.isprintable() else None  # Postgres refuses a NUL
     if row is None:
         raise not_found(job_id)
     return as_job(row)

@@ -9,7 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from ovbatch_core.errors import OvbatchError, UsageError
-from ovbatch_core.jobs import Job, JobOptions, Precision, Shape, Status, Tally
+from ovbatch_core.jobs import Job, JobOptions, Shape, Status, Tally
+from ovbatch_core.literals import Precision
 from ovbatch_core.store.database import Database
 from ovbatch_core.store.job_rows import as_job, lock_job, not_found, settle, stored, update_job
 from ovbatch_core.store.tables import files, jobs, shards, tickets
@@ -125,11 +126,6 @@ class Jobs:
             if job.status is Status.IN_PROGRESS:
                 job = update_job(connection, job_id, status=Status.CANCELLING.value, cancelling_at=self._now)
             return settle(connection, job, self._now)
-
-    def fail(self, job_id: str, error: str) -> Job:
-        with self._database.writing() as connection:
-            job = lock_job(connection, job_id)
-            return job if job.status.is_final else update_job(connection, job_id, **self._failure(error))
 
     def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Job:
         """Runs an ended job's unfinished rows, and again those that failed in a worker, with new options."""

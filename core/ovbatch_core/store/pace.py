@@ -1,12 +1,10 @@
-"""How fast the work goes, read from the times at which shards were recorded, and how many calls wait for it."""
-
-from collections import Counter
+"""How fast the work goes, read from the times at which shards were recorded."""
 
 import sqlalchemy as sa
 
 from ovbatch_core.jobs import Job, Status
 from ovbatch_core.store.database import Database
-from ovbatch_core.store.tables import calls, shards
+from ovbatch_core.store.tables import shards
 
 # Enough to even out shards of different cost, and few enough that a worker that joins shows soon.
 _RECENT_COMMITS = 32
@@ -51,10 +49,3 @@ class Pace:
             query = sa.select(period, sa.func.sum(shards.c.size)).where(shards.c.committed_at >= start)
             rows = dict(connection.execute(query.group_by("period")).all())
         return [rows.get(index, 0) / length for index in range(periods)]
-
-    def waiting_calls(self) -> Counter[tuple[str, str]]:
-        """The unanswered direct requests of all servers, by model and precision."""
-        served = (calls.c.model, calls.c.precision)
-        query = sa.select(*served, sa.func.count()).where(calls.c.answer.is_(None)).group_by(*served)
-        with self._database.reading() as connection:
-            return Counter({(model, precision): count for model, precision, count in connection.execute(query)})

@@ -7,7 +7,7 @@ metadata = sa.MetaData()
 _JSON = sa.JSON(none_as_null=True)
 
 jobs = sa.Table(
-    "jobs",
+    "ovbatch_jobs",
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("status", sa.Text, nullable=False),
@@ -38,16 +38,16 @@ jobs = sa.Table(
         name="jobs_status",
     ),
     sa.CheckConstraint("(ended_at IS NOT NULL) = (status IN ('completed', 'cancelled', 'failed'))", name="jobs_ended"),
-    sa.Index("jobs_by_status", "status", "model"),
-    sa.Index("jobs_by_resume_key", "resume_key"),
-    sa.Index("jobs_by_age", "created_at"),
+    sa.Index("ovbatch_jobs_by_status", "status", "model"),
+    sa.Index("ovbatch_jobs_by_resume_key", "resume_key"),
+    sa.Index("ovbatch_jobs_by_age", "created_at"),
 )
 
 shards = sa.Table(
-    "shards",
+    "ovbatch_shards",
     metadata,
     sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-    sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), nullable=False),
+    sa.Column("job_id", sa.Text, sa.ForeignKey("ovbatch_jobs.id", ondelete="CASCADE"), nullable=False),
     sa.Column("window", sa.Integer, nullable=False),
     sa.Column("row_group", sa.Integer, nullable=False),
     sa.Column("rows", _JSON),
@@ -66,17 +66,17 @@ shards = sa.Table(
         "(state = 'leased') = (owner IS NOT NULL AND lease_expires_at IS NOT NULL)", name="shards_leased"
     ),
     sa.CheckConstraint("(state = 'done') = (result_name IS NOT NULL)", name="shards_done"),
-    sa.Index("shards_in_order", "job_id", "state", "window", "row_group"),
-    sa.Index("shards_by_commit", "committed_at"),
-    sa.Index("shards_of_job_by_commit", "job_id", "committed_at"),
-    sa.Index("shards_by_owner", "owner"),
-    sa.Index("shards_by_expiry", "lease_expires_at"),
+    sa.Index("ovbatch_shards_in_order", "job_id", "state", "window", "row_group"),
+    sa.Index("ovbatch_shards_by_commit", "committed_at"),
+    sa.Index("ovbatch_shards_of_job_by_commit", "job_id", "committed_at"),
+    sa.Index("ovbatch_shards_by_owner", "owner"),
+    sa.Index("ovbatch_shards_by_expiry", "lease_expires_at"),
     # A shard's id is in its file's name and orders superseding results, so SQLite must never use one again.
     sqlite_autoincrement=True,
 )
 
 workers = sa.Table(
-    "workers",
+    "ovbatch_workers",
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("model", sa.Text, primary_key=True),
@@ -89,7 +89,7 @@ workers = sa.Table(
 )
 
 calls = sa.Table(
-    "calls",
+    "ovbatch_calls",
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("model", sa.Text, nullable=False),
@@ -104,9 +104,9 @@ calls = sa.Table(
 )
 
 tickets = sa.Table(
-    "tickets",
+    "ovbatch_tickets",
     metadata,
-    sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("job_id", sa.Text, sa.ForeignKey("ovbatch_jobs.id", ondelete="CASCADE"), primary_key=True),
     sa.Column("input_file_id", sa.Text, nullable=False),
     sa.Column("endpoint", sa.Text),
     sa.Column("completion_window", sa.Text, nullable=False),
@@ -123,16 +123,16 @@ tickets = sa.Table(
 )
 
 files = sa.Table(
-    "files",
+    "ovbatch_files",
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("name", sa.Text, nullable=False),
-    sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
+    sa.Column("job_id", sa.Text, sa.ForeignKey("ovbatch_jobs.id", ondelete="CASCADE")),
     sa.Column("size", sa.BigInteger),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("expires_at", sa.Double),
     sa.CheckConstraint("state IN ('arriving', 'stored', 'deleted')", name="files_state"),
-    sa.Index("files_by_job", "job_id"),
-    sa.Index("files_by_age", "created_at"),
+    sa.Index("ovbatch_files_by_job", "job_id"),
+    sa.Index("ovbatch_files_by_age", "created_at"),
 )

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from ovbatch_core.errors import UsageError
-from ovbatch_core.jobs import Job, Precision, Status
+from ovbatch_core.jobs import Job, Status
+from ovbatch_core.literals import Precision
 from ovbatch_core.screening import Fault
 from ovbatch_core.store.database import Database
 from ovbatch_core.store.job_rows import lock_job, update_job

@@ -15,7 +15,7 @@ _LEAST_SHARE_ROWS = 16  # fewer batch badly
 
 
 @dataclass(frozen=True, kw_only=True)
-class Service:
+class Registration:
     """One model on one worker."""
 
     id: str
@@ -29,7 +29,7 @@ class Service:
 
 @dataclass(frozen=True, kw_only=True)
 class Sighting:
-    service: Service
+    registration: Registration
     silent_seconds: float
     is_alive: bool
     shards_held: int
@@ -49,12 +49,12 @@ class Workers:
         self._now = database.now
         self._lease_seconds = lease_seconds
 
-    def announce(self, worker_id: str, services: Sequence[Service]) -> None:
-        """Registers a worker, or records its heartbeat. With no services, it signs off."""
+    def announce(self, worker_id: str, registrations: Sequence[Registration]) -> None:
+        """Registers a worker, or records its heartbeat. With no registrations, it signs off."""
         with self._database.writing() as connection:
             connection.execute(workers.delete().where(workers.c.id == worker_id))
-            for service in services:
-                connection.execute(workers.insert().values(**asdict(service), heartbeat_at=self._now))
+            for registration in registrations:
+                connection.execute(workers.insert().values(**asdict(registration), heartbeat_at=self._now))
 
     def forget_the_dead(self) -> None:
         with self._database.writing() as connection:
@@ -67,7 +67,9 @@ class Workers:
         with self._database.reading() as connection:
             return [
                 Sighting(
-                    service=Service(**{column.name: value for column, value in zip(described, values, strict=True)}),
+                    registration=Registration(
+                        **{column.name: value for column, value in zip(described, values, strict=True)}
+                    ),
                     silent_seconds=silence,
                     is_alive=silence < self._lease_seconds,
                     shards_held=count,

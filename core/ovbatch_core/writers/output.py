@@ -61,8 +61,7 @@ class Output:
             raise UsageError(f"{self} may be the job's input; name another file for the results, or remove it")
 
     def write(self, export: Export) -> None:
-        chosen = export.without_reused() if self.changed_only else export
-        self.fill(lambda stream: WRITERS[self.format](chosen, stream), job_id=export.job.id)
+        self.fill(lambda stream: WRITERS[self.format](export, stream), job_id=export.job.id)
 
     def fill(self, write: Write, *, job_id: str = "JOB") -> None:
         """Delivers what `write` puts into a stream, which must be in this output's format."""

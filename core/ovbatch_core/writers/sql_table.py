@@ -49,7 +49,7 @@ class TableOutput(Output):
     def _load(self, target: Target, file: pq.ParquetFile) -> None:
         """In one transaction, so the table has all of the results or none."""
         job_id = file.schema_arrow.metadata[b"ovbatch.job"].decode()
-        in_pieces = _is_in_pieces(file.schema_arrow)
+        in_chunks = _is_in_chunks(file.schema_arrow)
         schema = _as_rows(file.schema_arrow.empty_table(), job_id).schema
         present = target.columns_of(self._name)
         self._check(target, present)
@@ -57,7 +57,7 @@ class TableOutput(Output):
         types = {quoted(field.name): present.get(field.name) or target.type_of(field) for field in schema}
         definition = ", ".join(f"{name} {kind}" for name, kind in types.items())
         table, names = target.table(self._name), ", ".join(types)
-        key = ["custom_id", "chunk"] if in_pieces else ["custom_id"]
+        key = ["custom_id", "chunk"] if in_chunks else ["custom_id"]
 
         target.execute(f"CREATE TEMPORARY TABLE {_STAGING} ({definition})")
         staged = target.copy(_STAGING, list(types.values()), _batches(file, job_id))
@@ -69,8 +69,8 @@ class TableOutput(Output):
         rank = 'RANK() OVER (PARTITION BY custom_id ORDER BY error_code IS NOT NULL, "row")'
         chosen = f'SELECT "row" FROM (SELECT "row", {rank} AS place FROM {_STAGING}) AS ranked WHERE place = 1'
         updates = ", ".join(f"{name} = excluded.{name}" for name in types)
-        if in_pieces:
-            # An edited text can have fewer pieces than it had.
+        if in_chunks:
+            # An edited text can have fewer chunks than it had.
             target.execute(f"DELETE FROM {table} WHERE custom_id IN (SELECT custom_id FROM {_STAGING})")
         loaded = target.execute(
             f'INSERT INTO {table} ({names}) SELECT {names} FROM {_STAGING} WHERE "row" IN ({chosen}) '
@@ -87,7 +87,7 @@ def _batches(file: pq.ParquetFile, job_id: str) -> Iterator[pa.Table]:
             yield _as_rows(pa.table(batch), job_id)
 
 
-def _is_in_pieces(schema: pa.Schema) -> bool:
+def _is_in_chunks(schema: pa.Schema) -> bool:
     return bool(schema.names[2] == "chunks")
 
 
@@ -95,10 +95,10 @@ def _as_rows(results: pa.Table, job_id: str) -> pa.Table:
     """A row with no id gets one from its job, so that loading twice adds nothing."""
     own_ids = pc.binary_join_element_wise(job_id, results["row"].cast(pa.string()), "/")
     results = results.set_column(1, "custom_id", pc.coalesce(results["custom_id"], own_ids))
-    return _piece_by_piece(results) if _is_in_pieces(results.schema) else results
+    return _chunk_by_chunk(results) if _is_in_chunks(results.schema) else results
 
 
-def _piece_by_piece(results: pa.Table) -> pa.Table:
+def _chunk_by_chunk(results: pa.Table) -> pa.Table:
     """An index of vectors needs one row for each. A text that failed keeps one row, with no vector."""
     chunks = results["chunks"].combine_chunks()
     owners, numbers, places, taken = list[int](), list[int](), list[int | None](), 0

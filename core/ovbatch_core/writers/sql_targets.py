@@ -63,8 +63,13 @@ def open_target(text: str) -> Iterator[Target]:
                 file.execute("BEGIN")
                 yield _Sqlite(file, location)
         else:
-            address = url.set(drivername="postgresql").render_as_string(hide_password=False)
-            with psycopg.connect(address, connect_timeout=10) as connection:
+            # In parts, since SQLAlchemy and libpq escape a URL differently.
+            parts: dict[str, Any] = {
+                "connect_timeout": 10,
+                **url.translate_connect_args(username="user", database="dbname"),
+                **url.query,
+            }
+            with psycopg.connect(**parts) as connection:
                 yield _Postgres(connection, location)
     except (sqlite3.Error, psycopg.Error) as error:
         reason = str(error).partition("\n")[0]

@@ -11,7 +11,7 @@ _JSON = sa.JSON(none_as_null=True)
 
 def upgrade() -> None:
     op.create_table(
-        "jobs",
+        "ovbatch_jobs",
         sa.Column("id", sa.Text, primary_key=True),
         sa.Column("status", sa.Text, nullable=False),
         sa.Column("input_name", sa.Text, nullable=False),
@@ -43,15 +43,15 @@ def upgrade() -> None:
         sa.CheckConstraint(
             "(ended_at IS NOT NULL) = (status IN ('completed', 'cancelled', 'failed'))", name="jobs_ended"
         ),
-        sa.Index("jobs_by_status", "status", "model"),
-        sa.Index("jobs_by_resume_key", "resume_key"),
-        sa.Index("jobs_by_age", "created_at"),
+        sa.Index("ovbatch_jobs_by_status", "status", "model"),
+        sa.Index("ovbatch_jobs_by_resume_key", "resume_key"),
+        sa.Index("ovbatch_jobs_by_age", "created_at"),
     )
 
     op.create_table(
-        "shards",
+        "ovbatch_shards",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
-        sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), nullable=False),
+        sa.Column("job_id", sa.Text, sa.ForeignKey("ovbatch_jobs.id", ondelete="CASCADE"), nullable=False),
         sa.Column("window", sa.Integer, nullable=False),
         sa.Column("row_group", sa.Integer, nullable=False),
         sa.Column("rows", _JSON),
@@ -70,16 +70,16 @@ def upgrade() -> None:
             "(state = 'leased') = (owner IS NOT NULL AND lease_expires_at IS NOT NULL)", name="shards_leased"
         ),
         sa.CheckConstraint("(state = 'done') = (result_name IS NOT NULL)", name="shards_done"),
-        sa.Index("shards_in_order", "job_id", "state", "window", "row_group"),
-        sa.Index("shards_by_commit", "committed_at"),
-        sa.Index("shards_of_job_by_commit", "job_id", "committed_at"),
-        sa.Index("shards_by_owner", "owner"),
-        sa.Index("shards_by_expiry", "lease_expires_at"),
+        sa.Index("ovbatch_shards_in_order", "job_id", "state", "window", "row_group"),
+        sa.Index("ovbatch_shards_by_commit", "committed_at"),
+        sa.Index("ovbatch_shards_of_job_by_commit", "job_id", "committed_at"),
+        sa.Index("ovbatch_shards_by_owner", "owner"),
+        sa.Index("ovbatch_shards_by_expiry", "lease_expires_at"),
         sqlite_autoincrement=True,
     )
 
     op.create_table(
-        "workers",
+        "ovbatch_workers",
         sa.Column("id", sa.Text, primary_key=True),
         sa.Column("model", sa.Text, primary_key=True),
         sa.Column("precision", sa.Text, primary_key=True),
@@ -91,7 +91,7 @@ def upgrade() -> None:
     )
 
     op.create_table(
-        "calls",
+        "ovbatch_calls",
         sa.Column("id", sa.Text, primary_key=True),
         sa.Column("model", sa.Text, nullable=False),
         sa.Column("precision", sa.Text, nullable=False),
@@ -105,8 +105,8 @@ def upgrade() -> None:
     )
 
     op.create_table(
-        "tickets",
-        sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        "ovbatch_tickets",
+        sa.Column("job_id", sa.Text, sa.ForeignKey("ovbatch_jobs.id", ondelete="CASCADE"), primary_key=True),
         sa.Column("input_file_id", sa.Text, nullable=False),
         sa.Column("endpoint", sa.Text),
         sa.Column("completion_window", sa.Text, nullable=False),
@@ -123,15 +123,15 @@ def upgrade() -> None:
     )
 
     op.create_table(
-        "files",
+        "ovbatch_files",
         sa.Column("id", sa.Text, primary_key=True),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("name", sa.Text, nullable=False),
-        sa.Column("job_id", sa.Text, sa.ForeignKey("jobs.id", ondelete="CASCADE")),
+        sa.Column("job_id", sa.Text, sa.ForeignKey("ovbatch_jobs.id", ondelete="CASCADE")),
         sa.Column("size", sa.BigInteger),
         sa.Column("created_at", sa.Double, nullable=False),
         sa.Column("expires_at", sa.Double),
         sa.CheckConstraint("state IN ('arriving', 'stored', 'deleted')", name="files_state"),
-        sa.Index("files_by_job", "job_id"),
-        sa.Index("files_by_age", "created_at"),
+        sa.Index("ovbatch_files_by_job", "job_id"),
+        sa.Index("ovbatch_files_by_age", "created_at"),
     )

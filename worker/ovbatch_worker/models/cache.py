@@ -11,7 +11,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.prepared import Precision, PreparedModel
+from ovbatch_core.literals import Precision
+from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.source import Source, full_name
 
@@ -84,7 +85,7 @@ def _prepare(
     source, files = deepcopy(remembered), {}
     if source.can_change or not folder_of(cache, source.fingerprints[-1], "exact").exists():
         files = source.find_files(progress, with_code=trust_remote_code)
-        source.fingerprint(files, progress)
+        source.take_fingerprint(files, progress)
     fingerprint = source.fingerprints[-1]
     exact, wanted = folder_of(cache, fingerprint, "exact"), folder_of(cache, fingerprint, precision)
 

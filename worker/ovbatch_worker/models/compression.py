@@ -10,8 +10,9 @@ from pathlib import Path
 import openvino as ov
 
 from ovbatch_core.errors import ModelError
+from ovbatch_core.literals import Precision
 from ovbatch_worker.models.graph_file import save_graph
-from ovbatch_worker.models.prepared import GRAPH_FILE, Precision, PreparedModel
+from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
 from ovbatch_worker.models.progress import Progress
 
 # Weights that share a scale in 4 bits. The largest that divides every row of the model is used.

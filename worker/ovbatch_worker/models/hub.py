@@ -62,7 +62,8 @@ def _bar(progress: Progress) -> type[tqdm]:
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            self._counts_bytes = options.get("unit") == "B"
+            # A second bar counts the same bytes as they cross the network.
+            self._counts_bytes = options.get("unit") == "B" and not str(options.get("name")).endswith(".transfer")
             super().__init__(*arguments, **options | {"file": io.StringIO()})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovbatch_core.errors import ModelError
+from ovbatch_core.literals import Precision
 from ovbatch_worker.models.cache import folder_of, locked
-from ovbatch_worker.models.prepared import Precision, PreparedModel
+from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.source import Source, full_name
 

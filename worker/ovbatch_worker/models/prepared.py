@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-Precision = Literal["exact", "half", "int8", "int4"]
+from ovbatch_core.literals import Precision
+
 Kind = Literal["language", "embedding"]
 
 GRAPH_FILE = "openvino_model.xml"

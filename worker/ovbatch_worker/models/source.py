@@ -60,7 +60,7 @@ class Source:
             raise ModelError(f"{self.name} has no config.json; name the folder that save_pretrained wrote")
         return files
 
-    def fingerprint(self, files: dict[str, Path], progress: Progress) -> str:
+    def take_fingerprint(self, files: dict[str, Path], progress: Progress) -> None:
         stamps = {name: _stamp(path) for name, path in files.items()}
         changed = [name for name in files if stamps[name] not in self.digests]
         if changed:
@@ -70,7 +70,6 @@ class Source:
         listing = "".join(f"{known[stamps[name]]} {name}\n" for name in sorted(files))
         fingerprint = hashlib.sha256(listing.encode()).hexdigest()[:32]
         self.fingerprints = [*(old for old in self.fingerprints if old != fingerprint), fingerprint]
-        return fingerprint
 
     def has_changed(self, files: dict[str, Path]) -> bool:
         """Whether a file was written to since `fingerprint` read it."""

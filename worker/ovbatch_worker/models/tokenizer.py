@@ -65,7 +65,7 @@ class Tokenizer:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]], **template_arguments: Any) -> str:
+    def render_chat(self, messages: Sequence[Mapping[str, str]], /, **template_arguments: Any) -> str:
         if not self.has_chat_template:
             raise RowError(
                 ErrorCode.UNSUPPORTED_BY_MODEL,

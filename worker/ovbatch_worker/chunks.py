@@ -1,9 +1,9 @@
-"""Cuts a long text into pieces of a number of tokens, each of which can be embedded on its own."""
+"""Cuts a long text into chunks of a number of tokens, each of which can be embedded on its own."""
 
 from ovbatch_worker.models.tokenizer import Tokenizer
 
 
-def piece_spans(text: str, tokenizer: Tokenizer, size: int, overlap: int) -> list[tuple[int, int]]:
+def chunk_spans(text: str, tokenizer: Tokenizer, size: int, overlap: int) -> list[tuple[int, int]]:
     """Character spans that cover the text. Each has at most `size` tokens, and ends between words where it can."""
     with_specials, bare = tokenizer.encode(text), tokenizer.encode(text, special_tokens=False)
     leading = next(at for at in range(len(with_specials) + 1) if with_specials[at : at + len(bare)] == bare)

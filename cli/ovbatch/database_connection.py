@@ -1,0 +1,147 @@
+"""Jobs reached through their database and storage. Where no other worker will, this process also works on them."""
+
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import Any
+
+from ovbatch.connection import Connection, OnProgress, OwnWorker, Progress, announce_resumption
+from ovbatch.submission import Submission
+from ovbatch_core.backend import Backend
+from ovbatch_core.errors import ModelError, UnavailableError
+from ovbatch_core.export import Export
+from ovbatch_core.jobs import Job
+from ovbatch_core.literals import Precision
+from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.service import JobService
+from ovbatch_core.waiting import can_go_on, served_fingerprints
+from ovbatch_core.writers.output import Output
+from ovbatch_worker.assignment import ServedModel, assignment_for
+from ovbatch_worker.local_worker import LocalWorker
+from ovbatch_worker.models.cache import prepare
+
+log = logging.getLogger(__name__)
+
+# After Ctrl-C the runner has this long to end its step and record its finished rows.
+_GRACE_SECONDS = 1.5
+_REFRESH_SECONDS = 1.0
+
+
+class DatabaseConnection(Connection):
+    def __init__(self, backend: Backend, own_worker: OwnWorker) -> None:
+        self._backend = backend
+        self._service = JobService(backend)
+        self._own_worker = own_worker
+        self._prepared = cache(self._prepare)
+        self._kept: dict[ServedModel, LocalWorker] = {}  # one at most
+        self._worker_life = ExitStack()
+
+    def submit(self, submission: Submission) -> Batch:
+        self._prepared.cache_clear()  # a checkpoint may have been overwritten since the last job
+        with submission.as_file() as file:
+            job = self._service.submit(submission.new_job(), submission.records(file), strict=submission.strict)
+        return self.status(job.id)
+
+    def submit_or_resume(self, submission: Submission) -> Batch:
+        with submission.as_file() as file:
+            key = submission.resume_key(file)
+            for job in self._backend.jobs.resumable(key):
+                if can_go_on(job, self._fingerprints(job)):
+                    return announce_resumption(self.status(job.id))
+                log.info("%s has changed since %s began, so the rows run anew.", job.model, job.id)
+            job = self._service.submit(submission.new_job(key), submission.records(file), strict=submission.strict)
+        if self._is_ours(job):
+            # After intake, so that a bad file is reported before a long download.
+            try:
+                self._prepared(job.model, job.precision)
+            except ModelError:
+                self.delete(job.id)
+                raise
+        return self.status(job.id)
+
+    def mark_delivered(self, job_id: str) -> None:
+        self._backend.jobs.mark_delivered(job_id)
+
+    def status(self, job_id: str) -> Batch:
+        return self._service.status(job_id)
+
+    def newest(self, limit: int | None) -> list[Batch]:
+        return self._service.describe(self._backend.jobs.newest(limit))
+
+    def cancel(self, job_id: str) -> Batch:
+        return self._service.cancel(job_id)
+
+    def retry(self, job_id: str, overrides: Mapping[str, Any]) -> Batch:
+        return self._service.retry(job_id, overrides)
+
+    def delete(self, job_id: str) -> None:
+        self._service.delete(job_id)
+
+    def write_results(self, job_id: str, output: Output) -> None:
+        output.write(Export(self._backend, self._backend.jobs.get(job_id), changed_only=output.changed_only))
+
+    def can_work_on(self, batch: Batch) -> bool:
+        job = self._backend.jobs.get(batch.id)
+        with suppress(ModelError):
+            return self._is_ours(job) and can_go_on(job, self._fingerprints(job))
+        return False
+
+    def finish(self, job_id: str, on_progress: OnProgress) -> Batch:
+        job = self._backend.jobs.get(job_id)
+        if not self._is_ours(job):
+            return super().finish(job_id, on_progress)
+        if not can_go_on(job, self._fingerprints(job)):
+            raise ModelError(f"{job.model} has changed since {job.id} began; submit the rows again")
+        try:
+            self._work_on(job, on_progress)
+        except BaseException:
+            self.close()
+            raise
+        return self.wait(job_id, on_progress)
+
+    def close(self) -> None:
+        self._kept.clear()
+        self._worker_life.close()
+
+    def _work_on(self, job: Job, on_progress: OnProgress) -> None:
+        worker = self._worker_for(job)
+        shared = worker.supervisor.pulse.shared
+        batch, commits, read_at = Batch.of(job), shared.commits, time.monotonic()
+        while not batch.status.is_final:
+            on_progress(Progress(batch, shared.unrecorded_rows, shared.unrecorded_tokens))
+            worker.tick()
+            if shared.commits != commits or time.monotonic() - read_at > _REFRESH_SECONDS:
+                commits, read_at = shared.commits, time.monotonic()
+                with suppress(UnavailableError):
+                    batch = Batch.of(self._backend.jobs.get(job.id))
+
+    def _worker_for(self, job: Job) -> LocalWorker:
+        """The worker is kept from job to job, since loading a model can take longer than a job does."""
+        model = self._prepared(job.model, job.precision)
+        if model not in self._kept:
+            self.close()
+            enter, device = self._worker_life.enter_context, self._own_worker.device
+            assignment = enter(assignment_for(self._backend.settings, [model], device, job_id=job.id))
+            self._kept[model] = enter(LocalWorker(self._backend, assignment, grace_seconds=_GRACE_SECONDS))
+        self._kept[model].turn_to(job.id)
+        return self._kept[model]
+
+    def _is_ours(self, job: Job) -> bool:
+        """Whether it has work left that no other worker will do."""
+        return not job.status.is_final and job.published_at is not None and not self._is_for_others(job)
+
+    def _is_for_others(self, job: Job) -> bool:
+        return bool(self._backend.broker or served_fingerprints(job, self._backend.workers.sightings()))
+
+    def _fingerprints(self, job: Job) -> set[str]:
+        if self._is_for_others(job):
+            return served_fingerprints(job, self._backend.workers.sightings())
+        return {self._prepared(job.model, job.precision).prepared.fingerprint}
+
+    def _prepare(self, model: str | None, precision: Precision) -> ServedModel:
+        assert model is not None, "intake publishes no job without one"
+        folder, own = self._backend.settings.model_cache, self._own_worker
+        prepared = prepare(model, folder, precision=precision, base=own.base, trust_remote_code=own.trust_remote_code)
+        return ServedModel(model, prepared)
