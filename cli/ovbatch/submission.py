@@ -1,6 +1,7 @@
 """A file of requests, with the choices that make a job of it."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
@@ -61,8 +62,11 @@ class Submission:
 
     def resume_key(self, file: Path) -> str:
         """The same for two submissions whose results would be: by the file's content, not by its name."""
-        choices = (self.model, self.precision, self.strict, self.options, self.reading)
-        digest = hashlib.sha256(repr(choices).encode())
+        # Only what the user chose, so that an option added later does not change the key of a stored job.
+        chosen = [part.model_dump(exclude_defaults=True) for part in (self.options, self.reading)]
+        digest = hashlib.sha256(
+            json.dumps([self.model, self.precision, self.strict, *chosen], sort_keys=True, default=str).encode()
+        )
         with file.open("rb") as stream:
             while chunk := stream.read(2**20):
                 digest.update(chunk)

@@ -1,0 +1,63 @@
+"""Stores a small home as this version writes it, for every later version to open. Run it once for each format.
+
+python -m tests.compatibility.freeze tests/compatibility/format-N.zip
+"""
+
+import datetime
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tests.api.serving import Server
+from tests.cluster.cluster import score_rows
+from tests.commandline import CommandLine, wait_until
+from tests.worker.models.tiny import tiny_llama
+
+HALF_DONE = ("run", "scores.jsonl", "--model", "tiny")
+
+
+def finished_by_command(cli):
+    table = {"id": ["007", "b", "c"], "prompt": ["the", None, "x" * 500], "day": [datetime.date(2020, 1, 2)] * 3}
+    pq.write_table(pa.table(table), cli.folder / "prompts.parquet")
+    cli("run", "prompts.parquet", "--model", "tiny", "--max-tokens", 4, "-o", "expected/prompts.jsonl", status=3)
+
+
+def finished_over_rest(cli):
+    body = {"model": "tiny", "prompt": "the", "max_tokens": 2, "temperature": 0, "echo": True, "logprobs": 1}
+    with Server(cli, "--model", "tiny") as server:
+        batch = server.run([{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}])
+        (cli.folder / "expected/batch.jsonl").write_bytes(server.sdk.files.content(batch.output_file_id).content)
+
+
+def half_done(cli):
+    cli.write(score_rows(1200), "scores.jsonl")
+    cli("--home", "undisturbed", *HALF_DONE, "-o", "expected/scores.jsonl")
+    with cli.backend() as backend:
+        process = cli.start(*HALF_DONE)
+        wait_until(lambda: (job := backend.jobs.newest()[0]).total == 1200 and job.tally.finished)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+        assert backend.jobs.newest()[0].tally.finished < 1200
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name, CommandLine(Path(name)) as cli:
+        cli.environment["OVBATCH_MODEL_CACHE"] = f"{name}/cache"
+        tiny_llama(cli.folder / "tiny")
+        finished_by_command(cli)
+        finished_over_rest(cli)
+        half_done(cli)
+        for path in ("cache", "undisturbed"):
+            shutil.rmtree(cli.folder / path)
+        for log in cli.folder.glob("*.log"):
+            log.unlink()
+        shutil.make_archive(sys.argv[1].removesuffix(".zip"), "zip", name)
+
+
+if __name__ == "__main__":
+    main()

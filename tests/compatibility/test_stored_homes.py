@@ -1,0 +1,50 @@
+"""What an earlier version stored still opens, exports and resumes. The archives are never written again."""
+
+import datetime
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.api.serving import Server
+from tests.commandline import parse_jsonl
+from tests.compatibility.freeze import HALF_DONE
+
+
+@pytest.fixture(params=["format-1"])
+def stored(request, cli):
+    """The half-done job, the one made over REST and the one made by the command."""
+    shutil.unpack_archive(Path(__file__).with_name(f"{request.param}.zip"), cli.folder)
+    cli.environment["OVBATCH_MODEL_CACHE"] = str(cli.folder / "cache")
+    return cli.jobs()
+
+
+def expected(cli, name):
+    return parse_jsonl((cli.folder / "expected" / name).read_text())
+
+
+def assert_holds(results, earlier):
+    """A later version may add fields."""
+    assert [{name: new[name] for name in old} for new, old in zip(results, earlier, strict=True)] == earlier
+
+
+def test_finished_jobs_give_the_same_results(cli, stored):
+    _, over_rest, by_command = stored
+    assert_holds(parse_jsonl(cli("results", by_command["id"], status=3).stdout), expected(cli, "prompts.jsonl"))
+    cli("results", by_command["id"], "-o", "out.parquet", status=3)
+    assert pq.read_table(cli.folder / "out.parquet")["day"].to_pylist() == [datetime.date(2020, 1, 2)] * 3
+    with Server(cli) as server:
+        batch = server.sdk.batches.retrieve(over_rest["id"])
+        assert_holds(server.lines(batch.output_file_id), expected(cli, "batch.jsonl"))
+        assert server.lines(batch.input_file_id)[0]["custom_id"] == "a"
+
+
+def test_the_same_command_resumes_the_half_done_job(cli, stored):
+    half_done = stored[0]
+    assert 0 < half_done["request_counts"]["completed"] < half_done["request_counts"]["total"]
+    done = cli(*HALF_DONE)
+    assert f"Resuming {half_done['id']}" in done.stderr
+    for result, earlier in zip(parse_jsonl(done.stdout), expected(cli, "scores.jsonl"), strict=True):
+        assert result["custom_id"] == earlier["custom_id"]
+        assert result["logprob"] == pytest.approx(earlier["logprob"], abs=1e-3)
