@@ -10,7 +10,9 @@ demo: .venv/.installed ## Score and complete the examples on a real model
 	@.venv/bin/python examples/show.py build/demo
 
 test: .venv/.dev servers ## Every test that needs no PyTorch
-	.venv/bin/pytest $(TESTS)
+	@# The tests start hundreds of processes, which must not each compile the source.
+	@.venv/bin/python -m compileall -q cli api worker core migrations tests
+	.venv/bin/pytest --numprocesses 3 --dist loadgroup $(TESTS)
 
 test-peers: .venv-peers/.installed ## Live comparisons with transformers and the other references
 	.venv-peers/bin/pytest tests/peers $(TESTS)

@@ -82,7 +82,7 @@ class Saboteur:
     def delete_a_running_job(self) -> None:
         job = self._cluster.submit(score_rows(400), priority=1)
         time.sleep(self._chance.random())
-        self._cluster.registration.delete(job)
+        self._cluster.service.delete(job)
 
     def collect_garbage(self) -> None:
         collect_garbage(self._cluster.backend)

@@ -22,6 +22,16 @@ for name in [name for name in os.environ if name.startswith("OVBATCH_") and name
     del os.environ[name]
 os.environ.update(servers.S3_CLIENT_ENVIRONMENT)
 
+_GROUPS = {"server": "api", "guarded": "api", "smollm": "smollm", "s3": "s3"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server or a loaded model go to one process of `make test`, so that it starts only once."""
+    for item in items:
+        if group := next((_GROUPS[name] for name in item.fixturenames if name in _GROUPS), None):
+            item.add_marker(pytest.mark.xdist_group(group))
+
 
 @pytest.fixture
 def cli(tmp_path):

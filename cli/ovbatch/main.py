@@ -82,3 +82,5 @@ def main() -> None:
         sys.exit(ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.FAILED)
     except KeyboardInterrupt:
         sys.exit(ExitCode.INTERRUPTED)
+    finally:
+        gc.freeze()  # or Python would walk all that was imported, as it exits

@@ -21,5 +21,5 @@ def test_the_stock_harness_gives_the_hf_backends_answers_in_concurrent_batches(s
 
 
 def test_rolling_windows_match_when_max_length_is_two_above_the_hf_backends(server):
-    arguments = {"model": "gpt2", "tokenizer": GPT2, "max_length": 16, "add_bos_token": True}
-    assert_same(local_completions(server, ["tiny_perplexity"], 3, **arguments), stored("gpt2-short-with-bos"))
+    arguments = {"model": "gpt2", "tokenizer": GPT2, "max_length": 16}
+    assert_same(local_completions(server, ["tiny_perplexity"], 3, **arguments), stored("gpt2-short"))

@@ -18,6 +18,8 @@ from tests.cluster.cluster import score_rows
 from tests.commandline import PROGRAM, parse_jsonl, wait_until
 from tests.worker.models.tiny import tiny_llama
 
+INTERRUPTED_ROWS = 3000
+
 
 def openai_row(custom_id, url="/v1/completions", **body):
     return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"prompt": "a", "max_tokens": 2, **body}}
@@ -66,8 +68,9 @@ def test_a_finished_job_can_be_listed_read_again_and_deleted(cli, tiny_model):
     by_character = results[0]["choice_logprobs"][0] / 1 > results[0]["choice_logprobs"][1] / 6
     assert status["normalized_accuracy"]["value"] == pytest.approx(2 / 3 if by_character else 1 / 3)
     assert status["perplexity"] == pytest.approx(math.exp(-(results[3]["logprob"] + results[4]["logprob"]) / 6))
-    # The context once; " eeeeee" but for its last token, which covers " d" too; the texts' start, "a" and "cde".
-    assert (status["computed_tokens"], status["computed_tokens_is_estimate"]) == (5 + 6 + 1 + 1 + 3, False)
+    # The context once; " eeeeee" but for its last token, which covers " d" too; "a" and "cde". The texts'
+    # start token is in the cache already, from the step that the engine takes as it loads.
+    assert (status["computed_tokens"], status["computed_tokens_is_estimate"]) == (5 + 6 + 1 + 3, False)
     assert "0.6667 ± 0.3333" in done.stderr
     assert "prefix sharing saved" in cli("status", listed["id"]).stdout
     assert listed["id"] in cli("list").stdout
@@ -85,7 +88,7 @@ def test_retry_mends_failed_rows_with_new_options_and_leaves_the_others(cli, tin
 
 def interrupt_halfway(cli, model, number):
     """Returns the command's arguments and process, and the job as it stood afterwards."""
-    arguments = ("run", cli.write(score_rows(6000)), "--model", model, "-o", "out.jsonl")
+    arguments = ("run", cli.write(score_rows(INTERRUPTED_ROWS)), "--model", model, "-o", "out.jsonl")
     process = cli.start(*arguments)
     with cli.backend() as backend:
         wait_until(lambda: any(job.tally.finished for job in backend.jobs.newest()), "a first commit")
@@ -112,9 +115,9 @@ def test_the_same_command_resumes_and_gives_every_row_once(cli, tiny_model, numb
         recorded = backend.shards.result_names(job.id, 0)
         assert f"Resuming {job.id}" in cli(*arguments).stderr
         assert set(recorded) < set(backend.shards.result_names(job.id, 0))
-        assert [each.tally.succeeded for each in backend.jobs.newest()] == [6000]
+        assert [each.tally.succeeded for each in backend.jobs.newest()] == [INTERRUPTED_ROWS]
     results = parse_jsonl((cli.folder / "out.jsonl").read_text())
-    assert [result["custom_id"] for result in results] == [str(number) for number in range(6000)]
+    assert [result["custom_id"] for result in results] == [str(number) for number in range(INTERRUPTED_ROWS)]
 
 
 def test_a_checkpoint_overwritten_in_between_is_not_mixed_into_the_job(cli, tmp_path):

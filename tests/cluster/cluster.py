@@ -49,7 +49,7 @@ class Cluster:
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         cli.environment = {"PYTHONPATH": path, "OVBATCH_LEASE_SECONDS": "4"} | cli.environment
         self.backend = cli.backend()
-        self.registration = JobService(self.backend)
+        self.service = JobService(self.backend)
 
     def start_worker(self):
         return self.cli.start(self.model, program=(sys.executable, "-m", "tests.cluster.faulty"))
@@ -68,7 +68,7 @@ class Cluster:
 
     def submit(self, rows, **job):
         records = [Record(line, row) for line, row in enumerate(rows, 1)]
-        job_id = self.registration.submit(NewJob(input_name="rows", model="tiny", **job), records).id
+        job_id = self.service.submit(NewJob(input_name="rows", model="tiny", **job), records).id
         self._rows[job_id] = rows
         return job_id
 

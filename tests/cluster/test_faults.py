@@ -132,7 +132,7 @@ def test_storage_may_be_full_for_a_while(cluster):
     for path in full:
         path.symlink_to("/dev/full")
     cluster.open()
-    wait_until(lambda: "No space left" in (cluster.registration.status(job).waiting_reason or ""), "status to say why")
+    wait_until(lambda: "No space left" in (cluster.service.status(job).waiting_reason or ""), "status to say why")
     for path in full:
         path.unlink()
     cluster.check_whole(job)
@@ -197,7 +197,7 @@ def test_cancel_keeps_the_finished_rows_and_retry_runs_only_the_rest(cluster):
     partial = cluster.cli("results", job, "--partial").stdout.splitlines()
     assert [json.loads(line)["row"] for line in partial] == list(range(450))
     cluster.open()
-    cluster.registration.retry(job)
+    cluster.service.retry(job)
     assert len(cluster.cli("results", job, "--wait").stdout.splitlines()) == len(ROWS)
     cluster.check_whole(job)
     assert sum(shard.size for shard in cluster.shards(job)) == len(ROWS), "a row was recorded twice"

@@ -31,6 +31,7 @@ class Case:
 CASES = {
     "gpt2": Case({"pretrained": GPT2}),
     "smollm": Case({"pretrained": SMOLLM}),
+    "gpt2-short": Case({"pretrained": GPT2, "max_length": 14}),
     "gpt2-short-with-bos": Case({"pretrained": GPT2, "max_length": 14, "add_bos_token": True}),
     "smollm-chat": Case({"pretrained": SMOLLM}, {"apply_chat_template": True, "system_instruction": "Be brief."}),
 }

@@ -21,26 +21,64 @@ CACHE_PREFIXES = ("key_cache.", "value_cache.")
 
 
 def body_and_head(graph_file: Path, architecture: str) -> tuple[ov.Model, ov.Model]:
-    """The body gives each token's last hidden state. The head gives, for some of those, logits and their log-sum.
+    """The body gives each token's state. The head gives, for some of those, logits and their log-sum.
 
-    Apart, the head runs only where a score is wanted, in chunks, and also long after the body did.
+    Apart, the head runs only where a score is wanted, in chunks, and also long after the body did. No later token
+    needs what follows the last attention, so the head begins there wherever the graph allows.
     """
     model = ov.Core().read_model(graph_file)
     try:
         put_on_paged_attention(model)
-        logits = model.get_results()[0].input_value(0)
-        projection = _projection(logits)
-        hidden = projection.input_value(0)
-        body = ov.Model([hidden], model.get_parameters(), "body")
-        state = op.parameter([-1, 1, hidden.partial_shape[2].get_length()], hidden.element_type)
-        projection.input(0).replace_source_output(state.output(0))
-        head = ov.Model([logits, _log_sum_exp(logits).output(0)], [state], "head")
+        logits, nodes = model.get_results()[0].input_value(0), model.get_ordered_ops()
+        readers = _readers_across(nodes, _after_last_attention(nodes)) or _readers_across(nodes, _projection(logits))
+        states = list(dict.fromkeys(reader.get_source_output() for reader in readers))
+        body = ov.Model(states, model.get_parameters(), "body")
+        parameters = {state: op.parameter([-1, 1, _width(state)], state.element_type) for state in states}
+        for reader in readers:
+            reader.replace_source_output(parameters[reader.get_source_output()].output(0))
+        head = ov.Model([logits, _log_sum_exp(logits).output(0)], list(parameters.values()), "head")
     except RuntimeError as error:
         raise _refusal(architecture, "OpenVINO cannot put its graph on paged attention") from error
     names = {port.any_name for port in body.inputs if not port.any_name.startswith(CACHE_PREFIXES)}
     if names != BODY_INPUTS or model.get_sinks():
         raise _refusal(architecture, "its graph has inputs or state beside the paged cache")
     return body, head
+
+
+def _after_last_attention(nodes: list[ov.Node]) -> ov.Node:
+    """The matrix product that joins the last attention's heads."""
+    attention = [node for node in nodes if node.get_type_name() == "PagedAttentionExtension"][-1]
+    return next(node for node in _fed_by(nodes, attention) if node.get_type_name() == "MatMul")
+
+
+def _readers_across(nodes: list[ov.Node], first: ov.Node) -> list[ov.Input]:
+    """Where `first` and all after it read from the nodes before, if they read only vectors, one for each token."""
+    head = _fed_by(nodes, first)
+    sources = ((port, port.get_source_output().node) for node in head for port in node.inputs())
+    readers = [port for port, source in sources if source not in head and not _is_constant(source)]
+    return readers if all(_width(reader.get_source_output()) for reader in readers) else []
+
+
+def _fed_by(nodes: list[ov.Node], first: ov.Node) -> dict[ov.Node, None]:
+    """In the order in which they run."""
+    fed = {first: None}
+    for node in nodes[nodes.index(first) :]:
+        if any(value.node in fed for value in node.input_values()):
+            fed[node] = None
+    return fed
+
+
+def _is_constant(node: ov.Node) -> bool:
+    """A weight may be widened or scaled on its way."""
+    is_static = node.get_output_partial_shape(0).is_static and node.get_type_name() != "Parameter"
+    return is_static and all(_is_constant(value.node) for value in node.input_values())
+
+
+def _width(state: ov.Output) -> int | None:
+    """Of an output whose shape is [tokens, 1, width]."""
+    shape = state.partial_shape
+    is_per_token = shape.rank == 3 and shape[0].is_dynamic and shape[2].is_static and state.element_type.is_real()
+    return shape[2].get_length() if is_per_token else None
 
 
 def _projection(logits: ov.Output) -> ov.Node:

@@ -1,4 +1,4 @@
-"""Runs a language model's body over its paged cache, and its head over the hidden states kept beside it."""
+"""Runs a language model's body over its paged cache, and its head over the states kept beside it."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -23,8 +23,8 @@ class PagedModel:
         self._body = compiled.create_infer_request()
         self._head = core.compile_model(head, device.name, properties).create_infer_request()
         self.cache = KvCache(compiled, self._body, cache_tokens)
-        width = head.input().partial_shape[2].get_length()
-        self._hidden = np.zeros((self.cache.block_count * self.cache.block_size, 1, width), np.float32)
+        slots = self.cache.block_count * self.cache.block_size
+        self._states = [np.zeros((slots, 1, port.partial_shape[2].get_length()), np.float32) for port in head.inputs]
 
     def feed(self, runs: Sequence[Run]) -> None:
         """Computes the runs' tokens into the cache."""
@@ -41,14 +41,18 @@ class PagedModel:
         }
         for name, value in inputs.items():
             self._body.set_tensor(name, ov.Tensor(value))
-        self._hidden[self._slots(nodes)] = _run(self._body)[0]
+        slots = self._slots(nodes)
+        for kept, computed in zip(self._states, _run(self._body), strict=True):
+            kept[slots] = computed
 
     def logits_after(self, nodes: Sequence[Node]) -> tuple[Floats, Floats]:
         """A row of logits for each node, and the number that turns each row into logprobs when subtracted.
 
         Both are views that the next call overwrites.
         """
-        self._head.set_input_tensor(ov.Tensor(self._hidden[self._slots(nodes)]))
+        slots = self._slots(nodes)
+        for index, kept in enumerate(self._states):
+            self._head.set_input_tensor(index, ov.Tensor(kept[slots]))
         logits, log_sums = _run(self._head)
         return logits[:, 0], log_sums[:, 0, 0]
 
