@@ -21,7 +21,7 @@ from ovbatch_core.errors import OvbatchError
 from ovbatch_core.garbage import collect_garbage
 from tests.cluster.cluster import Cluster, score_rows
 from tests.cluster.faulty import CRASH, PACE
-from tests.commandline import CommandLine
+from tests.commandline import CommandLine, wait_until
 from tests.servers import Postgres, Redis
 from tests.worker.bench import Bench
 from tests.worker.models.tiny import tiny_llama
@@ -30,15 +30,17 @@ LEASE_SECONDS = 3
 
 
 class Saboteur:
-    """Each public method is one fault."""
+    """Each method that FAULTS names is one fault."""
 
     def __init__(self, cluster: Cluster, postgres: Postgres, redis: Redis, chance: random.Random) -> None:
         self._cluster, self._postgres, self._redis, self._chance = cluster, postgres, redis, chance
         self._workers = [cluster.start_worker() for _ in range(2)]
 
     def kill_engine(self) -> None:
+        index = self._chance.randrange(len(self._workers))
+        wait_until(lambda: self.restart_the_stopped() or psutil.Process(self._workers[index].pid).children())
         with suppress(psutil.NoSuchProcess):
-            self._cluster.engine_of(self._chance.choice(self._workers)).kill()
+            self._cluster.engine_of(self._workers[index]).kill()
 
     def kill_worker(self) -> None:
         self._replace_worker(signal.SIGKILL)
@@ -87,6 +89,14 @@ class Saboteur:
     def collect_garbage(self) -> None:
         collect_garbage(self._cluster.backend)
 
+    def restart_the_stopped(self) -> None:
+        """As a container's restart policy does. A worker gives up only where it cannot begin its work."""
+        for index, worker in enumerate(self._workers):
+            if worker.poll() is not None:
+                reason = worker.log.read_text().strip().rpartition("\n")[2]
+                print(f"a worker stopped, and is started again: {reason}", flush=True)
+                self._workers[index] = self._cluster.start_worker()
+
     def _replace_worker(self, number: signal.Signals) -> None:
         worker = self._workers.pop(self._chance.randrange(len(self._workers)))
         worker.send_signal(number)
@@ -94,8 +104,10 @@ class Saboteur:
         self._workers.append(self._cluster.start_worker())
 
 
+FAULTS = [name for name in vars(Saboteur) if not name.startswith("_") and name != "restart_the_stopped"]
+
+
 def soak(cluster: Cluster, saboteur: Saboteur, chance: random.Random, count: int) -> None:
-    faults = [name for name in vars(Saboteur) if not name.startswith("_")]
     poisoned = score_rows(4, seed=-1)
     poisoned[1]["continuation"] += CRASH
     jobs, struck = {}, Counter[str]()
@@ -105,9 +117,11 @@ def soak(cluster: Cluster, saboteur: Saboteur, chance: random.Random, count: int
         if sum(not cluster.job(job).status.is_final for job in jobs) < 2:
             jobs[cluster.submit(score_rows(1000, seed=number))] = []
         time.sleep(chance.uniform(0.5, 2.5))
-        fault = chance.choice(faults)
+        saboteur.restart_the_stopped()
+        fault = chance.choice(FAULTS)
         getattr(saboteur, fault)()
         struck[fault] += 1
+    saboteur.restart_the_stopped()
     for job, lost in jobs.items():
         cluster.check_whole(job, lost=lost, seconds=600)
     print(", ".join(f"{times} {fault}" for fault, times in struck.most_common()))
