@@ -1,4 +1,8 @@
-"""A contender's process, seen from outside. It is frozen between its turns, since some spin while they wait."""
+"""Contenders' processes, which take turns at the processor in short slices.
+
+On a shared machine the speed of a core changes from second to second. In slices, all meet the same changes. Each is
+frozen outside its own, and only its own count as its time.
+"""
 
 import json
 import os
@@ -6,6 +10,7 @@ import select
 import subprocess
 import tempfile
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,13 +22,21 @@ from benchmarks.contenders import Row, Setup
 from benchmarks.roster import Entrant
 
 ROOT = Path(__file__).parents[1]
+OUTPUT = ROOT / "build/bench"
 _WARM_UP = {
     "score": {"context": "~ Warming", "choices": [" up"]},
     "generate": {"prompt": "~ Warming", "max_tokens": 1},
     "embed": {"text": "Warming up"},
 }
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
-_WEIGHING_SECONDS = 0.5
+_SLICE_SECONDS = 0.5  # of the fastest contender
+
+
+@dataclass(frozen=True)
+class Request:
+    rows: list[Row]
+    size: int | None
+    expected_seconds: float = 1  # slices are in proportion to it, so that all end together
 
 
 @dataclass(frozen=True)
@@ -35,8 +48,9 @@ class Turn:
 
 
 class Hosted:
-    def __init__(self, entrant: Entrant, setup: Setup, log: Path) -> None:
-        self._entrant, self._setup, self._log = entrant, setup, log
+    def __init__(self, entrant: Entrant, setup: Setup) -> None:
+        self._entrant, self._setup, self._log = entrant, setup, OUTPUT / f"{entrant.name}.log"
+        OUTPUT.mkdir(parents=True, exist_ok=True)
 
     def __enter__(self) -> "Hosted":
         """Starts it, and has it answer one short row that shares nothing with a workload."""
@@ -48,44 +62,66 @@ class Hosted:
         with self._log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self._process = psutil.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
+        self._family = [self._process]
         self.run([_WARM_UP[self._setup.kind]], self._entrant.sizes[0])
         self.start_up_seconds = time.perf_counter() - started
         return self
 
     def __exit__(self, *_: object) -> None:
-        family = self._tell("resume")
+        self._signal("resume")
         with suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=15)
-        for process in family:
+        for process in self._family:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self._home.cleanup()
 
     def run(self, rows: list[Row], size: int | None) -> Turn:
-        self._tell("resume")
-        print(json.dumps({"rows": rows, "size": size}), file=self._process.stdin, flush=True)
-        peak = self._resident_bytes()
-        while not select.select([self._process.stdout], [], [], _WEIGHING_SECONDS)[0]:
-            peak = max(peak, self._resident_bytes())
-        if not (line := self._process.stdout.readline()):
+        return in_slices({self: Request(rows, size)})[self]
+
+    def begin(self, request: Request) -> None:
+        self._signal("resume")
+        print(json.dumps({"rows": request.rows, "size": request.size}), file=self._process.stdin, flush=True)
+        self._signal("suspend")
+        self._seconds, self._peak_bytes = 0.0, 0
+
+    def work_for(self, seconds: float) -> Turn | None:
+        started = time.perf_counter()
+        self._signal("resume")
+        is_done = bool(select.select([self._process.stdout], [], [], seconds)[0])
+        self._seconds += time.perf_counter() - started
+        # An empty line marks the end of the work, since the answers can take long to spell out.
+        reply = is_done and self._process.stdout.readline() and self._process.stdout.readline()
+        self._signal("suspend")
+        self._find_family()
+        if is_done and not reply:
             raise SystemExit(f"{self._entrant.name} has failed; see {self._log}")
-        self._tell("suspend")
-        return Turn(**json.loads(line), peak_bytes=max(peak, self._resident_bytes()))
+        return Turn(self._seconds, peak_bytes=self._peak_bytes, **json.loads(reply)) if is_done else None
 
-    def _resident_bytes(self) -> int:
-        total = 0
-        for process in self._family():
+    def _find_family(self) -> None:
+        """Also freezes those that are new, and weighs them all."""
+        resident = 0
+        with suppress(psutil.NoSuchProcess):
+            self._family = [self._process, *self._process.children(recursive=True)]
+        for process in self._family:
             with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
-        return total
+                process.suspend()
+                resident += process.memory_info().rss
+        self._peak_bytes = max(self._peak_bytes, resident)
 
-    def _tell(self, action: str) -> list[psutil.Process]:
-        for process in (family := self._family()):
+    def _signal(self, action: str) -> None:
+        for process in self._family:
             with suppress(psutil.NoSuchProcess):
                 getattr(process, action)()
-        return family
 
-    def _family(self) -> list[psutil.Process]:
-        with suppress(psutil.NoSuchProcess):
-            return [self._process, *self._process.children(recursive=True)]
-        return []
+
+def in_slices(requests: Mapping[Hosted, Request]) -> dict[Hosted, Turn]:
+    for hosted, request in requests.items():
+        hosted.begin(request)
+    turns: dict[Hosted, Turn] = {}
+    while waiting := {hosted: request for hosted, request in requests.items() if hosted not in turns}:
+        shortest = min(request.expected_seconds for request in waiting.values())
+        for hosted, request in waiting.items():
+            if turn := hosted.work_for(_SLICE_SECONDS * request.expected_seconds / shortest):
+                turns[hosted] = turn
+    return turns

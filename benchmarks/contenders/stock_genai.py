@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.contenders import GENERATED_TOKENS, Row, Setup, sequences
 
-_CACHE_BLOCKS = 1024
+_CACHE_BLOCKS = 1500
 _STEP_TOKENS = 512
 
 

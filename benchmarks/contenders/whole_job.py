@@ -1,5 +1,9 @@
 """ovbatch: a durable job, from intake to a Parquet file."""
 
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
 from importlib.metadata import version
 
 import numpy as np
@@ -9,12 +13,15 @@ import ovbatch
 from benchmarks.contenders import GENERATED_TOKENS, Row, Setup
 
 
-class Contender:
+class Contender(ExitStack):
     version = f"ovbatch {version('ovbatch')}, OpenVINO {version('openvino')}"
 
     def __init__(self, setup: Setup) -> None:
+        super().__init__()
         self._setup = setup
-        self._client = ovbatch.Client()
+        if setup.variant == "cluster":
+            self._start_cluster()
+        self._client = self.enter_context(ovbatch.Client())
 
     def score(self, rows: list[Row], size: None) -> list[float]:
         return self._run(rows, "choice_logprobs").flatten().to_pylist()
@@ -24,6 +31,14 @@ class Contender:
 
     def embed(self, rows: list[Row], size: None) -> np.ndarray:
         return self._run(rows, "embedding").flatten().to_numpy().reshape(len(rows), -1)
+
+    def _start_cluster(self) -> None:
+        from tests.servers import Postgres, Redis
+
+        os.environ["OVBATCH_DATABASE_URL"] = self.enter_context(Postgres()).new_database()
+        os.environ["OVBATCH_BROKER_URL"] = self.enter_context(Redis()).url
+        command = [sys.executable, "-m", "ovbatch", "worker", "--model", self._setup.model]
+        self.callback(self.enter_context(subprocess.Popen(command)).terminate)
 
     def _run(self, rows: list[Row], column: str, **defaults: object) -> pa.Array:
         precision = "half" if self._setup.is_half else "exact"
