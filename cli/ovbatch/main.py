@@ -14,7 +14,6 @@ from ovbatch.commands import check, cluster, doctor, evaluate, jobs, models, res
 from ovbatch.commands.flag_groups import with_groups
 from ovbatch.exit_codes import ExitCode
 from ovbatch_core.errors import OvbatchError, UsageError
-from ovbatch_core.own_process import collect_garbage_rarely
 
 app = typer.Typer(
     name="ovbatch",
@@ -71,7 +70,8 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     for package in ("ovbatch", "ovbatch_api", "ovbatch_core", "ovbatch_worker"):
         logging.getLogger(package).setLevel(logging.INFO)
-    collect_garbage_rarely()
+    # A window is thousands of live rows. Walking them over and over took up to a third of intake and export.
+    gc.set_threshold(50_000)
     # SIGINT too, because a shell starts a background command with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

@@ -1,5 +1,6 @@
 """The runner: it claims work, keeps the engines fed, and records results. It is the same under Celery."""
 
+import gc
 import logging
 import os
 import pkgutil
@@ -12,7 +13,6 @@ from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ModelError, UnavailableError
 from ovbatch_core.job_files import JobFiles
 from ovbatch_core.jobs import Lease, Status
-from ovbatch_core.own_process import collect_garbage_rarely, spare_arrow_pandas
 from ovbatch_worker.assignment import Assignment
 from ovbatch_worker.call_work import CallWork
 from ovbatch_worker.engines.comparison import check_against_cpu
@@ -31,8 +31,8 @@ _POLL_SECONDS = 0.5
 
 class Runner:
     def __init__(self, assignment: Assignment) -> None:
-        collect_garbage_rarely()
-        spare_arrow_pandas()
+        # The tree and the results in hand are many live objects, which the collector would walk over and over.
+        gc.set_threshold(50_000)
         self._assignment = assignment
         self._owner = assignment.worker_id
         self._offers = [model.offer for model in assignment.models]

@@ -6,7 +6,6 @@ from ovbatch.commands.flag_groups import with_groups
 from ovbatch.commands.flags import DeviceFlags, JobFlags, OutputPath
 from ovbatch.commands.worker_flags import SourceFlags
 from ovbatch.exit_codes import ExitCode
-from ovbatch_core.own_process import spare_arrow_pandas
 
 app = typer.Typer()
 
@@ -29,7 +28,6 @@ def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputP
     from ovbatch.summary import summary
     from ovbatch_core.writers.output import Output
 
-    spare_arrow_pandas()
     submission = job.submission()
     destination = Output(output, input_path=job.input_path)
     with connect(own_worker=device.own_worker(source)) as jobs:
