@@ -1,11 +1,13 @@
 """What the cluster costs and gains, on its own Postgres and Redis on loopback.
 
-python -m benchmarks.cluster --data DIR [transport] [scaling] [commits] [reactions]
+python -m benchmarks.cluster --data DIR [scaling] [commits] [reactions]
 """
 
 import argparse
 import os
+import statistics
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -28,27 +30,25 @@ CLAIMERS, PROCESSES, SECONDS = 100, 2, 10
 OFFER = Offer("none", "exact", "none", None)
 
 
-def transport(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> None:
-    rows = first_rows(options.data / "score-arc-easy.jsonl", 200)
-    job = partial(timed_job, SMOLLM, rows, [{"context": "Hi", "continuation": "!"}])
-    contenders = {
-        "embedded": lambda: job().seconds,
-        "celery": lambda: job(database_url=postgres.new_database(), broker_url=redis.url).seconds,
-    }
-    embedded, celery = side_by_side(contenders, options.repeats).values()
-    print(f"embedded {embedded}, one Celery worker {celery}: {embedded.median / celery.median:.0%} of the speed")
-
-
 def scaling(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> None:
-    rows = first_rows(options.data / "embed-wikitext.jsonl", 900)
+    rows = first_rows(options.data / "embed-wikitext.jsonl", options.rows)
     flags = [["--cpus", str(cpu)] for cpu in sorted(os.sched_getaffinity(0))[:2]]
 
     def seconds(count: int) -> float:
         servers = {"database_url": postgres.new_database(), "broker_url": redis.url}
         return timed_job(MINILM, rows, [{"text": "Hi"}], workers=flags[:count], **servers).seconds
 
-    one, two = side_by_side({"one": partial(seconds, 1), "two": partial(seconds, 2)}, options.repeats).values()
+    def unshared_seconds() -> float:
+        """Two workers that have nothing in common, each with half of the rows: the best that these cores allow."""
+        half = partial(timed_job, MINILM, warm_up=[{"text": "Hi"}], when_warm=threading.Barrier(2).wait)
+        with ThreadPoolExecutor() as pool:
+            jobs = pool.map(lambda number: half(rows[number::2], workers=[flags[number]]), (0, 1))
+            return statistics.harmonic_mean([job.seconds for job in jobs])
+
+    contenders = {"one": partial(seconds, 1), "two": partial(seconds, 2), "unshared": unshared_seconds}
+    one, two, unshared = side_by_side(contenders, options.repeats).values()
     print(f"one one-core worker {one}, two {two}: {one.median / two.median:.2f} times the speed")
+    print(f"two that share nothing {unshared}: {one.median / unshared.median:.2f} times the speed")
 
 
 def claim_and_commit(settings: Settings, until: float, with_upkeep: bool, owner: str) -> int:
@@ -117,10 +117,11 @@ def reactions(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> 
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (transport, scaling, commits, reactions)}
+    parts = {part.__name__: part for part in (scaling, commits, reactions)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--data", type=Path, required=True, help="the folder of the standard workloads")
+    parser.add_argument("--rows", type=int, default=900, help="to embed, for the scaling")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     options.data = options.data.absolute()

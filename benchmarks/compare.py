@@ -7,7 +7,7 @@ Every round starts every program anew, so none finds an earlier round's prefixes
 
 import argparse
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,14 +15,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from benchmarks.contenders import Kind, Row, Setup
-from benchmarks.hosted import ROOT, Hosted, Turn
+from benchmarks.hosted import OUTPUT, Hosted, Request, Turn, in_slices
 from benchmarks.report import Measurement, Report
 from benchmarks.roster import OVBATCH, ROSTER, Entrant
 from benchmarks.workloads import WORKLOADS, Arithmetic, Workload
 from ovbatch_worker.engines.device import Device
 from tests.models import MINILM, SMOLLM
 
-OUTPUT = ROOT / "build/bench"
 _TRIAL_SHARE = {"score": 16, "generate": 1, "embed": 4}  # a batch size is tried on one row in so many
 
 
@@ -58,40 +57,44 @@ class Contest:
         self._workload, self._rows, self._is_half = workload, rows, is_half
         self._arithmetic = Arithmetic(model, workload.kind)
         self._sizes: dict[Entrant, int | None] = {}
-        self._our_results: list[object] = []
+        self._last_seconds: dict[Entrant, float] = {}
 
-    def measure(self, entrant: Entrant, hosted: Hosted) -> Measurement:
+    def measure(self, hosts: Mapping[Entrant, Hosted]) -> Iterator[Measurement]:
         workload, count = self._workload, self._arithmetic
-        step = workload.sample_step if workload.title in entrant.sampled_on else 1
-        rows, size = self._rows[::step], self._best_size(entrant, hosted)
-        turns = [hosted.run(rows, size) for _ in range(workload.passes)]
-        if entrant == OVBATCH:
-            self._our_results = turns[0].results
-        return Measurement(
-            workload=workload.title + ", half" * self._is_half,
-            entrant=entrant.name,
-            is_ours=entrant.is_ours,
-            version=turns[0].version,
-            size=size,
-            rows=len(rows) * workload.passes,
-            scale=count.tokens(self._rows) / count.tokens(rows),
-            timed_seconds=sum(turn.seconds for turn in turns),
-            start_up_seconds=hosted.start_up_seconds,
-            peak_bytes=max(turn.peak_bytes for turn in turns),
-            useful_flops=count.flops(self._rows) * workload.passes,
-            fault=self._fault(turns[0], step),
-        )
+        requests = {hosted: self._request(entrant, hosted) for entrant, hosted in hosts.items()}
+        passes = [in_slices(requests) for _ in range(workload.passes)]
+        for entrant, hosted in hosts.items():
+            request, turns = requests[hosted], [turns[hosted] for turns in passes]
+            self._last_seconds[entrant] = turns[0].seconds
+            yield Measurement(
+                workload=workload.title + ", half" * self._is_half,
+                entrant=entrant.name,
+                is_ours=entrant.is_ours,
+                version=turns[0].version,
+                size=request.size,
+                rows=len(request.rows) * workload.passes,
+                scale=count.tokens(self._rows) / count.tokens(request.rows),
+                timed_seconds=sum(turn.seconds for turn in turns),
+                start_up_seconds=hosted.start_up_seconds,
+                peak_bytes=max(turn.peak_bytes for turn in turns),
+                useful_flops=count.flops(self._rows) * workload.passes,
+                fault=self._fault(passes[0][hosts[OVBATCH]], turns[0], self._step(entrant)),
+            )
 
-    def _best_size(self, entrant: Entrant, hosted: Hosted) -> int | None:
+    def _step(self, entrant: Entrant) -> int:
+        return self._workload.sample_step if self._workload.title in entrant.sampled_on else 1
+
+    def _request(self, entrant: Entrant, hosted: Hosted) -> Request:
         if len(entrant.sizes) > 1 and entrant not in self._sizes:
             sample = self._rows[:: _TRIAL_SHARE[self._workload.kind]]
             self._sizes[entrant] = min(entrant.sizes, key=lambda size: hosted.run(sample, size).seconds)
-        return self._sizes.get(entrant, entrant.sizes[0])
+        size = self._sizes.get(entrant, entrant.sizes[0])
+        return Request(self._rows[:: self._step(entrant)], size, self._last_seconds.get(entrant, 1))
 
-    def _fault(self, turn: Turn, step: int) -> str | None:
+    def _fault(self, ours: Turn, theirs: Turn, step: int) -> str | None:
         owners = [index for index, row in enumerate(self._rows) for _ in row.get("choices", [row])]
-        ours = [result for owner, result in zip(owners, self._our_results, strict=True) if owner % step == 0]
-        return disagreement(self._workload.kind, ours, turn.results, is_half=self._is_half)
+        sampled = [result for owner, result in zip(owners, ours.results, strict=True) if owner % step == 0]
+        return disagreement(self._workload.kind, sampled, theirs.results, is_half=self._is_half)
 
 
 def rounds(
@@ -103,15 +106,13 @@ def rounds(
     entrants = [entrant for entrant in entrants if entrant.has_half or not is_half]
 
     def host(entrant: Entrant) -> Hosted:
-        return Hosted(entrant, Setup(model, kind, is_half, entrant.variant), OUTPUT / f"{entrant.name}.log")
+        return Hosted(entrant, Setup(model, kind, is_half, entrant.variant))
 
-    for number in range(options.rounds):
+    for _ in range(options.rounds):
         with ExitStack() as stack:
-            hosted = {entrant: stack.enter_context(host(entrant)) for entrant in entrants}
+            hosts = {entrant: stack.enter_context(host(entrant)) for entrant in entrants}
             for contest in contests:
-                # The order turns round, so that drift favours none.
-                for entrant in entrants[:: -1 if number % 2 else 1]:
-                    yield contest.measure(entrant, hosted[entrant])
+                yield from contest.measure(hosts)
 
 
 def main() -> None:
@@ -124,7 +125,6 @@ def main() -> None:
     parser.add_argument("--half", action="store_true", default=Device().arithmetic("half") == "bf16")
     options = parser.parse_args()
     chosen = [workload for workload in WORKLOADS if workload.title in (options.workloads or [workload.title])]
-    OUTPUT.mkdir(parents=True, exist_ok=True)
     report = Report(peak_flops=matrix_peak())
     for is_half in (False, True) if options.half else (False,):
         for kind in dict.fromkeys(workload.kind for workload in chosen):

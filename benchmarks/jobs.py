@@ -31,12 +31,19 @@ class TimedJob:
 
 
 def timed_job(
-    model: str, rows: Rows, warm_up: Rows, *, workers: Sequence[Sequence[str]] = ((),), **settings: str
+    model: str,
+    rows: Rows,
+    warm_up: Rows,
+    *,
+    workers: Sequence[Sequence[str]] = ((),),
+    when_warm: Callable[[], object] = lambda: None,
+    **settings: str,
 ) -> TimedJob:
     """`workers` holds each worker's flags. They are new, so no prefix is cached but those of `warm_up`."""
     with tempfile.TemporaryDirectory() as name:
         folder, settings = Path(name), {"home": name, **settings}
         with _workers(model, workers, settings, lambda: _run(folder, model, warm_up, settings)):
+            when_warm()
             return _run(folder, model, rows, settings)
 
 
