@@ -60,7 +60,7 @@ def serve_with_celery(backend: Backend, broker: Broker, assignment: Assignment) 
     finally:
         watch.finish()
     if worker.exitcode and not watch.supervisor.pulse.shared.stop_wanted:  # Celery logs its failure and returns
-        raise OvbatchError("Celery stopped on the error above; check OVBATCH_BROKER_URL")
+        raise OvbatchError("Celery stopped on the error above")
 
 
 def _keep_our_logging(**_: Any) -> None:
