@@ -21,8 +21,9 @@ from benchmarks.roster import OVBATCH, ROSTER, Entrant
 from benchmarks.workloads import WORKLOADS, Arithmetic, Workload
 from ovbatch_worker.engines.device import Device
 from tests.models import MINILM, SMOLLM
+from tests.reference import TOLERANCE
 
-_TRIAL_SHARE = {"score": 16, "generate": 1, "embed": 4}  # a batch size is tried on one row in so many
+_TRIAL_SHARE = {"score": 8, "generate": 1, "embed": 4}  # a batch size is tried on one row in so many
 
 
 def matrix_peak() -> float:
@@ -36,12 +37,14 @@ def matrix_peak() -> float:
     return best
 
 
-def disagreement(kind: Kind, ours: ArrayLike, theirs: ArrayLike, *, is_half: bool) -> str | None:
+def disagreement(
+    kind: Kind, ours: ArrayLike, theirs: ArrayLike, scored_tokens: ArrayLike, *, is_half: bool
+) -> str | None:
     """Sixteen-bit arithmetic is only held to giving roughly the same answers."""
     ours, theirs = np.array(ours), np.array(theirs)
     if kind == "score":
-        gap = np.abs(ours - theirs).max()
-        return None if gap < (2 if is_half else 1e-3) else f"a logprob is off by {gap:.2g}"
+        gap = (np.abs(ours - theirs) / scored_tokens).max()
+        return None if gap < (0.5 if is_half else TOLERANCE) else f"a logprob is off by {gap:.2g} for each token"
     if kind == "embed":
         cosine = (ours * theirs).sum(axis=1).min()
         return None if cosine > (0.99 if is_half else 0.9999) else f"a cosine is {cosine:.5f}"
@@ -94,7 +97,8 @@ class Contest:
     def _fault(self, ours: Turn, theirs: Turn, step: int) -> str | None:
         owners = [index for index, row in enumerate(self._rows) for _ in row.get("choices", [row])]
         sampled = [result for owner, result in zip(owners, ours.results, strict=True) if owner % step == 0]
-        return disagreement(self._workload.kind, sampled, theirs.results, is_half=self._is_half)
+        tokens = self._arithmetic.scored_tokens(self._rows[::step])
+        return disagreement(self._workload.kind, sampled, theirs.results, tokens, is_half=self._is_half)
 
 
 def rounds(

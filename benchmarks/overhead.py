@@ -16,6 +16,7 @@ from benchmarks.contenders import Setup
 from benchmarks.hosted import Hosted, Request, in_slices
 from benchmarks.roster import OVBATCH, Entrant
 from benchmarks.timing import first_rows
+from benchmarks.workloads import Arithmetic
 from tests.models import SMOLLM
 
 STANDARD_ROWS = {
@@ -44,11 +45,11 @@ def measure(workload: str, options: argparse.Namespace) -> None:
     with ExitStack() as stack:
         hosts = [stack.enter_context(Hosted(each, Setup(SMOLLM, kind, False, each.variant))) for each in entrants]
         turns = in_slices({host: Request(rows, each.sizes[0]) for host, each in zip(hosts, entrants, strict=True)})
-    ours = turns[hosts[0]]
+    ours, tokens = turns[hosts[0]], Arithmetic(SMOLLM, kind).scored_tokens(rows)
     print(f"{workload}, {len(rows)} rows")
     for host, entrant in zip(hosts, entrants, strict=True):
         turn = turns[host]
-        fault = disagreement(kind, ours.results, turn.results, is_half=False)
+        fault = disagreement(kind, ours.results, turn.results, tokens, is_half=False)
         outcome = fault or f"{turn.seconds:.1f} s, {turn.seconds / ours.seconds:.2f} times ovbatch's"
         print(f"  {entrant.name:<22} {outcome}", flush=True)
 

@@ -59,6 +59,9 @@ class Arithmetic:
         """As they are sent, with nothing shared."""
         return sum(len(tokens) for tokens, _ in self._sequences(rows))
 
+    def scored_tokens(self, rows: Sequence[Row]) -> list[int]:
+        return [len(tokens) - given for tokens, given in self._sequences(rows)]
+
     def flops(self, rows: Sequence[Row]) -> float:
         """Each distinct prefix or text once, no padding, and the output head only where a token is predicted."""
         if self._kind == "embed":

@@ -3,6 +3,7 @@
 As in llama-perplexity, a question's choices share its context. As in llama-parallel, prompts share their common start.
 """
 
+import os
 import sys
 from itertools import takewhile
 from pathlib import Path
@@ -51,6 +52,7 @@ class Contender:
         if not file.exists():
             write_gguf(checkpoint, file, is_half=setup.is_half)
         self._tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+        os.chdir(file.parent)  # or setuptools, which compiles the binding, would take this project for its own
         self._ffi = cffi.FFI()
         self._ffi.cdef(_DECLARATIONS)
         self._c = c = self._ffi.verify(

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
+from openvino_genai.py_openvino_genai import GenerationHandle, GenerationOutput
 from tokenizers import Tokenizer
 
 from benchmarks.contenders import GENERATED_TOKENS, Row, Setup, sequences
@@ -70,12 +71,12 @@ class Contender:
         vectors = dict(zip(texts, (vector for batch in batches for vector in batch), strict=True))
         return [vectors[row["text"]] for row in rows]
 
-    def _add(self, tokens: list[int], **options: object) -> object:
+    def _add(self, tokens: list[int], **options: object) -> GenerationHandle:
         self._request_count += 1
         prompt = ov.Tensor(np.array([tokens], np.int64))
         return self._pipeline.add_request(self._request_count, prompt, genai.GenerationConfig(**options))
 
-    def _finish(self, handles: list) -> list[genai.GenerationOutput]:
+    def _finish(self, handles: list[GenerationHandle]) -> list[GenerationOutput]:
         while self._pipeline.has_non_finished_requests():
             self._pipeline.step()
         return [handle.read_all()[0] for handle in handles]
