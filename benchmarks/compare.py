@@ -91,8 +91,9 @@ class Contest:
         if len(entrant.sizes) > 1 and entrant not in self._sizes:
             sample = self._rows[:: _TRIAL_SHARE[self._workload.kind]]
             self._sizes[entrant] = min(entrant.sizes, key=lambda size: hosted.run(sample, size).seconds)
-        size = self._sizes.get(entrant, entrant.sizes[0])
-        return Request(self._rows[:: self._step(entrant)], size, self._last_seconds.get(entrant, 1))
+        size, step = self._sizes.get(entrant, entrant.sizes[0]), self._step(entrant)
+        guess = 1 if entrant.is_ours else max(1, self._workload.slowdown / step)
+        return Request(self._rows[::step], size, self._last_seconds.get(entrant, guess))
 
     def _fault(self, ours: Turn, theirs: Turn, step: int) -> str | None:
         owners = [index for index, row in enumerate(self._rows) for _ in row.get("choices", [row])]

@@ -86,13 +86,13 @@ def test_generation_follows_the_models_own_settings_and_the_tasks(tiny):
 def test_a_completion_is_decoded_as_a_text_of_its_own(tiny):
     from lm_eval.models.huggingface import HFLM
 
-    from ovbatch.harness.description import Reading, describe_served
+    from ovbatch.harness.description import TokenizerOptions, describe_served
     from ovbatch.harness.generation import Generations
 
     tokenizer = sentencepiece_tokenizer()
     tokenizer.clean_up_tokenization_spaces = True
     folder = tiny(tokenizer)
-    ours = Generations(describe_served(folder, Reading()), seed=None, think_end_token=None)
+    ours = Generations(describe_served(folder, TokenizerOptions()), seed=None, think_end_token=None)
     tokens = tokenizer.convert_tokens_to_ids(["▁t", "he", "▁", "<0x2E>"])
     assert ours.text(" the .") == HFLM(folder, device="cpu").tok_decode(tokens)
 

@@ -17,6 +17,7 @@ def leaves(value):
 @pytest.mark.parametrize("model", [SMOLLM, GPT2, MINILM])
 def test_live_values_are_the_stored_ones_and_ovbatchs(cli, model):
     live = live_reference(model)
-    assert leaves(live) == pytest.approx(leaves(stored_reference(model)), abs=5e-4, rel=1e-5)
+    for value, stored in zip(leaves(live), leaves(stored_reference(model)), strict=True):
+        assert value == (pytest.approx(stored, abs=5e-4, rel=1e-5) if isinstance(stored, float) else stored)
     for check in [check_embeddings] if model == MINILM else [check_openai_rows, check_plain_rows]:
         check(cli, model, live)
