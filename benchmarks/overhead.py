@@ -7,13 +7,14 @@ with the `Contender` that benchmarks/contenders describes.
 """
 
 import argparse
+import json
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.compare import disagreement
 from benchmarks.contenders import Setup
-from benchmarks.hosted import Hosted, Request, in_slices
+from benchmarks.hosted import OUTPUT, Hosted, Request, in_slices
 from benchmarks.roster import OVBATCH, Entrant
 from benchmarks.timing import first_rows
 from benchmarks.workloads import Arithmetic
@@ -51,6 +52,9 @@ def measure(workload: str, options: argparse.Namespace) -> None:
         turn = turns[host]
         fault = disagreement(kind, ours.results, turn.results, tokens, is_half=False)
         outcome = fault or f"{turn.seconds:.1f} s, {turn.seconds / ours.seconds:.2f} times ovbatch's"
+        if fault:
+            (kept := OUTPUT / f"{workload}.json").write_text(json.dumps([vars(ours), vars(turn)]))
+            outcome += f"; both runs are in {kept}"
         print(f"  {entrant.name:<22} {outcome}", flush=True)
 
 
