@@ -29,11 +29,10 @@ STANDARD_ROWS = {
 }
 CELERY = replace(OVBATCH, name="ovbatch on Celery", variant="cluster")
 ALL_AT_ONCE = Entrant("pipeline, all at once", ".venv-peers", "stock_genai", sizes=(0,))
-ONE_FIRST = replace(ALL_AT_ONCE, name="pipeline, one first", sizes=(1,))
 RIVALS = {
     "score-arc-easy": [CELERY],
     "generate-gsm8k": [ALL_AT_ONCE],
-    "generate-gsm8k-5shot": [ONE_FIRST, ALL_AT_ONCE],
+    "generate-gsm8k-5shot": [ALL_AT_ONCE],
 }
 
 
