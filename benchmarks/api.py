@@ -1,6 +1,6 @@
 """What the REST API costs: on an idle worker, beside a large job, under status polls, and in an upload's memory.
 
-python -m benchmarks.api --data DIR [idle] [busy] [upload]
+python -m benchmarks.api --data DIR [idle] [busy] [polls] [upload]
 """
 
 import argparse
@@ -20,7 +20,7 @@ import psutil
 from benchmarks.timing import first_rows
 from ovbatch_worker.engines.model_engines import STEP_TOKENS
 from tests import servers
-from tests.api.serving import Server
+from tests.api.serving import Server, completions, register_stalled_worker
 from tests.commandline import CommandLine, wait_until
 from tests.models import MINILM, SMOLLM
 
@@ -88,6 +88,14 @@ def busy(options: argparse.Namespace) -> None:
         assert server.sdk.batches.retrieve(batch.id).status == "in_progress"
 
 
+def polls(options: argparse.Namespace) -> None:
+    """As on a cluster, where the server shares its cores with no worker."""
+    with serving() as server:
+        register_stalled_worker(server.cli)
+        batch = server.reach(server.create(completions(1000, "stalled")), "in_progress")
+        asyncio.run(poll(f"{server.url}/v1/batches/{batch.id}", options.seconds))
+
+
 async def poll(url: str, seconds: int) -> None:
     """Each poll leaves on time, whether or not the earlier ones are back, and is timed from when it was due."""
     import aiohttp  # httpx would take more of the two cores than the server does
@@ -104,7 +112,7 @@ async def poll(url: str, seconds: int) -> None:
         polls = await asyncio.gather(*(one(start + n / POLLS_PER_SECOND) for n in range(seconds * POLLS_PER_SECOND)))
         rate = len(polls) / (time.perf_counter() - start)
     errors = sum(status != 200 for status, _ in polls)
-    print(f"status polls beside that job: {rate:.0f} a second, {errors} errors, {spread([s for _, s in polls])}")
+    print(f"status polls: {rate:.0f} a second, {errors} errors, {spread([s for _, s in polls])}")
 
 
 def upload(options: argparse.Namespace) -> None:
@@ -125,7 +133,7 @@ def upload(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"idle": idle, "busy": busy, "upload": upload}
+    parts = {"idle": idle, "busy": busy, "polls": polls, "upload": upload}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--data", type=Path, required=True, help="the folder of score-hellaswag.jsonl")

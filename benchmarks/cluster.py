@@ -26,7 +26,8 @@ from tests.commandline import CommandLine, wait_until
 from tests.models import MINILM, SMOLLM
 from tests.servers import Postgres, Redis
 
-CLAIMERS, PROCESSES, SECONDS = 100, 2, 10
+CLAIMERS, PROCESSES, SECONDS = 100, 2, 15
+WARM_UP_SECONDS = 20  # for a hundred to connect and compile their statements
 OFFER = Offer("none", "exact", "none", None)
 
 
@@ -64,7 +65,8 @@ def claim_and_commit(settings: Settings, until: float, with_upkeep: bool, owner:
                 for _ in range(2):
                     make_rounds(backend, owner, registrations)
             backend.broker.wake(owner, "exact")
-            commits += backend.shards.commit(lease, Commit(result_name="none", tally=Tally(succeeded=1), failures={}))
+            assert backend.shards.commit(lease, Commit(result_name="none", tally=Tally(succeeded=1), failures={}))
+            commits += until - SECONDS < time.time() < until
     return commits
 
 
@@ -82,11 +84,11 @@ def commits(_options: argparse.Namespace, postgres: Postgres, redis: Redis) -> N
                 job = backend.jobs.create(NewJob(input_name="none"))
                 shards = [NewShard(number // 100, number % 100, 1) for number in range(20_000)]
                 backend.jobs.publish(job.id, Contents("none", "plain", (), len(shards), 200, Tally()), shards)
-            started = time.time()
+            until = time.time() + WARM_UP_SECONDS + SECONDS
             with ProcessPoolExecutor(PROCESSES) as pool:
-                done = sum(pool.map(partial(claimers, settings, started + SECONDS, with_upkeep), range(PROCESSES)))
+                done = sum(pool.map(partial(claimers, settings, until, with_upkeep), range(PROCESSES)))
             label = "with each worker's upkeep" if with_upkeep else "claims and commits alone"
-            print(f"{CLAIMERS} claimers on one job, {label}: {done / (time.time() - started):.0f} commits/s")
+            print(f"{CLAIMERS} claimers on one job, {label}: {done / SECONDS:.0f} commits/s")
 
 
 def reactions(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> None:

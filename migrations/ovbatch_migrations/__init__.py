@@ -1,5 +1,6 @@
 """The history of the database's schema, as an Alembic environment."""
 
+import threading
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 # every command the import of Alembic.
 HEAD = "0001"
 VERSION_TABLE = "ovbatch_version"
+_ONE_AT_A_TIME = threading.Lock()  # Alembic keeps the migration under way in its modules' globals
 
 
 def upgrade(connection: sa.Connection) -> None:
@@ -17,4 +19,5 @@ def upgrade(connection: sa.Connection) -> None:
 
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
-    command.upgrade(config, "head")
+    with _ONE_AT_A_TIME:
+        command.upgrade(config, "head")

@@ -231,3 +231,12 @@ def test_the_last_shards_are_shared_out_among_the_workers(store):
         )
         shares.append(min(store.workers.fair_share(claim(store).job, 100), 100))
     assert shares == [100, 100, 100, 75, 50, 25]
+
+
+def test_threads_can_set_up_several_homes_at_once(tmp_path):
+    def jobs_in(name):
+        with Backend(Settings(home=tmp_path / name)) as backend:
+            return backend.jobs.newest()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(jobs_in, "abcdefgh")) == [[]] * 8
