@@ -1,8 +1,10 @@
 PYTHON ?= python3
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-PIP := -m pip install --quiet --constraint constraints.txt
+# Modules are compiled as they are first used. The tests start hundreds of processes, which must find that done.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test test-peers bench reference docs lint servers
+.PHONY: demo test test-peers bench reference docs lint installed servers
 
 demo: .venv/.installed ## Score and complete the examples on a real model
 	.venv/bin/ovbatch run examples/questions.jsonl --model $(MODEL) -o build/demo/questions.jsonl
@@ -10,8 +12,6 @@ demo: .venv/.installed ## Score and complete the examples on a real model
 	@.venv/bin/python examples/show.py build/demo
 
 test: .venv/.dev servers ## Every test that needs no PyTorch
-	@# The tests start hundreds of processes, which must not each compile the source.
-	@.venv/bin/python -m compileall -q cli api worker core migrations tests
 	.venv/bin/pytest --numprocesses 3 --dist loadgroup $(TESTS)
 
 test-peers: .venv-peers/.installed ## Live comparisons with transformers and the other references
@@ -32,6 +32,9 @@ lint: .venv/.dev
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+installed: .venv/.dev ## Use a wheel of this checkout from another folder
+	.ci/installed
 
 servers:
 	@.ci/servers
