@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.jobs import timed_job
+from benchmarks.jobs import job_seconds
 from benchmarks.timing import first_rows, side_by_side
 from ovbatch_core.backend import Backend
 from ovbatch_core.jobs import Offer, Tally
@@ -37,14 +37,14 @@ def scaling(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> No
 
     def seconds(count: int) -> float:
         servers = {"database_url": postgres.new_database(), "broker_url": redis.url}
-        return timed_job(MINILM, rows, [{"text": "Hi"}], workers=flags[:count], **servers).seconds
+        return job_seconds(MINILM, rows, [{"text": "Hi"}], workers=flags[:count], **servers)
 
     def unshared_seconds() -> float:
         """Two workers that have nothing in common, each with half of the rows: the best that these cores allow."""
-        half = partial(timed_job, MINILM, warm_up=[{"text": "Hi"}], when_warm=threading.Barrier(2).wait)
+        half = partial(job_seconds, MINILM, warm_up=[{"text": "Hi"}], when_warm=threading.Barrier(2).wait)
         with ThreadPoolExecutor() as pool:
-            jobs = pool.map(lambda number: half(rows[number::2], workers=[flags[number]]), (0, 1))
-            return statistics.harmonic_mean([job.seconds for job in jobs])
+            halves = pool.map(lambda number: half(rows[number::2], workers=[flags[number]]), (0, 1))
+            return statistics.harmonic_mean(list(halves))
 
     contenders = {"one": partial(seconds, 1), "two": partial(seconds, 2), "unshared": unshared_seconds}
     one, two, unshared = side_by_side(contenders, options.repeats).values()

@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +15,13 @@ import psutil
 
 from ovbatch.connection import connect
 from ovbatch.submission import Submission
-from ovbatch_core.rows.openai_batch import Batch
 from ovbatch_core.settings import Settings
 from ovbatch_core.writers.output import Output
 
 Rows = Sequence[Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
-class TimedJob:
-    seconds: float
-    batch: Batch
-    results: list[dict[str, Any]]
-
-
-def timed_job(
+def job_seconds(
     model: str,
     rows: Rows,
     warm_up: Rows,
@@ -38,7 +29,7 @@ def timed_job(
     workers: Sequence[Sequence[str]] = ((),),
     when_warm: Callable[[], object] = lambda: None,
     **settings: str,
-) -> TimedJob:
+) -> float:
     """`workers` holds each worker's flags. They are new, so no prefix is cached but those of `warm_up`."""
     with tempfile.TemporaryDirectory() as name:
         folder, settings = Path(name), {"home": name, **settings}
@@ -47,7 +38,7 @@ def timed_job(
             return _run(folder, model, rows, settings)
 
 
-def _run(folder: Path, model: str, rows: Rows, settings: Mapping[str, Any]) -> TimedJob:
+def _run(folder: Path, model: str, rows: Rows, settings: Mapping[str, Any]) -> float:
     source, target = folder / "rows.jsonl", folder / "results.jsonl"
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     with connect(Settings(**settings)) as jobs:
@@ -56,7 +47,7 @@ def _run(folder: Path, model: str, rows: Rows, settings: Mapping[str, Any]) -> T
         jobs.write_results(batch.id, Output(target))
         seconds = time.perf_counter() - started
     assert batch.request_counts.completed == len(rows), batch
-    return TimedJob(seconds, batch, [json.loads(line) for line in target.read_text().splitlines()])
+    return seconds
 
 
 @contextmanager

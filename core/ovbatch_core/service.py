@@ -61,7 +61,7 @@ class JobService:
 
     def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Batch:
         check_defaults(overrides or {})
-        self.status(job_id)  # it ends a cancel that waits for a dead worker
+        self.backend.shards.release_expired()  # it ends a cancel that waits for a dead worker
         self.wake_workers(self.backend.jobs.retry(job_id, overrides))
         return self.status(job_id)
 
