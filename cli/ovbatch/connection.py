@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ovbatch.submission import Submission
@@ -14,6 +14,7 @@ from ovbatch_core.rows.openai_batch import Batch
 from ovbatch_core.settings import Settings, read_settings
 from ovbatch_core.writers.output import Output
 from ovbatch_worker.engines.device import Device
+from ovbatch_worker.launcher import Launcher
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class OwnWorker:
     device: Device = Device()  # noqa: RUF009 (it is frozen)
     base: str | None = None
     trust_remote_code: bool = False
+    launcher: Launcher = field(default_factory=Launcher, compare=False)
 
 
 class Connection(ABC):
@@ -79,6 +81,7 @@ class Connection(ABC):
 
     def finish(self, job_id: str, on_progress: OnProgress) -> Batch:
         """Sees the job to its end: by working on it where no other worker will, else by waiting."""
+        self._own_worker.launcher.close()
         if self._own_worker != OwnWorker() and not self.status(job_id).status.is_final:
             log.warning("Another worker runs %s, so its own flags for the device and the model apply.", job_id)
         return self.wait(job_id, on_progress)

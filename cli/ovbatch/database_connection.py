@@ -122,9 +122,10 @@ class DatabaseConnection(Connection):
         model = self._prepared(job.model, job.precision)
         if model not in self._kept:
             self.close()
-            enter, device = self._worker_life.enter_context, self._own_worker.device
-            assignment = enter(assignment_for(self._backend.settings, [model], device, job_id=job.id))
-            self._kept[model] = enter(LocalWorker(self._backend, assignment, grace_seconds=_GRACE_SECONDS))
+            enter, own = self._worker_life.enter_context, self._own_worker
+            assignment = enter(assignment_for(self._backend.settings, [model], own.device, job_id=job.id))
+            worker = LocalWorker(self._backend, assignment, grace_seconds=_GRACE_SECONDS, launcher=own.launcher)
+            self._kept[model] = enter(worker)
         self._kept[model].turn_to(job.id)
         return self._kept[model]
 

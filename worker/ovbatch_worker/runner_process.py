@@ -17,7 +17,9 @@ _PR_SET_PDEATHSIG = 1
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
-    assignment = Assignment.model_validate_json(sys.stdin.buffer.readline())
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        return  # it had a head start, and its parent died before there was work
+    assignment = Assignment.model_validate_json(line)
     _die_with_parent()
     # A signal to the whole service reaches this process too; the supervisor then asks it to stop, in good order.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

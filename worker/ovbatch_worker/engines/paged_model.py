@@ -1,6 +1,7 @@
 """Runs a language model's body over its paged cache, and its head over the states kept beside it."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 import numpy as np
@@ -19,9 +20,12 @@ class PagedModel:
     def __init__(self, model: PreparedModel, device: Device, cache_tokens: int) -> None:
         body, head = body_and_head(model.folder / GRAPH_FILE, model.architecture)
         core, properties = ov.Core(), device.language_properties(model.precision)
-        compiled = core.compile_model(body, device.name, properties)
-        self._body = compiled.create_infer_request()
-        self._head = core.compile_model(head, device.name, properties).create_infer_request()
+        # Compiling keeps to one core, and takes seconds.
+        with ThreadPoolExecutor() as threads:
+            compiled, compiled_head = threads.map(
+                lambda part: core.compile_model(part, device.name, properties), (body, head)
+            )
+        self._body, self._head = compiled.create_infer_request(), compiled_head.create_infer_request()
         self.cache = KvCache(compiled, self._body, cache_tokens)
         slots = self.cache.block_count * self.cache.block_size
         self._states = [np.zeros((slots, 1, port.partial_shape[2].get_length()), np.float32) for port in head.inputs]

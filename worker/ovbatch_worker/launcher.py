@@ -1,0 +1,44 @@
+"""Starts runner processes. It imports nothing heavy, so that a command can start one before its own imports."""
+
+import subprocess
+import sys
+from contextlib import suppress
+
+# Python puts the working directory first on its path, where a user's queue.py would shadow the real one.
+_START_RUNNER = """import sys
+sys.path = list(filter(None, sys.path))
+from ovbatch_worker.runner_process import main
+main()"""
+
+
+class Launcher:
+    def __init__(self, *, with_head_start: bool = False) -> None:
+        """With a head start, the first runner does its second of imports while this process does its own."""
+        self._spare = _unassigned_runner() if with_head_start else None
+
+    def launch(self, assignment_json: str) -> subprocess.Popen[bytes]:
+        runner, self._spare = self._spare or _unassigned_runner(), None
+        assert runner.stdin is not None
+        with suppress(BrokenPipeError):
+            runner.stdin.write(assignment_json.encode() + b"\n")
+        return runner
+
+    def close(self) -> None:
+        if self._spare:
+            end_runner(self._spare)
+        self._spare = None
+
+
+def end_runner(runner: subprocess.Popen[bytes]) -> None:
+    runner.kill()
+    runner.communicate()
+
+
+def _unassigned_runner() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-c", _START_RUNNER],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,  # the parent's may be carrying results
+        start_new_session=True,  # Ctrl-C is for the parent alone
+        bufsize=0,
+    )
