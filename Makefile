@@ -65,7 +65,7 @@ servers:
 
 .peers/onnx/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet onnxruntime tokenizers huggingface-hub
+	$(@D)/bin/pip install --quiet onnxruntime 'tokenizers<1' huggingface-hub
 	@touch $@
 
 .peers/llama.cpp/.installed:

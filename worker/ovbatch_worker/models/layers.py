@@ -22,12 +22,15 @@ _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "gelu_new": lambda x: op.gelu(x, "tanh"),
     "gelu_pytorch_tanh": lambda x: op.gelu(x, "tanh"),
 }
+_ACTIVATION_FLOOR = -128  # from here down, all of them are zero in float32
 
 
 def activation(name: str) -> Callable[[Node], Node]:
     if name not in _ACTIVATIONS:
         raise Unsupported(f"the activation {name}")
-    return _ACTIVATIONS[name]
+    # The floor changes no value. It keeps the CPU plugin from fusing the activation into the matrix product before
+    # it, which would then run on a kernel that is a quarter slower.
+    return lambda x: _ACTIVATIONS[name](op.maximum(real(_ACTIVATION_FLOOR), x))
 
 
 def integers(*values: int) -> Node:

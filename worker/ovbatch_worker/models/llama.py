@@ -60,8 +60,8 @@ class _Llama:
         return self.linear(attended, f"{name}.o_proj")
 
     def feed_forward(self, x: Node, name: str) -> Node:
-        width = self.config.intermediate_size
-        gate, up = layers.split(self.linear(x, f"{name}.gate_proj", f"{name}.up_proj"), width, width)
+        # As one wide product they would have to be copied apart, which costs more than it saves.
+        gate, up = self.linear(x, f"{name}.gate_proj"), self.linear(x, f"{name}.up_proj")
         return self.linear(op.multiply(self.activation(gate), up), f"{name}.down_proj")
 
     def linear(self, x: Node, *names: str) -> Node:
