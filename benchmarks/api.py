@@ -18,7 +18,10 @@ import httpx
 import psutil
 
 from benchmarks.timing import first_rows
-from ovbatch_worker.engines.model_engines import STEP_TOKENS
+from ovbatch_core.settings import Settings
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.model_engines import step_tokens
+from ovbatch_worker.models.cache import prepare
 from tests import servers
 from tests.api.serving import Server, completions, register_stalled_worker
 from tests.commandline import CommandLine, wait_until
@@ -68,6 +71,7 @@ def idle(options: argparse.Namespace) -> None:
 
 
 def busy(options: argparse.Namespace) -> None:
+    full_step = step_tokens(prepare(SMOLLM, Settings().model_cache).parameter_count, Device())
     with serving(SMOLLM) as server:
 
         def score(number: int) -> None:
@@ -81,9 +85,9 @@ def busy(options: argparse.Namespace) -> None:
         with ThreadPoolExecutor() as threads:
             beside = threads.submit(latencies, score, options.calls // 10)
             tokens = wait_until(lambda: server.sdk.batches.retrieve(batch.id).computed_tokens, "a commit")
-            step = (time.perf_counter() - started) * STEP_TOKENS / tokens
+            step = (time.perf_counter() - started) * full_step / tokens
         print(f"one score beside a scoring job: {spread(beside.result())}")
-        print(f"  the job computes the {STEP_TOKENS} tokens of a full step in {step * 1000:,.0f} ms", flush=True)
+        print(f"  the job computes the {full_step} tokens of a full step in {step * 1000:,.0f} ms", flush=True)
         asyncio.run(poll(f"{server.url}/v1/batches/{batch.id}", options.seconds))
         assert server.sdk.batches.retrieve(batch.id).status == "in_progress"
 

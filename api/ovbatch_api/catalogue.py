@@ -53,14 +53,11 @@ class Catalogue:
         choices = [served for served in self.served if served.model == model and precision in (None, served.precision)]
         if not choices:
             raise self._not_served(name, precision if model in self.models else None)
-        return next((served for served in choices if self.fingerprints(served)), choices[0])
+        return next((served for served in choices if self.worker_count(served)), choices[0])
 
-    def fingerprints(self, served: Served) -> list[str | None]:
-        """One for each living worker of the model."""
-        registrations = (seen.registration for seen in self._sightings if seen.is_alive)
-        return [
-            one.fingerprint for one in registrations if (one.model, one.precision) == (served.model, served.precision)
-        ]
+    def worker_count(self, served: Served) -> int:
+        living = (seen.registration for seen in self._sightings if seen.is_alive)
+        return sum(Served(one.model, one.precision) == served for one in living)
 
     def _not_served(self, name: str, precision: Precision | None) -> ApiError:
         names = [s.model if s.precision == "exact" else f"{s.model} at {s.precision}" for s in self.served]

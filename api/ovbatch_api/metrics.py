@@ -22,7 +22,7 @@ class ClusterState(Collector):
         backend, catalogue = self._services.backend, self._services.catalogue()
         backlogs = {(backlog.model, backlog.precision): backlog for backlog in backend.workers.backlogs()}
         workers: Counter[tuple[str, str]] = Counter(
-            {(served.model, served.precision): len(catalogue.fingerprints(served)) for served in catalogue.served}
+            {(served.model, served.precision): catalogue.worker_count(served) for served in catalogue.served}
         )
         gauges = [
             ("waiting_rows", "Rows that no worker holds.", Counter({k: b.rows for k, b in backlogs.items()})),

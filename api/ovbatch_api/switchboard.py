@@ -82,7 +82,7 @@ class Switchboard:
         self._backend.calls.renew(lines)
         catalogue = self._catalogue()
         for line in lines.values():
-            if not catalogue.fingerprints(line.served):
+            if not catalogue.worker_count(line.served):
                 _settle(line, no_worker(line.served))
         self._renew_at = time.monotonic() + min(self._backend.settings.lease_seconds / 4, 2)
 

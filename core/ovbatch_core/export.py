@@ -1,6 +1,7 @@
 """A job's rows with their results, in input order, one window in memory at a time."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -27,15 +28,10 @@ class Export:
         self._arithmetic: set[str] = set()
 
     def windows(self) -> Iterator[Answered]:
-        for window, names in enumerate(self._recorded):
-            results = {result.row: result for name in names for result in self._results_in(name)}
-            answered = []
-            for stored in self._files.read_window(window):
-                if stored.error:
-                    answered.append((stored.load(), Result.failure(stored.number, stored.line, stored.error)))
-                elif (result := results.get(stored.number)) and not (self._changed_only and result.reused):
-                    answered.append((stored.load(), result))
-            yield answered
+        if len(self._recorded) == 1:
+            yield self._only_window
+        else:
+            yield from map(self._answered, range(len(self._recorded)))
 
     def typed_schema(self) -> pa.Schema:
         """The columns whose types the input stated."""
@@ -54,6 +50,20 @@ class Export:
             _ARITHMETIC: "; ".join(sorted(self._arithmetic)),
         }
         return {name: value for name, value in facts.items() if value}
+
+    @cached_property
+    def _only_window(self) -> Answered:
+        return self._answered(0)
+
+    def _answered(self, window: int) -> Answered:
+        results = {result.row: result for name in self._recorded[window] for result in self._results_in(name)}
+        answered = []
+        for stored in self._files.read_window(window):
+            if stored.error:
+                answered.append((stored.load(), Result.failure(stored.number, stored.line, stored.error)))
+            elif (result := results.get(stored.number)) and not (self._changed_only and result.reused):
+                answered.append((stored.load(), result))
+        return answered
 
     def _results_in(self, name: str) -> list[Result]:
         results, provenance = self._files.read_results(name)

@@ -98,7 +98,7 @@ def _place(url: str, body: Fields, envelope: Envelope, server: Services) -> tupl
     served = catalogue.find(name)
     parse_body(url, body, JobOptions())
     refuse_foreign_tokens(body, name, served)
-    if not catalogue.fingerprints(served):
+    if not catalogue.worker_count(served):
         raise no_worker(served)
     line = Line(served)
     return server.switchboard.place(line, url, body), line

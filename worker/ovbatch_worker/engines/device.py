@@ -23,6 +23,11 @@ class Device:
         return self.name == "CPU"
 
     @property
+    def thread_count(self) -> int:
+        usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return min(self.threads or usable, usable)
+
+    @property
     def pipeline_block_size(self) -> int:
         """The pipeline does not tell its block size; these are the numbers in its source."""
         return 32 if self.is_cpu else 16

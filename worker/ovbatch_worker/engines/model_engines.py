@@ -17,7 +17,17 @@ from ovbatch_worker.models.tokenizer import Tokenizer
 
 EngineKind = Literal["embedding", "pipeline", "tree"]
 
-STEP_TOKENS = 512
+# A cancel, a stop and a direct request each wait for the step under way, so a step should take about two seconds.
+_STEP_FLOPS_PER_THREAD = 100e9
+_LEAST_STEP_TOKENS = 128  # with fewer, the matrix products wait for the weights
+_MOST_STEP_TOKENS = 512  # more is no faster
+
+
+def step_tokens(parameter_count: int, device: Device) -> int:
+    if not device.is_cpu:
+        return _MOST_STEP_TOKENS
+    affordable = device.thread_count * _STEP_FLOPS_PER_THREAD // (2 * parameter_count)
+    return min(max(int(affordable), _LEAST_STEP_TOKENS), _MOST_STEP_TOKENS)
 
 
 def engine_kind(task: Task) -> EngineKind:
@@ -55,9 +65,10 @@ class ModelEngines:
         vocabulary = Vocabulary(
             model.vocabulary_size, tokenizer.token_bytes, model.end_tokens, tokenizer.special_tokens
         )
+        step = step_tokens(model.parameter_count, self.device)
         if kind == "pipeline":
-            return PipelineEngine(model, self.device, vocabulary, cache_tokens, STEP_TOKENS)
-        return TreeEngine(PagedModel(model, self.device, cache_tokens), vocabulary, STEP_TOKENS)
+            return PipelineEngine(model, self.device, vocabulary, cache_tokens, step)
+        return TreeEngine(PagedModel(model, self.device, cache_tokens), vocabulary, step)
 
     def _needs(self) -> Needs:
         model, cache_gb = self.model, self.device.cache_gb
