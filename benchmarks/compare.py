@@ -85,7 +85,7 @@ class Contest:
             )
 
     def _step(self, entrant: Entrant) -> int:
-        return self._workload.sample_step if self._workload.title in entrant.sampled_on else 1
+        return entrant.steps.get(self._workload.title, 1)
 
     def _request(self, entrant: Entrant, hosted: Hosted) -> Request:
         if len(entrant.sizes) > 1 and entrant not in self._sizes:

@@ -21,7 +21,6 @@ class Workload:
     kind: Kind
     row_count: int  # enough to keep ovbatch busy for 10 s on two cores
     slowdown: int = 1  # about how many times as long a peer takes, which sets the first round's slices
-    sample_step: int = 1  # a far slower peer gets one row in so many
     passes: int = 1  # for a file that is too short; within one pass, ovbatch would compute repeated rows once
 
     def rows(self, data: Path, scale: float) -> list[Row]:
@@ -29,13 +28,13 @@ class Workload:
 
 
 WORKLOADS = (
-    Workload("HellaSwag", "score-hellaswag", "score", 36, slowdown=3, sample_step=2),
-    Workload("ARC-Easy", "score-arc-easy", "score", 180, slowdown=4, sample_step=4),
-    Workload("MMLU 5-shot", "score-mmlu-5shot", "score", 130, slowdown=10, sample_step=33),
+    Workload("HellaSwag", "score-hellaswag", "score", 36, slowdown=3),
+    Workload("ARC-Easy", "score-arc-easy", "score", 180, slowdown=4),
+    Workload("MMLU 5-shot", "score-mmlu-5shot", "score", 130, slowdown=10),
     Workload("GSM8K", "generate-gsm8k", "generate", 64),
     Workload("GSM8K 5-shot", "generate-gsm8k-5shot", "generate", 24),
     Workload("STS-B", "embed-stsb", "embed", 2758, passes=2),
-    Workload("WikiText", "embed-wikitext", "embed", 700, sample_step=2),
+    Workload("WikiText", "embed-wikitext", "embed", 700),
 )
 
 

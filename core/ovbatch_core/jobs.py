@@ -1,7 +1,7 @@
 """A job as everyone outside the store sees it: what was asked, and how far it is."""
 
 from collections import Counter
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
@@ -73,7 +73,8 @@ class Tally:
         return self.succeeded + self.failed
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(**{f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)})
+        sums = {name: getattr(self, name) + value for name, value in vars(other).items() if value}
+        return Tally(**(vars(self) | sums))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from ovbatch_core.backend import Backend
 from ovbatch_core.broker import Broker, queue_name
 from ovbatch_core.errors import OvbatchError, UnavailableError
 from ovbatch_worker.assignment import ASSIGNMENT_VARIABLE, Assignment
+from ovbatch_worker.launcher import runner_variables
 from ovbatch_worker.pulse import Phase
 from ovbatch_worker.supervisor import GRACE_SECONDS, TICK_SECONDS, Supervisor
 
@@ -39,6 +40,7 @@ _WORKER_SETTINGS = {
 def serve_with_celery(backend: Backend, broker: Broker, assignment: Assignment) -> None:
     """Until SIGTERM or SIGINT."""
     os.environ[ASSIGNMENT_VARIABLE] = assignment.model_dump_json()
+    os.environ.update(runner_variables())
     os.environ["C_FORCE_ROOT"] = "1"  # Celery's worry is about pickle, and only JSON is accepted here
     watch = _Watch(backend, broker, assignment)
 

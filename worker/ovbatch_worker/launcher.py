@@ -1,5 +1,6 @@
 """Starts runner processes. It imports nothing heavy, so that a command can start one before its own imports."""
 
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -29,6 +30,11 @@ class Launcher:
         self._spare = None
 
 
+def runner_variables() -> dict[str, str]:
+    """Asks glibc for huge pages, on which the model runs a few percent faster. The user's own setting wins."""
+    return {"GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))}
+
+
 def end_runner(runner: subprocess.Popen[bytes]) -> None:
     runner.kill()
     runner.communicate()
@@ -41,4 +47,5 @@ def _unassigned_runner() -> subprocess.Popen[bytes]:
         stdout=subprocess.DEVNULL,  # the parent's may be carrying results
         start_new_session=True,  # Ctrl-C is for the parent alone
         bufsize=0,
+        env=os.environ | runner_variables(),
     )

@@ -10,8 +10,10 @@ from ovbatch_core.writers.table import VECTOR_FIELDS, ResultTables
 
 def write_parquet(export: Export, stream: BinaryIO) -> None:
     tables = ResultTables(export)
-    # A dictionary of a vector's floats only costs time.
-    repetitive = [name for name in tables.schema.names if name not in VECTOR_FIELDS]
-    with pq.ParquetWriter(stream, tables.schema, compression="zstd", use_dictionary=repetitive) as writer:
+    # A dictionary or the range of a vector's floats only costs time.
+    others = [name for name in tables.schema.names if name not in VECTOR_FIELDS]
+    with pq.ParquetWriter(
+        stream, tables.schema, compression="zstd", use_dictionary=others, write_statistics=others
+    ) as writer:
         for table in tables:
             writer.write_table(table)
