@@ -63,7 +63,11 @@ class Hosted:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self._process = psutil.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
         self._family = [self._process]
-        self.run([_WARM_UP[self._setup.kind]], self._entrant.sizes[0])
+        try:
+            self.run([_WARM_UP[self._setup.kind]], self._entrant.sizes[0])
+        except BaseException:
+            self.__exit__()
+            raise
         self.start_up_seconds = time.perf_counter() - started
         return self
 

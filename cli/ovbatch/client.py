@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import SecretStr
 
-from ovbatch.connection import OwnWorker, Progress, connect
+from ovbatch.connection import JobProgress, OwnWorker, connect
 from ovbatch.submission import Submission
 from ovbatch_core.errors import OvbatchError, RowError, UsageError
 from ovbatch_core.jobs import JobOptions
@@ -90,7 +90,7 @@ class Client:
         """Until the job ends, in whichever way. After a TimeoutError the job stands, and can be waited for again."""
         batch, start = self.status(job), time.monotonic()
 
-        def watch_the_clock(progress: Progress) -> None:
+        def watch_the_clock(progress: JobProgress) -> None:
             if timeout is not None and time.monotonic() - start > timeout and not progress.batch.status.is_final:
                 reason = progress.batch.waiting_reason
                 raise TimeoutError(f"{batch.id} has not ended after {timeout} s" + (f": {reason}" if reason else ""))

@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Progress:
+class JobProgress:
     """A job's state, with the rows that a worker in this process has finished but not yet recorded."""
 
     batch: Batch
@@ -30,7 +30,7 @@ class Progress:
     unrecorded_tokens: int = 0
 
 
-OnProgress = Callable[[Progress], None]
+OnProgress = Callable[[JobProgress], None]
 
 
 @dataclass(frozen=True)
@@ -90,19 +90,21 @@ class Connection(ABC):
         """Until the job ends, through any outage after the first answer."""
         batch = self.status(job_id)
         while not batch.status.is_final:
-            on_progress(Progress(batch))
+            on_progress(JobProgress(batch))
             time.sleep(_POLL_SECONDS)
             try:
                 batch = self.status(job_id)
             except UnavailableError as error:
                 batch = batch.model_copy(update={"waiting_reason": str(error)})
-        on_progress(Progress(batch))
+        on_progress(JobProgress(batch))
         return batch
 
 
-def announce_resumption(batch: Batch) -> Batch:
+def announce_resumption(batch: Batch, submission: Submission) -> Batch:
     done = f"{batch.finished_rows:,} of {batch.request_counts.total:,} rows are done"
     log.info("Resuming %s: %s.", batch.id, done)
+    if batch.priority != submission.priority:
+        log.warning("It keeps its priority, %d; for another, cancel it and run the command again.", batch.priority)
     return batch
 
 

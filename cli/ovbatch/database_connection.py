@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
-from ovbatch.connection import Connection, OnProgress, OwnWorker, Progress, announce_resumption
+from ovbatch.connection import Connection, JobProgress, OnProgress, OwnWorker, announce_resumption
 from ovbatch.submission import Submission
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ModelError, UnavailableError
@@ -49,7 +49,7 @@ class DatabaseConnection(Connection):
             key = submission.resume_key(file)
             for job in self._backend.jobs.resumable(key):
                 if can_go_on(job, self._fingerprints(job)):
-                    return announce_resumption(self.status(job.id))
+                    return announce_resumption(self.status(job.id), submission)
                 log.info("%s has changed since %s began, so the rows run anew.", job.model, job.id)
             job = self._service.submit(submission.new_job(key), submission.records(file), strict=submission.strict)
         if self._is_ours(job):
@@ -110,7 +110,7 @@ class DatabaseConnection(Connection):
         shared = worker.supervisor.pulse.shared
         batch, commits, read_at = Batch.of(job), shared.commits, time.monotonic()
         while not batch.status.is_final:
-            on_progress(Progress(batch, shared.unrecorded_rows, shared.unrecorded_tokens))
+            on_progress(JobProgress(batch, shared.unrecorded_rows, shared.unrecorded_tokens))
             worker.tick()
             if shared.commits != commits or time.monotonic() - read_at > _REFRESH_SECONDS:
                 commits, read_at = shared.commits, time.monotonic()

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from ovbatch.connection import Progress
+from ovbatch.connection import JobProgress
 
 _LINE_SECONDS = 10
 
@@ -39,7 +39,7 @@ class Display:
         self._printed_at = -float("inf")
         self._reason: str | None = None
 
-    def update(self, progress: Progress) -> None:
+    def update(self, progress: JobProgress) -> None:
         batch, now = progress.batch, time.monotonic()
         total = batch.request_counts.total
         rows = min(batch.finished_rows + progress.unrecorded_rows, total)

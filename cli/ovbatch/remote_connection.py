@@ -13,7 +13,7 @@ from pydantic import SecretStr
 
 from ovbatch.connection import Connection, OwnWorker, announce_resumption
 from ovbatch.submission import Submission
-from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError, UsageError
+from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError, UsageError, no_such_job
 from ovbatch_core.orders import Order, Receipt
 from ovbatch_core.rows.openai_batch import Batch
 from ovbatch_core.writers.output import Output
@@ -47,7 +47,7 @@ class RemoteConnection(Connection):
         with submission.as_file() as file:
             key = submission.resume_key(file)
             for batch in self._call("GET", "v1/jobs", params={"resume_key": key}):
-                return announce_resumption(Batch.model_validate(batch))
+                return announce_resumption(Batch.model_validate(batch), submission)
             return self._submit(submission, file, key)
 
     def mark_delivered(self, job_id: str) -> None:
@@ -157,5 +157,5 @@ def _batch(job_id: str) -> str:
 def _segment(job_id: str) -> str:
     """An id that is empty, or has dots or slashes, would name another route."""
     if not job_id.strip(".") or "/" in job_id:
-        raise NotFoundError(f"there is no job {job_id!r}; `ovbatch list` shows the jobs")
+        raise no_such_job(job_id)
     return quote(job_id, safe="", errors="replace")

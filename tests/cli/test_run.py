@@ -113,11 +113,22 @@ def test_the_same_command_resumes_and_gives_every_row_once(cli, tiny_model, numb
         assert "run the same command to resume" in process.log.read_text()
     with cli.backend() as backend:
         recorded = backend.shards.result_names(job.id, 0)
-        assert f"Resuming {job.id}" in cli(*arguments).stderr
+        assert f"Resuming {job.id}" in (told := cli(*arguments, "--priority", 3).stderr)
+        assert "keeps its priority, 0" in told
         assert set(recorded) < set(backend.shards.result_names(job.id, 0))
         assert [each.tally.succeeded for each in backend.jobs.newest()] == [INTERRUPTED_ROWS]
     results = parse_jsonl((cli.folder / "out.jsonl").read_text())
     assert [result["custom_id"] for result in results] == [str(number) for number in range(INTERRUPTED_ROWS)]
+
+
+def test_a_run_that_is_killed_before_it_has_a_job_leaves_no_engine_and_no_traceback(cli):
+    os.mkfifo(cli.folder / "rows.jsonl")
+    process = cli.start("run", "rows.jsonl", "--model", "any")
+    (engine,) = wait_until(psutil.Process(process.pid).children, "the engine's head start")
+    process.kill()
+    with suppress(psutil.NoSuchProcess):
+        wait_until(lambda: engine.status() == psutil.STATUS_ZOMBIE, "the engine to end")
+    assert process.log.read_text() == ""
 
 
 def test_a_checkpoint_overwritten_in_between_is_not_mixed_into_the_job(cli, tmp_path):

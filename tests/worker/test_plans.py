@@ -56,6 +56,7 @@ def test_truncation_cuts_the_side_that_is_named_and_marks_the_row(tiny, side, ke
 def test_the_wrong_kind_of_model_names_what_would_work(tiny, minilm):
     assert "/v1/completions" in tiny.answer(Embed(("a",)))[0].message
     assert "/v1/embeddings" in minilm.rows({"prompt": "a"})[0].message
+    assert "--dimensions" in tiny.rows({"text": "a"}, defaults={"dimensions": 8})[0].message
 
 
 def vectors(results):

@@ -72,6 +72,8 @@ class Planner:
                 raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
             case _ if not is_embedder and (self._options.prefix or self._options.prompt_name):
                 raise _wrong_model("--prefix and --prompt-name apply only to an embedding model; use --template")
+            case _ if not is_embedder and self._options.defaults.get("dimensions"):
+                raise _wrong_model("--dimensions applies only to an embedding model; name one, or leave it out")
             case Embed(inputs, dimensions) if is_embedder:
                 return [self._to_embed("input", source, dimensions) for source in inputs]
             case _ if is_embedder:

@@ -13,7 +13,7 @@ app = typer.Typer()
 @app.command()
 @with_groups
 def check(job: JobFlags, source: SourceFlags) -> None:
-    """Check a file's rows without running them. It takes `run`'s flags for the input and the model.
+    """Check a file's rows without running them. It takes `run`'s flags, and ignores those that only steer a job.
 
     With --model it also counts the tokens, and finds the rows that will not fit.
 

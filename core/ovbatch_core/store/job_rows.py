@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic import TypeAdapter
 
-from ovbatch_core.errors import NotFoundError
+from ovbatch_core.errors import no_such_job
 from ovbatch_core.jobs import Job, Status, Tally
 from ovbatch_core.store.tables import jobs, shards
 
@@ -21,16 +21,12 @@ def stored(tally: Tally) -> Any:
     return _TALLY.dump_python(tally, mode="json")
 
 
-def not_found(job_id: str) -> NotFoundError:
-    return NotFoundError(f"there is no job {job_id!r}; `ovbatch list` shows the jobs")
-
-
 def lock_job(connection: sa.Connection, job_id: str) -> Job:
     """Whoever changes a job or the state of its shards takes this lock first, so that they cannot deadlock."""
     locking = sa.select(jobs).where(jobs.c.id == job_id).with_for_update()
     row = connection.execute(locking).first() if job_id.isprintable() else None  # Postgres refuses a NUL
     if row is None:
-        raise not_found(job_id)
+        raise no_such_job(job_id)
     return as_job(row)
 
 

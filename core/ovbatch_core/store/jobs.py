@@ -8,11 +8,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.errors import OvbatchError, UsageError, no_such_job
 from ovbatch_core.jobs import Job, JobOptions, Shape, Status, Tally
 from ovbatch_core.literals import Precision
 from ovbatch_core.store.database import Database
-from ovbatch_core.store.job_rows import as_job, lock_job, not_found, settle, stored, update_job
+from ovbatch_core.store.job_rows import as_job, lock_job, settle, stored, update_job
 from ovbatch_core.store.tables import files, jobs, shards, tickets
 
 # Built once: every status poll runs it, and building it costs more than running it.
@@ -58,7 +58,7 @@ class Jobs:
         with self._database.reading() as connection:
             row = connection.execute(_ONE_JOB, {"id": job_id}).first() if job_id.isprintable() else None
         if row is None:
-            raise not_found(job_id)
+            raise no_such_job(job_id)
         return as_job(row)
 
     def newest(self, limit: int | None = None, *, after: str | None = None) -> list[Job]:

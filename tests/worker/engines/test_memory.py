@@ -10,7 +10,7 @@ from ovbatch_worker.engines.comparison import check_against_cpu
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.free_memory import cgroup_room
 from ovbatch_worker.engines.memory_budget import MemoryBudget
-from ovbatch_worker.engines.model_engines import ModelEngines
+from ovbatch_worker.engines.model_engines import ModelEngines, step_tokens
 from ovbatch_worker.models.cache import prepare
 from tests.worker.bench import Bench
 from tests.worker.models.tiny import tiny_llama
@@ -69,3 +69,9 @@ def test_a_device_that_answers_otherwise_than_the_cpu_is_refused(tiny_model, tmp
         check_against_cpu(wrong)
     check_against_cpu(ModelEngines(model, Device()))
     check_against_cpu(wrong)  # a device that has passed is not checked again
+
+
+def test_a_step_shrinks_with_a_larger_model_but_stays_worth_taking():
+    sizes = [step_tokens(count, Device(threads=1)) for count in (10**6, 200 * 10**6, 70 * 10**9)]
+    assert sizes == [512, 250, 128]
+    assert step_tokens(70 * 10**9, Device("GPU")) == 512

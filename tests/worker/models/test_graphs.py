@@ -8,9 +8,10 @@ import openvino as ov
 import openvino.opset15 as op
 import pytest
 from openvino.op.util import Variable, VariableInfo
+from scipy import special
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models import conversion
+from ovbatch_worker.models import conversion, layers
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.graph_file import narrow_weights
 from ovbatch_worker.models.prepared import GRAPH_FILE
@@ -21,6 +22,16 @@ from tests.worker.models.tiny import compiled, logits, replace_weights, tensors_
 def running_layers(model, layer_type):
     nodes = compiled(model.folder / GRAPH_FILE).get_runtime_model().get_ops()
     return [node for node in nodes if node.get_rt_info()["layerType"].astype(str) == layer_type]
+
+
+@pytest.mark.parametrize(("name", "gate"), [("silu", special.expit), ("gelu", special.ndtr)])
+def test_an_activation_is_right_below_its_floor_and_hides_no_nan(name, gate):
+    values = np.array([-1e30, -129, -128, -127, -20, -1, 0, 1, 1e30, np.nan], np.float32)
+    x = op.parameter([-1], np.float32)
+    graph = ov.Core().compile_model(
+        ov.Model([layers.activation(name)(x)], [x]), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    np.testing.assert_allclose(graph(values)[0], values * gate(values), rtol=1e-5, atol=1e-9)
 
 
 @pytest.fixture
