@@ -85,14 +85,14 @@ class DatabaseConnection(Connection):
     def can_work_on(self, batch: Batch) -> bool:
         job = self._backend.jobs.get(batch.id)
         with suppress(ModelError):
-            return self._is_ours(job) and can_go_on(job, self._fingerprints(job))
+            return self._is_ours(job) and can_go_on(job, self._own_fingerprints(job))
         return False
 
     def finish(self, job_id: str, on_progress: OnProgress) -> Batch:
         job = self._backend.jobs.get(job_id)
         if not self._is_ours(job):
             return super().finish(job_id, on_progress)
-        if not can_go_on(job, self._fingerprints(job)):
+        if not can_go_on(job, self._own_fingerprints(job)):
             raise ModelError(f"{job.model} has changed since {job.id} began; submit the rows again")
         try:
             self._work_on(job, on_progress)
@@ -131,14 +131,16 @@ class DatabaseConnection(Connection):
 
     def _is_ours(self, job: Job) -> bool:
         """Whether it has work left that no other worker will do."""
-        return not job.status.is_final and job.published_at is not None and not self._is_for_others(job)
-
-    def _is_for_others(self, job: Job) -> bool:
-        return bool(self._backend.broker or served_fingerprints(job, self._backend.workers.sightings()))
+        if job.status.is_final or job.published_at is None or self._backend.broker:
+            return False
+        return not served_fingerprints(job, self._backend.workers.sightings())
 
     def _fingerprints(self, job: Job) -> set[str]:
-        if self._is_for_others(job):
-            return served_fingerprints(job, self._backend.workers.sightings())
+        """Of the job's model, as whoever would run it has it."""
+        served = served_fingerprints(job, self._backend.workers.sightings())
+        return served if served or self._backend.broker else self._own_fingerprints(job)
+
+    def _own_fingerprints(self, job: Job) -> set[str]:
         return {self._prepared(job.model, job.precision).prepared.fingerprint}
 
     def _prepare(self, model: str | None, precision: Precision) -> ServedModel:

@@ -1,5 +1,7 @@
 """How fast the work goes, read from the times at which shards were recorded."""
 
+from itertools import pairwise
+
 import sqlalchemy as sa
 
 from ovbatch_core.jobs import Job, Status
@@ -8,6 +10,13 @@ from ovbatch_core.store.tables import shards
 
 # Enough to even out shards of different cost, and few enough that a worker that joins shows soon.
 _RECENT_COMMITS = 32
+_SHORTEST_PAUSE_SECONDS = 60.0
+
+
+def working_seconds(times: list[float]) -> float:
+    """From the first to the last. A gap far longer than all others was a pause, and is cut short."""
+    *gaps, longest = sorted(later - earlier for earlier, later in pairwise(sorted(times)))
+    return sum(gaps) + min(longest, max(3 * max(gaps, default=longest), _SHORTEST_PAUSE_SECONDS))
 
 
 class Pace:
@@ -30,9 +39,9 @@ class Pace:
         rows = sum(commit.size for commit in commits[:_RECENT_COMMITS])
         if not rows:
             return None
-        start = commits[-1].committed_at if len(commits) > _RECENT_COMMITS else job.started_at
-        latest, _, since_latest = commits[0]
-        left = (job.total - job.tally.finished) * (latest - start) / rows
+        times = [*(commit.committed_at for commit in commits), job.started_at][: _RECENT_COMMITS + 1]
+        *_, since_latest = commits[0]
+        left = (job.total - job.tally.finished) * working_seconds(times) / rows
         # The estimate counts down between commits, but a late commit must not let it reach zero.
         return round(float(max(left - since_latest, left / 2)), 1)
 

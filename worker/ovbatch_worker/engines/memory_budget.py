@@ -88,7 +88,7 @@ class MemoryBudget:
             log.warning("with --cache-gb the engine can take %s, and %s is free", _gb(needs.bytes_with(0)), _gb(room))
         if needs.cache_tokens or not needs.token_bytes:
             return needs.cache_tokens or 0
-        # Half is left for the model's other engine, and for everything else on the machine.
+        # Half is left for the states that a scorer keeps beside its cache, the model's other engine, and the machine.
         affordable = max((room - needs.fixed_bytes) // 2 // needs.token_bytes, LEAST_CACHE_TOKENS)
         if affordable < WANTED_CACHE_TOKENS // 4:
             log.warning("%s of memory is free, so the cache holds only %s tokens", _gb(room), f"{affordable:,}")
