@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 import sqlalchemy as sa
 
 from ovbatch_core.jobs import Job, Status
+from ovbatch_core.literals import Precision
 from ovbatch_core.store.database import Database
 from ovbatch_core.store.tables import jobs, shards, workers
 
@@ -20,7 +21,7 @@ class Registration:
 
     id: str
     model: str
-    precision: str
+    precision: Precision
     fingerprint: str | None  # None where the model could not be prepared
     device: str
     job_id: str | None = None  # the only job that it works on, for the worker of `ovbatch run`
