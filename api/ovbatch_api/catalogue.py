@@ -65,6 +65,8 @@ class Catalogue:
         offer = f"the served models are {', '.join(names)}" if names else "no worker serves any model yet"
         at_precision = f" at the precision {precision}" if precision else ""
         message = f"the model {shown(name)} is not served here{at_precision}; {offer}"
+        if names and not precision:
+            message += "; `ovbatch serve --alias PATTERN=MODEL` answers to other names"
         return ApiError(404, "model_not_found", message, param="model")
 
 

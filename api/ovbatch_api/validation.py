@@ -13,7 +13,7 @@ from ovbatch_core.intake import take_in
 from ovbatch_core.job_files import job_folder
 from ovbatch_core.jobs import Job
 from ovbatch_core.readers import Reading
-from ovbatch_core.screening import RefusedInputError
+from ovbatch_core.screening import MALFORMED, RefusedInputError
 from ovbatch_core.service import JobService
 from ovbatch_core.tickets import Ticket
 
@@ -61,7 +61,7 @@ class Validator:
         file = self._backend.files.get(ticket.input_file_id, even_deleted=True)
         records = self._uploads.records(file, Reading(), warn)
         records = vetted(records, self._catalogue(), ticket.model, ticket.precision, use_precision)
-        return take_in(self._backend, job, records, strict=ticket.strict, warn=warn)
+        return take_in(self._backend, job, records, fatal=MALFORMED if ticket.strict else (), warn=warn)
 
     def _is_unpublished(self, job_id: str) -> bool:
         with suppress(NotFoundError):

@@ -130,13 +130,15 @@ def _workers(backend: Backend) -> Iterator[Finding]:
     sightings = backend.workers.sightings()
     alive = {seen.registration.id for seen in sightings if seen.is_alive and not seen.registration.problem}
     if backend.broker and not alive:
-        yield Finding("FAIL", "workers", "none is alive", "start one with: ovbatch worker --model MODEL")
+        yield Finding("FAIL", "workers", "none can work", "start one with: ovbatch worker --model MODEL")
     else:
-        yield Finding("ok", "workers", f"{len(alive)} alive")
+        yield Finding("ok", "workers", f"{len(alive)} can work")
     for seen in sightings:
         if seen.registration.problem:
             text = f"{seen.registration.id}: {seen.registration.problem}"
-            yield Finding("FAIL" if seen.is_alive else "note", "workers", text, "its log has more")
+            yield Finding("FAIL" if seen.is_alive else "note", "workers", text)
+        elif not seen.is_alive:
+            yield Finding("note", "workers", f"{seen.registration.id} is silent", "it died, or lost the database")
     running = [job for job in backend.jobs.newest() if job.status is Status.IN_PROGRESS]
     for batch in JobService(backend).describe(running):
         if batch.waiting_reason:

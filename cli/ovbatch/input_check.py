@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ovbatch.submission import Submission
 from ovbatch.summary import table
-from ovbatch_core.errors import RowError
+from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_text import as_text
 from ovbatch_core.readers import Record
 from ovbatch_core.requests import Request
@@ -81,6 +81,7 @@ class InputCheck:
             f"{self._name}: {self._kinds.total():,} of {screening.total:,} rows can run",
             table(("", *fact) for fact in self._facts()),
             screening.report(_FAULTS_SHOWN) if screening.failures else "",
+            screening.doubt(),
         ]
         return "\n".join(filter(None, lines))
 
@@ -108,5 +109,5 @@ def check_rows(submission: Submission, *, base: str | None = None, trust_remote_
         checked = InputCheck(submission, model)
         for record in submission.records(file):
             checked.add(record)
-    checked.screening.conclude(submission.name, strict=submission.strict)
+    checked.screening.conclude(submission.name, tuple(ErrorCode) if submission.strict else ())
     return checked

@@ -1,7 +1,6 @@
 """The `ovbatch` command. Each subcommand imports what it needs when it runs, so that help answers at once."""
 
 import gc
-import logging
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ from ovbatch.commands import check, cluster, doctor, evaluate, jobs, models, res
 from ovbatch.commands.flag_groups import with_groups
 from ovbatch.exit_codes import ExitCode
 from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.logs import start_logging
 
 app = typer.Typer(
     name="ovbatch",
@@ -67,9 +67,7 @@ def _root(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(message)s")
-    for package in ("ovbatch", "ovbatch_api", "ovbatch_core", "ovbatch_worker"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    start_logging(is_service=False)
     # A window is thousands of live rows. Walking them over and over took up to a third of intake and export.
     gc.set_threshold(50_000)
     # SIGINT too, because a shell starts a background command with it ignored.

@@ -46,11 +46,18 @@ def worker_table(sightings: Sequence[Sighting]) -> str:
             seen.registration.device,
             str(seen.shards_held),
             f"{duration(max(seen.silent_seconds, 0))} ago",
-            seen.registration.problem or ("silent" if not seen.is_alive else "working" if seen.shards_held else "idle"),
+            _state(seen),
         )
         for seen in sightings
     ]
     return table([("WORKER", "MODEL", "PRECISION", "FINGERPRINT", "DEVICE", "SHARDS", "HEARD", "STATE"), *rows])
+
+
+def _state(seen: Sighting) -> str:
+    problem = seen.registration.problem
+    if not seen.is_alive:
+        return f"silent after: {problem}" if problem else "silent"
+    return problem or (f"working on {', '.join(seen.rows_held)}" if seen.rows_held else "idle")
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
@@ -72,6 +79,8 @@ def _estimate(estimate: Estimate) -> str:
 def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
     counts, usage = batch.request_counts, batch.usage
     yield "model", f"{batch.model} ({batch.precision})"
+    if batch.priority:
+        yield "priority", str(batch.priority)
     parts = {
         "failed": counts.failed,
         "truncated": batch.truncated_rows,
@@ -85,7 +94,8 @@ def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
         yield "copied", f"{batch.reused_rows:,} rows from an earlier job, {batch.repeated_rows:,} from identical rows"
     if batch.accuracy and batch.normalized_accuracy:
         normalised = f"{_estimate(batch.normalized_accuracy)} normalised by length"
-        yield "accuracy", f"{_estimate(batch.accuracy)}, and {normalised}, over {batch.graded_rows:,} rows"
+        graded = f"over {batch.graded_rows:,} row{'s' * (batch.graded_rows > 1)}"
+        yield "accuracy", f"{_estimate(batch.accuracy)}, and {normalised}, {graded}"
     if batch.perplexity:
         yield "perplexity", f"{batch.perplexity:,.3f} per token"
     if usage.total_tokens:
@@ -97,5 +107,9 @@ def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
         yield "computed", f"{about}{batch.computed_tokens:,} tokens{saving}"
     if batch.waiting_reason:
         yield "waits", batch.waiting_reason
+    if batch.activity:
+        yield "now", batch.activity
+    if batch.seconds_left:
+        yield "left", f"about {duration(batch.seconds_left)}"
     for error in batch.errors.data if batch.errors else ():
         yield "error", error.message

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import NotFoundError
-from ovbatch_core.job_files import JOBS_FOLDER, job_folder, result_name
+from ovbatch_core.job_files import JOBS_FOLDER, JobFiles, job_folder, result_name
 from ovbatch_core.jobs import Job
 from ovbatch_core.service import JobService
 
@@ -15,9 +15,12 @@ class Removed:
     jobs: int = 0
     folders: int = 0
     files: int = 0
+    spared: int = 0  # whole jobs that the database does not know
 
 
-def collect_garbage(backend: Backend, older_than_seconds: float | None = None) -> Removed:
+def collect_garbage(
+    backend: Backend, older_than_seconds: float | None = None, *, unknown_jobs: bool = False
+) -> Removed:
     """No age is guessed at. Storage is listed before the database is asked, and a record precedes its file."""
     removed = Removed()
     for old in [] if older_than_seconds is None else backend.jobs.ended_before(older_than_seconds):
@@ -26,7 +29,10 @@ def collect_garbage(backend: Backend, older_than_seconds: float | None = None) -
             removed.jobs += 1
     for job_id in backend.storage.names_in(JOBS_FOLDER):
         job = _job_or_none(backend, job_id)
-        if job_id.startswith("batch_") and (job is None or (job.status.is_final and job.published_at is None)):
+        # What a worker writes for a deleted job comes with no input. With one, the job may be another database's.
+        if job is None and not unknown_jobs and JobFiles(backend.storage, job_id).has_input():
+            removed.spared += 1
+        elif job_id.startswith("batch_") and (job is None or (job.status.is_final and job.published_at is None)):
             backend.storage.remove_folder(job_folder(job_id))
             removed.folders += 1
         elif job:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -10,7 +10,7 @@ from itertools import groupby
 import pyarrow as pa
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.errors import RowError, UnavailableError, UsageError
+from ovbatch_core.errors import ErrorCode, RowError, UnavailableError, UsageError
 from ovbatch_core.job_files import JobFiles, StoredRow
 from ovbatch_core.jobs import Job, JobOptions, Tally
 from ovbatch_core.json_text import dump_json
@@ -53,7 +53,7 @@ def take_in(
     job: Job,
     records: Iterable[Record],
     *,
-    strict: bool = False,
+    fatal: Collection[ErrorCode] = (),
     warn: Callable[[str], None] = log.warning,
 ) -> Job:
     """Stores the records of a job that is `validating`, and publishes all of its shards or none."""
@@ -69,9 +69,11 @@ def take_in(
             if window.typed and window.typed[0][0].num_columns:
                 files.write_typed_columns(windows, window.first_row, window.typed_columns())
             windows += 1
-    contents = _contents(job, screening, windows, strict)
+    contents = _contents(job, screening, windows, fatal)
     if screening.failures:
         warn(screening.report())
+    if doubt := screening.doubt():
+        warn(doubt)
     return backend.jobs.publish(job.id, contents, shards)
 
 
@@ -98,8 +100,8 @@ def _windows(
         yield window
 
 
-def _contents(job: Job, screening: Screening, windows: int, strict: bool) -> Contents:
-    shape = screening.conclude(job.input_name, strict=strict)
+def _contents(job: Job, screening: Screening, windows: int, fatal: Collection[ErrorCode]) -> Contents:
+    shape = screening.conclude(job.input_name, fatal)
     if screening.model is None:
         raise UsageError(f"the rows of {job.input_name} name no model; pass --model")
     tally = Tally(failures=screening.failures)

@@ -101,6 +101,9 @@ class JobFiles:
         pq.write_table(columns.replace_schema_metadata({_FIRST_ROW: str(first_row)}), buffer, compression="zstd")
         self._storage.write(f"{self._folder}/{_columns_name(window)}", buffer.getvalue())
 
+    def has_input(self) -> bool:
+        return self._storage.holds(self._window_path(0))
+
     def has_typed_columns(self) -> bool:
         return self._storage.holds(f"{self._folder}/{_columns_name(0)}")
 

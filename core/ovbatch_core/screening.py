@@ -1,19 +1,29 @@
 """Which rows of a file can run: every check that needs no model."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs import JobOptions, Shape
 from ovbatch_core.readers import Record
-from ovbatch_core.requests import Request
+from ovbatch_core.requests import Request, Score
 from ovbatch_core.rows import Fields, shapes
 from ovbatch_core.rows.values import shown
 from ovbatch_core.scratch import ScratchMap
 
 _SHAPE_NAMES = {"openai": "OpenAI's batch line", "plain": "a plain row"}
 _FAULTS_KEPT = 100
+# The faults for which OpenAI refuses a whole file. One inside a request fails only its row.
+MALFORMED = frozenset(
+    {
+        ErrorCode.INVALID_JSON,
+        ErrorCode.INVALID_ROW,
+        ErrorCode.UNKNOWN_URL,
+        ErrorCode.DUPLICATE_CUSTOM_ID,
+        ErrorCode.MODEL_MISMATCH,
+    }
+)
 _FAULTS_SHOWN = 5
 
 
@@ -44,7 +54,8 @@ class Screening:
         self.kinds: dict[str, None] = {}  # an ordered set
         self.total = 0
         self.failures: Counter[str] = Counter()
-        self.faults: list[Fault] = []  # the first ones
+        self.faults: list[Fault] = []  # the first ones, and the first of each code
+        self._ungraded_rows = self._first_ungraded_line = 0
         self._model_is_given = model is not None
         self._options = options
         self._seen_ids = ScratchMap()
@@ -60,16 +71,16 @@ class Screening:
 
     def count_failure(self, line: int, error: RowError) -> None:
         self.failures[error.code.value] += 1
-        if len(self.faults) < _FAULTS_KEPT:
+        if len(self.faults) < _FAULTS_KEPT or self.failures[error.code.value] == 1:
             self.faults.append(Fault(line, error.code.value, error.message))
 
-    def conclude(self, input_name: str, *, strict: bool) -> Shape:
-        """The file's shape, unless the file is refused."""
+    def conclude(self, input_name: str, fatal: Collection[ErrorCode]) -> Shape:
+        """The file's shape, unless it is refused: for having no row, or one with a `fatal` fault."""
         if not self.total:
             raise UsageError(f"{input_name} has no rows")
         if self.shape is None:
             raise RefusedInputError(f"{input_name} has no row that can be read; {self.faults[0]}", self.faults)
-        if strict and self.failures:
+        if any(code.value in self.failures for code in fatal):
             raise RefusedInputError(f"{input_name} is refused, as {self.report()}", self.faults)
         return self.shape
 
@@ -77,6 +88,14 @@ class Screening:
         refused, first = self.failures.total(), self.faults[:shown_faults]
         more = [f"and {refused - len(first):,} more"] if refused > len(first) else []
         return "\n  ".join([f"{refused:,} of {self.total:,} rows cannot run:", *map(str, first), *more])
+
+    def doubt(self) -> str | None:
+        if not self._ungraded_rows:
+            return None
+        return (
+            f'line {self._first_ungraded_line}: "gold" is neither an index from 0 nor the text of a choice, so the '
+            f"accuracy leaves out this row and any like it, {self._ungraded_rows:,} in all"
+        )
 
     def _request(self, record: Record) -> Request:
         fields = record.fields
@@ -93,7 +112,16 @@ class Screening:
             self._check_id(fields)
         if not self._model_is_given:
             self._check_model(fields)
-        return shapes.parse_request(self.shape, fields, self._options)
+        request = shapes.parse_request(self.shape, fields, self._options)
+        if (
+            kind == "choices"
+            and isinstance(request, Score)
+            and request.gold is None
+            and fields.get("gold") not in (None, "")
+        ):
+            self._ungraded_rows += 1
+            self._first_ungraded_line = self._first_ungraded_line or record.line
+        return request
 
     def _check_id(self, fields: Fields) -> None:
         custom_id = shapes.custom_id_of(fields)

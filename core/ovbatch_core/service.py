@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.errors import OvbatchError, UnavailableError
+from ovbatch_core.errors import ErrorCode, OvbatchError, UnavailableError
 from ovbatch_core.intake import take_in
 from ovbatch_core.job_files import job_folder
 from ovbatch_core.jobs import Job, Status
@@ -14,7 +14,7 @@ from ovbatch_core.readers import Record
 from ovbatch_core.rows.generation import check_defaults
 from ovbatch_core.rows.openai_batch import Batch
 from ovbatch_core.store.jobs import NewJob
-from ovbatch_core.waiting import waiting_reason
+from ovbatch_core.waiting import activity, waiting_reason
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class JobService:
         """An input that is refused, or whose reading is interrupted, leaves no job behind."""
         job = self.backend.jobs.create(new)
         try:
-            job = take_in(self.backend, job, records, strict=strict, warn=warn)
+            job = take_in(self.backend, job, records, fatal=tuple(ErrorCode) if strict else (), warn=warn)
         except BaseException:
             with suppress(OvbatchError):
                 self.delete(job.id)
@@ -51,8 +51,11 @@ class JobService:
         batches = []
         for job in jobs:
             reason = waiting_reason(job, sightings)
-            seconds_left = None if reason else backend.pace.seconds_left(job)
-            batches.append(Batch.of(job, reason, ticket=tickets.get(job.id), seconds_left=seconds_left))
+            batch = Batch.of(job, reason, ticket=tickets.get(job.id))
+            if reason is None:
+                going = {"activity": activity(job, sightings), "seconds_left": backend.pace.seconds_left(job)}
+                batch = batch.model_copy(update=going)
+            batches.append(batch)
         return batches
 
     def cancel(self, job_id: str) -> Batch:

@@ -70,7 +70,9 @@ class Storage:
             yield
         except (OSError, pa.ArrowInvalid) as error:
             reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
-            raise UnavailableError(f"cannot {action} {self.location}/{path}: {reason}") from error
+            is_missing = action == "read" and isinstance(error, FileNotFoundError)
+            advice = "; every process needs the same OVBATCH_STORAGE_URL" if is_missing else ""
+            raise UnavailableError(f"cannot {action} {self.location}/{path}: {reason}{advice}") from error
 
 
 def _write_durably(path: Path, content: pa.Buffer) -> None:

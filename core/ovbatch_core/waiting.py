@@ -1,4 +1,4 @@
-"""Which workers can run a job, and why one that is in progress makes none."""
+"""Which workers can run a job, what they do for it, and why one that is in progress makes none."""
 
 from collections.abc import Iterable, Sequence
 
@@ -36,12 +36,44 @@ def waiting_reason(job: Job, sightings: Sequence[Sighting]) -> str | None:
     for seen in open_to_job:
         if _serves(seen.registration, job) and seen.registration.problem:
             return f"the worker {seen.registration.id} cannot run {job.model}: {seen.registration.problem}"
-    served = f" (served: {_listed(_name(s.model, s.precision) for s in alive)})" if alive else ""
-    flag = "" if job.precision == "exact" else f" --precision {job.precision}"
-    return (
-        f"no worker serves {_name(job.model or '', job.precision)}{served}; "
-        f"start one with: ovbatch worker --model {job.model}{flag}"
+    return _unserved(job, alive)
+
+
+def activity(job: Job, sightings: Sequence[Sighting]) -> str | None:
+    """What the workers do for a job that they are able to run."""
+    if job.status is not Status.IN_PROGRESS:
+        return None
+    serving = [seen for seen in sightings if _serves(seen.registration, job)]
+    if holders := [seen for seen in serving if job.id in seen.rows_held]:
+        rows = sum(seen.rows_held[job.id] for seen in holders)
+        troubles = [f"; {seen.registration.id} {trouble}" for seen in holders if (trouble := _trouble(seen))]
+        return f"{rows:,} rows are in flight on {len(holders)} worker{'s' * (len(holders) > 1)}" + "".join(troubles)
+    if others := [other for seen in serving for other in seen.rows_held]:
+        return f"it waits its turn, while its workers run {_listed(others)}"
+    return "its workers are idle; if that lasts, run `ovbatch doctor` beside one of them"
+
+
+def _trouble(seen: Sighting) -> str | None:
+    if not seen.is_alive:
+        return "is silent, and others take its rows when its lease ends"
+    return seen.registration.problem and f"is stuck: {seen.registration.problem}"
+
+
+def _unserved(job: Job, alive: Sequence[Registration]) -> str:
+    model = job.model or ""
+    names = (
+        f"{one.model} at {one.precision}" if one.model == model else _name(one.model, one.precision) for one in alive
     )
+    served = f" (served: {_listed(names)})" if alive else ""
+    lack = f"no worker serves {_name(model, job.precision)}{served}"
+    if model not in (one.model for one in alive) and any(_last_word(one.model) == _last_word(model) for one in alive):
+        return f"{lack}; names must match exactly, so submit it again under a served one"
+    flag = "" if job.precision == "exact" else f" --precision {job.precision}"
+    return f"{lack}; start one with: ovbatch worker --model {model}{flag}"
+
+
+def _last_word(model: str) -> str:
+    return model.rstrip("/").rpartition("/")[2].casefold()
 
 
 def _serves(registration: Registration, job: Job) -> bool:

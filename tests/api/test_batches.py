@@ -75,10 +75,16 @@ def test_a_file_written_for_openai_runs_unedited_under_an_alias(server):
         line("b", "/v1/chat/completions", model="gpt-4o", messages=messages, max_tokens=2),
         line("c", "/v1/chat/completions", model="gpt-4o", messages=messages, logit_bias={"5": 1}),
     ]
-    done = server.run(rows, endpoint="/v1/chat/completions", strict=False)
+    done = server.run(rows, endpoint="/v1/chat/completions")
     replies = [ChatCompletion.model_validate(row["response"]["body"]) for row in server.lines(done.output_file_id)]
     assert [reply.model for reply in replies] == ["smol", "smol"]
     assert 'line 3: "logit_bias" has token ids' in server.lines(done.error_file_id)[0]["error"]["message"]
+
+
+def test_a_bad_value_fails_only_its_row_as_with_openai(server):
+    done = server.run([line("a", model="gpt2", prompt="Hi", temperature=5), *completions(1)])
+    assert (done.status, done.request_counts.completed) == ("completed", 1)
+    assert "temperature" in server.lines(done.error_file_id)[0]["error"]["message"]
 
 
 def test_a_batch_of_embeddings_holds_openais_replies(server):

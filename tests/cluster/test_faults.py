@@ -163,6 +163,15 @@ def test_a_submitter_that_is_killed_leaves_no_half_job(cluster):
     assert collect_garbage(cluster.backend).folders == 1
 
 
+def test_gc_on_the_wrong_database_spares_the_jobs_until_it_is_told(cluster):
+    job = cluster.submit(score_rows(2))
+    del cluster.cli.environment["OVBATCH_DATABASE_URL"]
+    assert "holds 1 jobs that" in cluster.cli("gc").stderr
+    assert cluster.backend.storage.names_in("jobs") == [job]
+    cluster.cli("gc", "--unknown-jobs")
+    assert cluster.backend.storage.names_in("jobs") == []
+
+
 def test_gc_and_delete_are_safe_while_jobs_run(cluster):
     worker, doomed = halfway(cluster)
     kept = cluster.submit(score_rows(1500, seed=2))

@@ -54,6 +54,8 @@ def test_a_job_that_waits_says_why(cluster, tmp_path):
     faulty = cluster.start_worker()
     job = cluster.submit(score_rows(700, held=250))
     cluster.stall(faulty)
+    assert "in flight on 1 worker" in cluster.cli("status", job).stdout
+    assert f"working on {job}" in cluster.cli("workers").stdout
     faulty.terminate()
     faulty.wait()
 

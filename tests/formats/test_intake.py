@@ -65,6 +65,7 @@ def test_a_given_model_overrides_the_rows(desk):
         (" \n", {}, "has no rows"),
         ("not json\n", {}, "no row that can be read; line 1"),
         ('{"question": "a"}\n' * 4, {}, "line 1: .* --text-column"),
+        ('{"question": "a", "choices": ["b"]}\n', {}, '"choices" goes with "context"'),
         ('{"text": "a"}\n', {"model": None}, "pass --model"),
         ('{"text": "a"}\n' * 7 + '{"text": 5}', {"strict": True}, "1 of 8 rows cannot run:\n  line 8"),
     ],
@@ -82,6 +83,17 @@ def test_a_strict_refusal_lists_its_faults(desk):
         (2, "duplicate_custom_id"),
         (3, "invalid_json"),
     ]
+
+
+def test_a_gold_that_names_no_choice_draws_a_warning(desk, caplog):
+    desk.submit([{"context": "a", "choices": [" b", " c"], "gold": gold} for gold in (1, "c", None, "", 2, "B")])
+    (warning,) = caplog.messages
+    assert re.match(r'line 5: "gold" is neither .* 2 in all', warning)
+
+
+def test_an_answer_under_another_name_draws_a_warning(desk):
+    desk.rows("rows.jsonl", [{"context": "a", "choices": [" b", " c"], "Answer": 1}])
+    assert desk.warnings == ['"Answer" is only carried through; for an accuracy, name it "gold"']
 
 
 def test_rows_with_long_answers_make_shorter_windows(desk):

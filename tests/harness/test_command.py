@@ -33,6 +33,7 @@ def test_it_prints_the_table_and_saves_the_results_under_the_models_name_with_it
         ([], "no task is named"),
         (["--tasks", "a", "-M", "hf"], "name the model with --model"),
         (["--tasks", "a", "--log_samples"], "Specify --output_path"),
+        (["--tasks", "no-such-task"], "or a task's YAML file"),
         (["--config", "missing.yaml"], "Config file not found"),
         (["--tasks", "a", "--output_path", f"{__file__}/out"], "name another --output_path"),
     ],

@@ -1,6 +1,5 @@
 """The one Celery task, as the pool's child runs it."""
 
-import logging
 import os
 import signal
 from functools import cache
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from celery import shared_task, signals
 
 from ovbatch_core.broker import WORK_TASK
+from ovbatch_core.logs import start_logging
 from ovbatch_worker.assignment import ASSIGNMENT_VARIABLE, Assignment
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def work() -> None:
 
 
 def _start_logging(**_: Any) -> None:
-    logging.basicConfig(format="%(message)s")
+    start_logging(is_service=True)
 
 
 shared_task(name=WORK_TASK)(work)

@@ -29,6 +29,8 @@ _WORKER_SETTINGS = {
     "worker_prefetch_multiplier": 1,
     "worker_proc_alive_timeout": 60,  # the default, 4 s, is too little for a start on a busy machine
     "worker_enable_remote_control": False,  # a stalled worker still answers it; health is judged by heartbeats
+    # It touches only tasks that are acknowledged late, and ours is not. Left off, Celery warns at each outage.
+    "worker_cancel_long_running_tasks_on_connection_loss": True,
     "worker_hijack_root_logger": False,
     "worker_redirect_stdouts": False,
     "broker_connection_retry_on_startup": True,

@@ -110,6 +110,7 @@ class Runner:
             if status is not Status.IN_PROGRESS:
                 work.close()
             if status is None:
+                _log_loss(work.lease)
                 self._drop(work)
         # These are leases whose claim was cut short by an outage. The supervisor would renew them for ever.
         for shard, token in statuses:
@@ -160,9 +161,10 @@ class Runner:
     def _record_closed(self) -> None:
         for work in [work for work in self._shards if work.is_closed]:
             if not work.record(self._backend):
-                lease = work.lease
-                log.warning(
-                    "shard %d of %s is not this worker's now; its results are dropped", lease.shard, lease.job.id
+                _log_loss(work.lease)
+            elif work.tally.finished and self._assignment.job_id is None:
+                log.info(
+                    "%s: recorded %d rows, %d of them failed", work.lease.job.id, work.tally.finished, work.tally.failed
                 )
             self._drop(work)
             self._pulse.shared.commits += 1
@@ -184,3 +186,7 @@ class Runner:
         tallies = [work.tally for work in self._shards]
         self._pulse.shared.unrecorded_rows = sum(tally.finished for tally in tallies)
         self._pulse.shared.unrecorded_tokens = sum(tally.prompt_tokens + tally.completion_tokens for tally in tallies)
+
+
+def _log_loss(lease: Lease) -> None:
+    log.warning("%s: shard %d has lost its lease or its job, so its results are dropped", lease.job.id, lease.shard)

@@ -1,13 +1,13 @@
 """The process that runs a runner where there is no Celery: it polls the database for work."""
 
 import ctypes
-import logging
 import os
 import signal
 import sys
 import threading
 import time
 
+from ovbatch_core.logs import start_logging
 from ovbatch_worker.assignment import Assignment
 from ovbatch_worker.runner import Runner
 
@@ -16,10 +16,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    logging.basicConfig(format="%(message)s")
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         return  # it had a head start, and its parent died before there was work
     assignment = Assignment.model_validate_json(line)
+    start_logging(is_service=assignment.job_id is None)
     _die_with_parent()
     # A signal to the whole service reaches this process too; the supervisor then asks it to stop, in good order.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

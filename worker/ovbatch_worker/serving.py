@@ -62,6 +62,8 @@ def serve(backend: Backend, assignment: Assignment) -> None:
     """Until SIGTERM or SIGINT, after which it records its finished rows and hands the rest back."""
     names = ", ".join(f"{model.name} ({model.prepared.precision})" for model in assignment.models)
     log.info("Worker %s serves %s on %s.", assignment.worker_id, names, assignment.device.name)
+    broker = backend.broker.location if backend.broker else "none"
+    log.info("Database: %s. Storage: %s. Broker: %s.", backend.database.location, backend.storage.location, broker)
     if backend.broker:
         from ovbatch_worker.celery_worker import serve_with_celery
 

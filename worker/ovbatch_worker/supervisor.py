@@ -20,6 +20,7 @@ TICK_SECONDS = 0.05
 # What a stopping runner gets to end its step and record its rows. Docker kills a container after 10 s.
 GRACE_SECONDS = 7.0
 _LOOK_SECONDS = 0.25
+_NOTABLE_STALL_SECONDS = 30
 _MAX_DEATHS_WHILE_LOADING = 5
 
 
@@ -80,7 +81,7 @@ class Supervisor:
         if shared.beats != self._beats or shared.phase in (Phase.IDLE, Phase.LOADING):
             self._beats, self._stalled_seconds = shared.beats, 0.0
         else:
-            self._stalled_seconds += elapsed
+            self._count_stall(elapsed)
         if not shared.pid:
             return
         if _living_process(shared.pid) is None:
@@ -89,6 +90,12 @@ class Supervisor:
             log.warning("the engine has made no progress for %.0f s; stopping it", self._stalled_seconds)
             self._stalled_seconds = 0.0
             self.kill_runner()
+
+    def _count_stall(self, elapsed: float) -> None:
+        limit = self._assignment.settings.hang_seconds
+        if self._stalled_seconds < _NOTABLE_STALL_SECONDS <= self._stalled_seconds + elapsed:
+            log.warning("the engine has made no progress for %d s, and is stopped at %d", _NOTABLE_STALL_SECONDS, limit)
+        self._stalled_seconds += elapsed
 
     def _after_death(self) -> None:
         shared, worker_id = self.pulse.shared, self._assignment.worker_id

@@ -12,6 +12,7 @@ from ovbatch.commands.flags import AsJson, DeviceFlags
 from ovbatch.commands.worker_flags import ServedFlags
 from ovbatch.exit_codes import ExitCode
 from ovbatch_core.errors import UsageError
+from ovbatch_core.logs import start_logging
 
 if TYPE_CHECKING:
     from ovbatch_core.settings import Settings
@@ -38,6 +39,7 @@ def worker(
         raise UsageError("a worker needs a model; pass --model")
     if cpus:
         _pin(cpus)
+    start_logging(is_service=True)
     from ovbatch_core.backend import Backend
     from ovbatch_worker.assignment import assignment_for
     from ovbatch_worker.serving import prepare_to_serve, serve
@@ -80,16 +82,30 @@ def gc(
     older_than: Annotated[
         float | None, typer.Option(min=0, metavar="DAYS", help="Also delete the jobs that ended this long ago.")
     ] = None,
+    unknown_jobs: Annotated[
+        bool,
+        typer.Option(
+            "--unknown-jobs", help="Also remove the jobs that this database does not know. They may be another's."
+        ),
+    ] = False,
 ) -> None:
     """Remove the files that nothing can record any more, and old jobs if asked. It is safe while jobs run."""
     from ovbatch_core.backend import Backend
     from ovbatch_core.garbage import collect_garbage
 
     with Backend(_database_settings()) as backend:
-        removed = collect_garbage(backend, None if older_than is None else older_than * 86_400)
+        removed = collect_garbage(
+            backend, None if older_than is None else older_than * 86_400, unknown_jobs=unknown_jobs
+        )
     typer.echo(
         f"Removed {removed.jobs:,} old jobs, {removed.folders:,} stray folders and {removed.files:,} stray files."
     )
+    if removed.spared:
+        typer.echo(
+            f"{backend.storage.location} holds {removed.spared:,} jobs that {backend.database.location} does not know, "
+            "and they are left alone. Check OVBATCH_DATABASE_URL; if they are nobody's, pass --unknown-jobs.",
+            err=True,
+        )
 
 
 @database.command()

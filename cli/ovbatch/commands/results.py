@@ -59,6 +59,9 @@ def results(
             remedy = f"run `ovbatch retry {job_id}`" if batch.status.is_final else "pass --wait"
             raise OvbatchError(f"{job_id} is {state}; {remedy}, or pass --partial for those rows")
         jobs.write_results(job_id, destination)
+    if changed_only:
+        left_out = f"{batch.reused_rows:,} of {batch.finished_rows:,} rows are left out"
+        typer.echo(f"{left_out}: those that --reuse copied, even where the id or another column is new.", err=True)
     if batch.status == "completed":
         raise typer.Exit(ExitCode.of(batch))
 

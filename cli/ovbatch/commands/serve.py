@@ -11,6 +11,7 @@ from ovbatch.commands.flag_groups import with_groups
 from ovbatch.commands.flags import DeviceFlags
 from ovbatch.commands.worker_flags import ServedFlags
 from ovbatch_core.errors import UsageError
+from ovbatch_core.logs import start_logging
 
 if TYPE_CHECKING:
     from ovbatch_api.catalogue import Alias
@@ -48,6 +49,7 @@ def serve(
     from ovbatch_core.backend import Backend
     from ovbatch_core.settings import read_settings
 
+    start_logging(is_service=True)
     settings, choices = read_settings(), served.choices()
     declared = [Served(choice.name, choice.precision) for choice in choices]
     aliases = [_alias(text, [choice.name for choice in choices]) for text in alias or ()]

@@ -80,6 +80,8 @@ def _in_plain_words() -> Iterator[None]:
         if isinstance(error, ModuleNotFoundError) and error.name:
             package = error.name.partition(".")[0]
             raise UsageError(f"a task or metric needs the module {package}; install it with pip") from None
+        if str(error).startswith("Tasks not found"):
+            raise UsageError(f"{error}; give a name that `lm-eval ls tasks` shows, or a task's YAML file") from None
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
         kind = UsageError if isinstance(error, ValueError | FileNotFoundError) else OvbatchError
         raise kind(f"the harness stopped ({cause}); LMEVAL_LOG_LEVEL=DEBUG shows where") from None

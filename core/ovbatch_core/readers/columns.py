@@ -61,6 +61,8 @@ class Columns:
                 close = likely(name, names)
                 hint = f"; did you mean {shown(close)}?" if close else f"; {BRACES}" * (flag == "--template")
                 return f"{flag} names the column {shown(name)}, but {has}{hint}"
+        if "choices" in map(folded, names):
+            return f'{has}, and "choices" goes with "context"; give the question\'s column that name'
         return f"{has}, and a row needs {plain_requests.EXPECTED}; choose one with --text-column, or use --template"
 
     def roles(self, names: Sequence[str]) -> dict[str, str]:
@@ -86,7 +88,11 @@ class Columns:
         taken = used | set(_rivals(target, present))
         renamed = {name: roles.get(name) or _free(name, taken, names) for name in names}
         carried = [name for name in names if name not in roles and name not in sources]
-        return Layout(renamed, sources, target, list(doubts(carried)) if used.issuperset(OPTIONS) else [])
+        doubted = list(doubts(carried)) if used.issuperset(OPTIONS) else []
+        if "gold" in used - present:
+            answers = (name for name in carried if folded(name) in ("answer", "label", "target"))
+            doubted += [f'{shown(name)} is only carried through; for an accuracy, name it "gold"' for name in answers]
+        return Layout(renamed, sources, target, doubted)
 
     def _input(self, names: Sequence[str]) -> tuple[list[str], str | None]:
         if self._wanted:

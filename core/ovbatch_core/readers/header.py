@@ -78,8 +78,9 @@ def _check(header: Header, columns: Columns) -> None:
     if fault := stray_byte("".join(names)):
         raise UsageError(f"line {header.first_line}: {fault}")
     if not columns.finds_input_in(names):
-        remedy = "if that line is a row, name the columns with --columns; if it is split wrongly, pass --delimiter"
-        raise UsageError(f"line {header.first_line}: {columns.lack(names)}; {remedy}")
+        lack = columns.lack(names)
+        remedy = "; if that line is a row, name the columns with --columns; if it is split wrongly, pass --delimiter"
+        raise UsageError(f"line {header.first_line}: {lack}{'' if lack.endswith('?') else remedy}")
     for name, times in Counter(map(_name, header.cells)).items():
         if times > 1 and columns.knows(name) and not columns.knows(f"{name}_2"):
             flag = "--id-column" if folded(name) in IDS else "--text-column"

@@ -96,18 +96,12 @@ class Batch(BaseModel):
     normalized_accuracy: Estimate | None
     perplexity: float | None
     waiting_reason: str | None
+    activity: str | None = None
     progress: float
-    seconds_left: float | None
+    seconds_left: float | None = None
 
     @classmethod
-    def of(
-        cls,
-        job: Job,
-        waiting_reason: str | None = None,
-        *,
-        ticket: Ticket | None = None,
-        seconds_left: float | None = None,
-    ) -> "Batch":
+    def of(cls, job: Job, waiting_reason: str | None = None, *, ticket: Ticket | None = None) -> "Batch":
         tally = job.tally
         batch = cls(
             id=job.id,
@@ -142,7 +136,6 @@ class Batch(BaseModel):
             failures=dict(tally.failures.most_common()),
             waiting_reason=waiting_reason,
             progress=tally.finished / job.total if job.total else 0,
-            seconds_left=seconds_left,
         )
         return batch.model_copy(update=(_as_ordered(ticket) if ticket else {}) | _ending(job, ticket))
 

@@ -1,5 +1,6 @@
 """The life of a shard: claimed under a lease, then recorded, handed back, or split after a crash."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from ovbatch_core.jobs import Job, Lease, Offer, Status, Tally
 from ovbatch_core.store.database import Database
 from ovbatch_core.store.job_rows import as_job, lock_job, settle, stored, update_job
 from ovbatch_core.store.tables import jobs, shards
+
+log = logging.getLogger(__name__)
 
 # So many rows in a row that each kill the engine mean that the fault is the engine's, not the rows'.
 MAX_CRASH_STREAK = 5
@@ -105,7 +108,8 @@ class Shards:
         self._hand_back(shards.c.owner == owner)
 
     def release_expired(self) -> None:
-        self._hand_back(shards.c.lease_expires_at < self._now)
+        for job_id in self._hand_back(shards.c.lease_expires_at < self._now):
+            log.warning("%s: a worker has fallen silent, and its shards are free for others", job_id)
 
     def release_after_crash(self, owner: str, *, had_other_work: bool = False) -> None:
         """Hands back what was in an engine that died. A single row that died alone has the crash counted."""
@@ -165,7 +169,8 @@ class Shards:
         rows = None if shard.rows is None else tuple(shard.rows)
         return Lease(job, shard.id, shard.token, shard.window, shard.row_group, rows, shard.suspect, shard.crashes)
 
-    def _hand_back(self, condition: sa.ColumnElement[bool], **values: Any) -> None:
+    def _hand_back(self, condition: sa.ColumnElement[bool], **values: Any) -> Sequence[str]:
+        """Returns the jobs that it touched."""
         with self._database.reading() as connection:
             job_ids = connection.scalars(sa.select(shards.c.job_id).where(condition).distinct()).all()
         for job_id in job_ids:
@@ -175,6 +180,7 @@ class Shards:
                     shards.update().where(shards.c.job_id == job_id, condition).values({**_WAITING, **values})
                 )
                 settle(connection, job, self._now)
+        return job_ids
 
     def _fail_after_streak(self, connection: sa.Connection, job: Job) -> None:
         error = (

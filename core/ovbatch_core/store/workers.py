@@ -1,5 +1,6 @@
 """Who serves which model, and how much work waits for each."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
@@ -34,6 +35,7 @@ class Sighting:
     silent_seconds: float
     is_alive: bool
     shards_held: int
+    rows_held: dict[str, int]  # by job
 
 
 @dataclass(frozen=True)
@@ -62,21 +64,30 @@ class Workers:
             connection.execute(workers.delete().where(workers.c.heartbeat_at < self._now - _REMEMBERED_SECONDS))
 
     def sightings(self) -> list[Sighting]:
-        held = sa.select(sa.func.count()).where(shards.c.owner == workers.c.id).scalar_subquery()
         described = [column for column in workers.c if column.name != "heartbeat_at"]
-        query = sa.select(self._now - workers.c.heartbeat_at, held, *described).order_by(*described[:3])
+        query = sa.select(self._now - workers.c.heartbeat_at, *described).order_by(*described[:3])
+        held = sa.select(shards.c.owner, shards.c.job_id, shards.c.size).where(
+            shards.c.owner.in_(sa.select(workers.c.id))
+        )
+        shard_counts, rows = Counter[str](), defaultdict[str, Counter[str]](Counter)
         with self._database.reading() as connection:
-            return [
+            heard = connection.execute(query).all()
+            for owner, job_id, size in connection.execute(held):
+                shard_counts[owner] += 1
+                rows[owner][job_id] += size
+        sightings = []
+        for silence, *values in heard:
+            registration = Registration(**{column.name: value for column, value in zip(described, values, strict=True)})
+            sightings.append(
                 Sighting(
-                    registration=Registration(
-                        **{column.name: value for column, value in zip(described, values, strict=True)}
-                    ),
+                    registration=registration,
                     silent_seconds=silence,
                     is_alive=silence < self._lease_seconds,
-                    shards_held=count,
+                    shards_held=shard_counts[registration.id],
+                    rows_held=dict(rows[registration.id]),
                 )
-                for silence, count, *values in connection.execute(query)
-            ]
+            )
+        return sightings
 
     def fair_share(self, job: Job, held_rows: int) -> int:
         """How many of a claimed shard's rows to keep. Near a job's end it is fewer, so all workers finish together."""
