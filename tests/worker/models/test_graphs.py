@@ -66,7 +66,7 @@ def test_a_large_model_is_not_widened_as_it_loads(checkpoint, cache, tmp_path, m
     marked = Counter(
         "decompression_0" in n.get_rt_info() for n in ov.Core().read_model(large.folder / GRAPH_FILE).get_ops()
     )
-    assert marked[True] == 1 + 2 * 4
+    assert marked[True] == 1 + 2 * 5  # the tied embeddings, and five matrices in each layer
 
 
 @pytest.mark.parametrize(("value", "stored"), [(2.0**-60, "bf16"), (1 + 2**-10, "f16"), (1 + 2**-20, "f32")])
