@@ -1,10 +1,11 @@
 """Real models through the command, against the stored answers of the reference libraries."""
 
+import numpy as np
 import pytest
 
 from tests.models import GPT2, MINILM, SMOLLM
-from tests.reference import stored_reference
-from tests.reference.checks import check_embeddings, check_openai_rows, check_plain_rows
+from tests.reference import cases, stored_reference
+from tests.reference.checks import GREEDY, check_embeddings, check_openai_rows, check_plain_rows
 
 # Four blocks of 32 tokens, where the cases' distinct prefixes fill dozens.
 FOUR_BLOCKS_GB = {SMOLLM: 0.0058, GPT2: 0.0094}
@@ -35,3 +36,16 @@ def test_the_penalty_cases_can_tell_a_penalty_from_none(model):
     reference = stored_reference(model)
     changed = [case["text"] != reference["unpenalised"]["text"] for case in reference["penalised"]]
     assert sum(changed) >= 3
+
+
+def test_half_precision_stays_near_the_reference_in_every_engine(cli):
+    """Where the processor has no 16-bit arithmetic, `half` computes in float32."""
+    reference = stored_reference(SMOLLM)
+    pairs = [{"context": context, "continuation": continuation} for context, continuation in cases.PAIRS]
+    completion, *scores = cli.run([{"prompt": "1, 2, 3, 4,", **GREEDY}, *pairs], SMOLLM, "--precision", "half")
+    assert completion["completion"] == reference["completions"][cases.PROMPTS.index("1, 2, 3, 4,")]["text"]
+    for score, (logprob, _) in zip(scores, reference["pairs"], strict=True):
+        assert score["logprob"] == pytest.approx(logprob, abs=0.2 * score["scored_tokens"])
+    results = cli.run([{"text": text} for text in cases.TO_EMBED], MINILM, "--precision", "half")
+    for result, expected in zip(results, stored_reference(MINILM)["vectors"], strict=True):
+        assert np.dot(result["embedding"], expected) > 0.999

@@ -18,9 +18,9 @@ class Machine:
         self.cache = [[None] * BLOCK for _ in range(block_count)]
         self.step_tokens = step_tokens
 
-    def run(self, sequences):
+    def run(self, sequences, ending_from=None):
         """Returns the number of tokens computed. Each walk, as it ends, must read its own tokens back."""
-        walks = [Walk(list(tokens)) for tokens in sequences]
+        walks = [Walk(list(tokens), ending_from) for tokens in sequences]
         active = list(walks)
         for _ in range(10_000):
             self.compute(self.scheduler.schedule(active))
@@ -50,11 +50,11 @@ def test_each_distinct_prefix_is_computed_once_while_the_cache_has_room(waves, s
     assert sum(machine.run(wave) for wave in waves) == len(prefixes)
 
 
-@given(waves, st.integers(1, 30), st.integers(5, 9))
-def test_a_cache_that_holds_one_sequence_serves_any_number(waves, step_tokens, block_count):
+@given(waves, st.integers(1, 30), st.integers(5, 9), st.none() | st.integers(1, 3 * BLOCK))
+def test_a_cache_that_holds_one_sequence_serves_any_number(waves, step_tokens, block_count, ending_from):
     machine = Machine(block_count, step_tokens)
     for wave in waves:
-        machine.run(wave)
+        machine.run(wave, ending_from)
     machine.tree.clear()
     assert not machine.tree.root.children
     assert machine.run([[7] * BLOCK * block_count]) == BLOCK * block_count, "a block was lost"
@@ -67,3 +67,13 @@ def test_the_least_recently_used_prefix_is_evicted_first():
         machine.run([tokens])
     assert [machine.run([tokens]) for tokens in (first, third, fourth)] == [0, 0, 0]
     assert machine.run([second]) == len(second)
+
+
+def test_old_endings_make_way_for_new_ones_while_contexts_and_free_blocks_stay():
+    machine = Machine(40, 100)
+    early, question = [1] * BLOCK, [2] * BLOCK
+    machine.run([early])
+    for choice in range(100):
+        assert machine.run([[*question, choice]], ending_from=BLOCK) == (1 if choice else BLOCK + 1)
+    assert sum(block[0] is not None for block in machine.cache) == 2 + 40 // 4 + 1
+    assert machine.run([early, [*question, 99]]) == 0

@@ -3,10 +3,15 @@
 A block holds the keys and values of `block_size` consecutive positions of one path. A branch that leaves
 a block halfway gets a copy of it, since both ways on need the same slots. So the blocks form a tree too,
 and only a leaf that no task stands on can be evicted.
+
+Most branches are endings: the choices after a question, which take a block each for a few tokens that nothing
+builds on. Only the newest of those are kept, so they neither push the contexts out nor fill memory.
 """
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+
+_KEPT_ENDINGS = 128  # enough for the choices of a row to find what they share, in whichever step each runs
 
 
 @dataclass(eq=False, slots=True)
@@ -18,6 +23,7 @@ class Block:
     filled: int = 0
     users: int = 0  # the tasks that stand on it, and the blocks that stem from it
     left_at: int = 0  # when a task last left it
+    is_ending: bool = True  # until one of its tokens is part of a task's context
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +44,10 @@ class PrefixTree:
         self.block_size = block_size
         self.root = Node(position=-1, block=None, is_computed=True)
         self._free = list(reversed(range(block_count)))
-        self._unused: OrderedDict[Block, None] = OrderedDict()  # least recently used first
+        self._kept_endings = min(_KEPT_ENDINGS, block_count // 4)
+        # The blocks that nothing uses, with the least recently used first.
+        self._contexts: OrderedDict[Block, None] = OrderedDict()
+        self._endings: OrderedDict[Block, None] = OrderedDict()
         self._copies: list[tuple[int, int]] = []
         self._clock = 0
 
@@ -66,7 +75,7 @@ class PrefixTree:
             old.block.left_at = self._clock
             old.block.users -= 1
             if not old.block.users:
-                self._unused[old.block] = None
+                self._unused(old.block)[old.block] = None
 
     def block_table(self, node: Node) -> list[int]:
         """The cache blocks of the path to a node, in the order of their positions."""
@@ -87,7 +96,7 @@ class PrefixTree:
             pass
 
     def _branch(self, stem: Node, token: int, offset: int) -> Block | None:
-        if not self._free and not self._evict():
+        if (not self._free or self._has_old_endings) and not self._evict():
             return None
         source = stem.block
         block = Block(self._free.pop(), source.previous if source and offset else source, stem, token)
@@ -99,20 +108,28 @@ class PrefixTree:
 
     def _use(self, block: Block) -> None:
         block.users += 1
-        self._unused.pop(block, None)
+        self._unused(block).pop(block, None)
+
+    def _unused(self, block: Block) -> OrderedDict[Block, None]:
+        return self._endings if block.is_ending else self._contexts
+
+    @property
+    def _has_old_endings(self) -> bool:
+        return len(self._endings) > self._kept_endings
 
     def _evict(self) -> bool:
-        if not self._unused:
+        unused = self._endings if self._has_old_endings or not self._contexts else self._contexts
+        if not unused:
             return False
-        block, _ = self._unused.popitem(last=False)
+        block, _ = unused.popitem(last=False)
         del block.stem.children[block.first_token]
         self._free.append(block.index)
         if source := block.stem.block:
             source.users -= 1
             if not source.users:
-                self._unused[source] = None
+                self._unused(source)[source] = None
                 # Unless a task has been there since, it was last used on the way to the block just evicted.
                 if source.left_at <= block.left_at:
                     source.left_at = block.left_at
-                    self._unused.move_to_end(source, last=False)
+                    self._unused(source).move_to_end(source, last=False)
         return True

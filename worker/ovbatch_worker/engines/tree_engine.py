@@ -19,7 +19,9 @@ class _Progress:
 
     def __init__(self, task: LanguageTask, vocabulary: Vocabulary) -> None:
         self.task = task
-        self.walk = Walk(list(task.tokens if task.sampling else task.tokens[:-1]))
+        # A text that is scored whole may hold a context, and does not say where that ends.
+        ending_from = None if task.score_from == 1 else task.score_from
+        self.walk = Walk(list(task.tokens if task.sampling else task.tokens[:-1]), ending_from)
         self.next_scored = task.score_from or len(task.tokens)
         self.scores: list[TokenScore] = []
         self.completion = Completion(task.sampling, vocabulary) if task.sampling else None

@@ -11,6 +11,7 @@ class Walk:
     """One task's way down the tree."""
 
     tokens: list[int]  # to feed; a task that generates appends to them
+    ending_from: int | None = None  # the position at which a continuation follows its context
     path: list[Node] = field(default_factory=list)  # a node for each token reached so far
     computed: int = 0  # tokens that this walk was the first to need
 
@@ -94,6 +95,8 @@ class TreeScheduler:
     def _stand_on(self, walk: Walk, node: Node) -> None:
         self._tree.move(self._tip(walk), node)
         walk.path.append(node)
+        if node.block and (walk.ending_from is None or node.position < walk.ending_from):
+            node.block.is_ending = False
 
     def _tip(self, walk: Walk) -> Node:
         return walk.path[-1] if walk.path else self._tree.root
