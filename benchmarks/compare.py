@@ -106,7 +106,7 @@ def rounds(
     kind: Kind, workloads: Sequence[Workload], options: argparse.Namespace, *, is_half: bool
 ) -> Iterator[Measurement]:
     model = MINILM if kind == "embed" else SMOLLM
-    contests = [Contest(each, model, each.rows(options.data, options.scale), is_half=is_half) for each in workloads]
+    contests = [Contest(each, model, each.rows(options.data), is_half=is_half) for each in workloads]
     entrants = [each for each in ROSTER[kind] if each == OVBATCH or each.name in (options.entrants or [each.name])]
     entrants = [entrant for entrant in entrants if entrant.has_half or not is_half]
 
@@ -127,11 +127,12 @@ def main() -> None:
     parser.add_argument("--entrants", nargs="+", choices=sorted({e.name for all in ROSTER.values() for e in all}))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="times the rows; raise it on a faster machine")
-    parser.add_argument("--half", action="store_true", default=Device().arithmetic("half") == "bf16")
+    possible = ["exact", "half"] if Device().arithmetic("half") == "bf16" else ["exact"]
+    parser.add_argument("--precisions", nargs="+", choices=possible, default=possible)
     options = parser.parse_args()
-    chosen = [workload for workload in WORKLOADS if workload.title in (options.workloads or [workload.title])]
+    chosen = [each.scaled(options.scale) for each in WORKLOADS if each.title in (options.workloads or [each.title])]
     report = Report(peak_flops=matrix_peak())
-    for is_half in (False, True) if options.half else (False,):
+    for is_half in (precision == "half" for precision in options.precisions):
         for kind in dict.fromkeys(workload.kind for workload in chosen):
             for measurement in rounds(kind, [each for each in chosen if each.kind == kind], options, is_half=is_half):
                 print(measurement, flush=True)

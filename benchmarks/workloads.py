@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,13 @@ class Workload:
     slowdown: int = 1  # about how many times as long a peer takes, which sets the first round's slices
     passes: int = 1  # for a file that is too short; within one pass, ovbatch would compute repeated rows once
 
-    def rows(self, data: Path, scale: float) -> list[Row]:
-        return first_rows(data / f"{self.file}.jsonl", max(1, round(self.row_count * scale)))
+    def scaled(self, scale: float) -> "Workload":
+        if self.passes > 1 and scale > 1:
+            return replace(self, passes=round(self.passes * scale))
+        return replace(self, row_count=max(1, round(self.row_count * scale)))
+
+    def rows(self, data: Path) -> list[Row]:
+        return first_rows(data / f"{self.file}.jsonl", self.row_count)
 
 
 WORKLOADS = (
