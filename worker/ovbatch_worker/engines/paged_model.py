@@ -26,7 +26,7 @@ class PagedModel:
                 lambda part: core.compile_model(part, device.name, properties), (body, head)
             )
         self._body, self._head = compiled.create_infer_request(), compiled_head.create_infer_request()
-        self.cache = KvCache(compiled, self._body, cache_tokens)
+        self.cache = KvCache(compiled, self._body, cache_tokens, device.thread_count)
         slots = self.cache.block_count * self.cache.block_size
         self._states = [np.zeros((slots, 1, port.partial_shape[2].get_length()), np.float32) for port in head.inputs]
 
