@@ -23,7 +23,7 @@ from ovbatch_worker.engines.device import Device
 from tests.models import MINILM, SMOLLM
 from tests.reference import TOLERANCE
 
-_TRIAL_SHARE = {"score": 8, "generate": 1, "embed": 4}  # a batch size is tried on one row in so many
+_TRIAL_SHARE = {"score": 3, "generate": 1, "embed": 4}  # a batch size is tried on one in so many of its rows
 
 
 def matrix_peak() -> float:
@@ -89,7 +89,7 @@ class Contest:
 
     def _request(self, entrant: Entrant, hosted: Hosted) -> Request:
         if len(entrant.sizes) > 1 and entrant not in self._sizes:
-            sample = self._rows[:: _TRIAL_SHARE[self._workload.kind]]
+            sample = self._rows[:: self._step(entrant) * _TRIAL_SHARE[self._workload.kind]]
             self._sizes[entrant] = min(entrant.sizes, key=lambda size: hosted.run(sample, size).seconds)
         size, step = self._sizes.get(entrant, entrant.sizes[0]), self._step(entrant)
         guess = 1 if entrant.is_ours else max(1, self._workload.slowdown / step)

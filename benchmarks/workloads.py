@@ -37,7 +37,7 @@ WORKLOADS = (
     Workload("ARC-Easy", "score-arc-easy", "score", 180, slowdown=4),
     Workload("MMLU 5-shot", "score-mmlu-5shot", "score", 130, slowdown=10),
     Workload("GSM8K", "generate-gsm8k", "generate", 64),
-    Workload("GSM8K 5-shot", "generate-gsm8k-5shot", "generate", 24),
+    Workload("GSM8K 5-shot", "generate-gsm8k-5shot", "generate", 32),
     Workload("STS-B", "embed-stsb", "embed", 2758, passes=2),
     Workload("WikiText", "embed-wikitext", "embed", 700),
 )
