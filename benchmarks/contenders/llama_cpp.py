@@ -68,7 +68,7 @@ class Contender:
         options.n_threads = options.n_threads_batch = CORES
         options.kv_unified = True
         options.type_k = options.type_v = c.GGML_TYPE_BF16 if setup.is_half else c.GGML_TYPE_F32
-        options.flash_attn_type = int(setup.variant == "flash")
+        options.flash_attn_type = int(setup.is_half)  # in float32 it moves a logprob by up to 0.014
         model = c.llama_model_load_from_file(bytes(file), c.llama_model_default_params())
         self._context = c.llama_init_from_model(model, options)
         self._batch = c.llama_batch_init(_MAX_BATCH, 0, _MAX_SEQUENCES)
