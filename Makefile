@@ -14,6 +14,9 @@ demo: .venv/.installed ## Score and complete the examples on a real model
 test: .venv/.dev servers ## Every test that needs no PyTorch
 	.venv/bin/pytest --numprocesses 3 --dist loadgroup $(TESTS)
 
+# PyTorch's AVX-512 kernels round differently, which over a long text adds up to more than the stored values may move.
+test-peers reference: export ATEN_CPU_CAPABILITY = avx2
+
 test-peers: .venv-peers/.installed ## Live comparisons with transformers and the other references
 	.venv-peers/bin/pytest tests/peers $(TESTS)
 
