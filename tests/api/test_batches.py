@@ -130,7 +130,8 @@ def test_plain_rows_go_in_as_parquet_and_come_out_in_any_format(server):
         return server.http.get(f"/v1/batches/{done.id}/results", params={"format": kind})
 
     table = pq.read_table(io.BytesIO(results("parquet").content))
-    assert (table["embedding"].type.list_size, table["page"].type) == (8, pa.int16())
+    assert [vector and len(vector) for vector in table["embedding"].to_pylist()] == [8, None, 8]
+    assert table["page"].type == pa.int16()
     assert table["error_code"].to_pylist() == [None, "empty_input", None]
     assert [row["page"] for row in parse_jsonl(results("jsonl").text)] == [1, 2, 3]
     assert len(results("csv").text.splitlines()) == 4

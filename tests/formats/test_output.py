@@ -27,11 +27,12 @@ def csv_of(desk, job):
         return list(csv.DictReader(file))
 
 
-def test_pandas_polars_and_duckdb_read_the_parquet_with_a_failed_row_in_it(desk):
-    job = desk.run([{"id": number, "text": text} for number, text in enumerate(["b", "", "a", "c"])])
+@pytest.mark.parametrize(("texts", "kind"), [(["b", "a"], VECTOR), (["b", "", "a", "c"], pa.list_(pa.float32()))])
+def test_pandas_polars_and_duckdb_read_the_parquet_also_with_a_failed_row_in_it(desk, texts, kind):
+    job = desk.run([{"id": number, "text": text} for number, text in enumerate(texts)])
     path = desk.export(job, "out.parquet")
-    expected = [vector_of(text).tolist() if text else None for text in ["b", "", "a", "c"]]
-    assert pq.read_schema(path).field("embedding").type == VECTOR
+    expected = [vector_of(text).tolist() if text else None for text in texts]
+    assert pq.read_schema(path).field("embedding").type == kind
     assert [None if vector is None else vector.tolist() for vector in pd.read_parquet(path).embedding] == expected
     assert pl.read_parquet(path)["embedding"].to_list() == expected
     assert [vector and list(vector) for (vector,) in duckdb.read_parquet(str(path))["embedding"].fetchall()] == expected

@@ -104,10 +104,12 @@ def test_every_type_of_a_parquet_input_is_loaded(desk, url):
         assert first[2:] == (Decimal("1.50"), date(2024, 2, 29), datetime(1970, 1, 1, tzinfo=timezone.utc), {"k": 1})
 
 
-def test_pgvector_finds_the_nearest_row(desk, postgres_url):
+@pytest.mark.parametrize("failing", [[], [{"text": ""}]])
+def test_pgvector_finds_the_nearest_row(desk, postgres_url, failing):
     if not query(postgres_url, "SELECT 1 FROM pg_available_extensions WHERE name = 'vector'"):
         pytest.skip("needs conda-forge's pgvector")
-    desk.export(desk.run([{"id": text, "text": text} for text in "abc"]), TableOutput("public.docs", postgres_url))
+    job = desk.run([{"id": text, "text": text} for text in "abc"] + failing)
+    desk.export(job, TableOutput("public.docs", postgres_url))
     kind = "SELECT format_type(atttypid, atttypmod) FROM pg_attribute WHERE attrelid = 'docs'::regclass AND attnum = 3"
     assert query(postgres_url, kind) == [("vector(4)",)]
     nearest = f"SELECT custom_id FROM docs ORDER BY embedding <-> '{vector_of('b').tolist()}' LIMIT 1"

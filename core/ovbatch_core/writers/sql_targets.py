@@ -17,6 +17,7 @@ import sqlalchemy as sa
 from ovbatch_core.errors import OvbatchError, UsageError
 from ovbatch_core.json_text import as_text
 from ovbatch_core.readers.parquet import as_json
+from ovbatch_core.writers.table import vector_width
 
 log = logging.getLogger(__name__)
 
@@ -144,8 +145,8 @@ class _Postgres(Target):
     def type_of(self, field: pa.Field) -> str:
         kind = field.type
         if _is_vector(field):
-            fits = 0 < getattr(kind, "list_size", 0) <= _MAX_VECTOR_WIDTH
-            return f"{self._vector_type}({kind.list_size})" if fits and self._vector_type else "real[]"
+            width = vector_width(field)
+            return f"{self._vector_type}({width})" if 0 < width <= _MAX_VECTOR_WIDTH and self._vector_type else "real[]"
         if pa.types.is_timestamp(kind):
             return "timestamptz" if kind.tz else "timestamp"
         by_test = {

@@ -15,6 +15,7 @@ from ovbatch_core.writers.column_types import ColumnType, by_name, example_of, f
 
 VECTOR_FIELDS = ("embedding", "embeddings", "chunks")
 
+_WIDTH = b"ovbatch.width"
 _TYPES = {
     **dict.fromkeys(("row", "prompt_tokens", "completion_tokens", "scored_tokens", "best"), pa.int64()),
     **dict.fromkeys(("custom_id", "error_code", "error_message"), pa.string()),
@@ -63,7 +64,7 @@ class ResultTables:
         carried, parsed = defaultdict[str, ColumnType](ColumnType), ColumnType()
         parsed.observe([example_of(self._flat.json_schema)])
         answer_fields, widths = set(self._flat.answer_fields), set[int]()
-        input_names: set[str] = set()
+        input_names, has_gaps = set[str](), False
         for answered in self._export.windows():
             for name, values in by_name(self._flat.carried(row) for row, _ in answered).items():
                 carried[name].observe(values)
@@ -72,6 +73,7 @@ class ResultTables:
             answer_fields.update(answers)
             parsed.observe(answers.get("parsed", ()))
             widths.update(len(vector) // 4 for _, result in answered for vector in result.vectors)
+            has_gaps |= not all(result.vectors for _, result in answered)
         # Only rows that ask for different `dimensions` keep the vectors from having one fixed size.
         expected = job.options.defaults.get("dimensions") or job.embedding_width or -1
         vector = pa.list_(pa.float32(), -1 if len(widths) > 1 else next(iter(widths), expected))
@@ -82,7 +84,8 @@ class ResultTables:
         response = ["response"] if job.shape == "openai" else []
         names = [*FIRST_FIELDS, *self._flat.answer_fields, *optional, *LAST_FIELDS, *response]
         columns = {name: types[name] for name in names} | {name: kind.settled() for name, kind in carried.items()}
-        return pa.schema(columns | self._stated_types(input_names, set(carried)), metadata=self._export.provenance())
+        schema = pa.schema(columns | self._stated_types(input_names, set(carried)), metadata=self._export.provenance())
+        return _allowing_gaps(schema) if has_gaps and "embedding" in names else schema
 
     def _stated_types(self, input_names: set[str], carried: set[str]) -> dict[str, pa.DataType]:
         stated = self._export.typed_schema()
@@ -99,10 +102,19 @@ class ResultTables:
         return pa.array(values, kind)
 
 
+def vector_width(field: pa.Field) -> int:
+    """Zero where the vectors have no one width."""
+    return int(getattr(field.type, "list_size", 0) or (field.metadata or {}).get(_WIDTH, 0))
+
+
+def _allowing_gaps(schema: pa.Schema) -> pa.Schema:
+    """pyarrow 25, the last for Python 3.10, cannot read a column of fixed-size lists that holds a null."""
+    width = vector_width(schema.field("embedding"))
+    field = pa.field("embedding", pa.list_(pa.float32()), metadata={_WIDTH: str(width)})
+    return schema.set(schema.get_field_index("embedding"), field)
+
+
 def _vectors(values: list[Any], kind: pa.DataType) -> pa.Array:
     if not pa.types.is_fixed_size_list(kind):
         return pa.array(values, kind)
-    missing = np.zeros(kind.list_size, np.float32)
-    numbers = np.concatenate([missing if vector is None else vector for vector in values])
-    mask = pa.array([vector is None for vector in values], pa.bool_())
-    return pa.FixedSizeListArray.from_arrays(pa.array(numbers), type=kind, mask=mask)
+    return pa.FixedSizeListArray.from_arrays(pa.array(np.concatenate(values)), type=kind)
