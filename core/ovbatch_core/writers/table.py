@@ -73,7 +73,7 @@ class ResultTables:
             answer_fields.update(answers)
             parsed.observe(answers.get("parsed", ()))
             widths.update(len(vector) // 4 for _, result in answered for vector in result.vectors)
-            has_gaps |= not all(result.vectors for _, result in answered)
+            has_gaps |= sum(vector is not None for vector in answers.get("embedding", ())) < len(answered)
         # Only rows that ask for different `dimensions` keep the vectors from having one fixed size.
         expected = job.options.defaults.get("dimensions") or job.embedding_width or -1
         vector = pa.list_(pa.float32(), -1 if len(widths) > 1 else next(iter(widths), expected))
