@@ -46,6 +46,7 @@ class ErrorCode(str, Enum):
     CACHE_TOO_SMALL = "cache_too_small"
     INVALID_SCHEMA = "invalid_schema"
     INCOMPLETE_JSON = "incomplete_json"
+    SCHEMA_VIOLATION = "schema_violation"
     NUMERICAL_ERROR = "numerical_error"
     ENGINE_CRASHED = "engine_crashed"
 
