@@ -15,6 +15,7 @@ class Sampling:
 
     max_tokens: int
     max_tokens_is_default: bool = False  # a limit that the row did not ask for shrinks to fit the context
+    max_tokens_field: str = field(default="max_tokens", repr=False, compare=False)  # as the row names it, for errors
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps every token
