@@ -40,9 +40,7 @@ def test_the_manual_lists_every_field_of_ours_and_of_openais_sdk():
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"stream": True}, "stream"),
         ({"max_token": 5}, 'did you mean "max_tokens"'),
-        ({**JSON, "presence_penalty": 1}, "presence_penalty"),
-        ({**JSON, "logit_bias": {"1": 1}}, "logit_bias"),
-        ({**JSON, "logprobs": True}, "logprobs"),
+        ({**JSON, "ignore_eos": True}, "ignore_eos"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
     ],
@@ -60,6 +58,20 @@ def test_a_value_out_of_range_names_its_field(body):
     with pytest.raises(RowError, match=f'"{next(iter(body))}"') as refusal:
         chat(**body)
     assert refusal.value.code is ErrorCode.INVALID_VALUE
+
+
+def test_a_schema_goes_with_logprobs_penalties_bias_and_thinking():
+    options = {"logprobs": True, "presence_penalty": 1, "frequency_penalty": 0.5, "logit_bias": {"1": 2}}
+    request = chat(**JSON, **options, chat_template_kwargs={"enable_thinking": True})
+    sampling = request.sampling
+    assert sampling.json_schema and request.template_arguments["enable_thinking"]
+    assert (sampling.logprobs, sampling.presence_penalty, sampling.frequency_penalty) == (0, 1, 0.5)
+    assert sampling.logit_bias == {1: 2}
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+def test_the_token_limit_keeps_the_name_that_the_row_gave_it(name):
+    assert chat(**{name: 5}).sampling.max_tokens_field == name
 
 
 def test_fields_that_ask_for_nothing_change_nothing():

@@ -100,8 +100,6 @@ def chat(fields: Fields, job: JobOptions, defaults: Fields) -> Chat:
     arguments = {"enable_thinking": False} | job.defaults.get("chat_template_kwargs", {}) | options.chat_template_kwargs
     if "chat_template" in arguments:
         raise RowError(ErrorCode.UNSUPPORTED_FIELD, '"chat_template_kwargs.chat_template" is not supported; remove it')
-    if arguments["enable_thinking"] and _json_schema(options):
-        raise _not_with_schema("enable_thinking")
     return Chat(messages, _sampling(options, asked, options.top_logprobs if options.logprobs else None), arguments)
 
 
@@ -119,18 +117,12 @@ def _sampling(options: Options, asked: Fields, logprobs: int | None) -> Sampling
     limit = options.max_tokens if options.max_completion_tokens is None else options.max_completion_tokens
     assert limit is not None, "both shapes of row have a default"
     schema = _json_schema(options)
-    if schema:
-        # Only the pipeline follows a grammar, and it is not trusted with these.
-        for name in ("presence_penalty", "frequency_penalty", "logit_bias"):
-            if getattr(options, name):
-                raise _not_with_schema(name)
-        if logprobs is not None:
-            raise _not_with_schema("logprobs")
-        if options.ignore_eos:
-            raise _not_with_schema("ignore_eos")
+    if schema and options.ignore_eos:
+        raise _not_with_schema("ignore_eos")
     return Sampling(
         max_tokens=limit,
         max_tokens_is_default="max_tokens" not in asked and options.max_completion_tokens is None,
+        max_tokens_field="max_tokens" if options.max_completion_tokens is None else "max_completion_tokens",
         temperature=options.temperature,
         top_p=options.top_p,
         top_k=max(options.top_k, 0),
