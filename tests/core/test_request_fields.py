@@ -64,7 +64,8 @@ def test_a_schema_goes_with_logprobs_penalties_bias_and_thinking():
     options = {"logprobs": True, "presence_penalty": 1, "frequency_penalty": 0.5, "logit_bias": {"1": 2}}
     request = chat(**JSON, **options, chat_template_kwargs={"enable_thinking": True})
     sampling = request.sampling
-    assert sampling.json_schema and request.template_arguments["enable_thinking"]
+    assert sampling.json_schema
+    assert request.template_arguments["enable_thinking"]
     assert (sampling.logprobs, sampling.presence_penalty, sampling.frequency_penalty) == (0, 1, 0.5)
     assert sampling.logit_bias == {1: 2}
 
