@@ -42,9 +42,9 @@ class Sample:
 
 
 def take_sample(engines: ModelEngines, repeats: int = 1) -> Sample:
-    """Each repeat begins its texts differently, so that none is answered from the cache. Loading is not timed."""
+    """The texts share only their first word, which makes the engine copy a cache block. Loading is not timed."""
     _run(engines, _tasks(engines, ["Warm up."]))
-    tasks = _tasks(engines, [f"{number}. {text}" for number, text in enumerate(_TEXTS * repeats)])
+    tasks = _tasks(engines, [f"Text {number}. {text}" for number, text in enumerate(_TEXTS * repeats)])
     started = time.perf_counter()
     outcomes = _run(engines, tasks)
     seconds = time.perf_counter() - started

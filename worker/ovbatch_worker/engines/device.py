@@ -1,5 +1,6 @@
 """Where a model runs, and the OpenVINO properties that make it compute as its precision promises."""
 
+import ctypes
 import os
 import sys
 from dataclasses import dataclass
@@ -50,6 +51,13 @@ class Device:
             cause = "use CPU or GPU" if not is_gpu else "use one of them" if has_gpu else why_no_gpu()
             raise ModelError(f"ovbatch cannot run on {self.name}; this machine has {listing}; {cause}")
 
+    def compile(self, graph: Any, properties: dict[str, Any]) -> Any:
+        return _core().compile_model(graph, self.name, properties)
+
+    def allocate(self, element_type: Any, shape: Any) -> Any:
+        """A tensor in a GPU's own memory, for the models that `compile` made."""
+        return _core().get_default_context(self.name).create_tensor(element_type, shape, {})
+
     def free_memory(self) -> int:
         if self.is_cpu:
             return free_host_memory()
@@ -89,6 +97,15 @@ def present_devices() -> dict[str, str]:
 
 
 def why_no_gpu() -> str:
+    if sys.platform == "linux":
+        try:
+            ctypes.CDLL("libOpenCL.so.1")
+        except OSError:
+            return f"{_driver_advice()}; the OpenCL loader is missing too (ocl-icd-libopencl1)"
+    return _driver_advice()
+
+
+def _driver_advice() -> str:
     if Path("/dev/dxg").exists():
         return "under WSL, install Intel's Windows driver and, inside Linux, its compute runtime (intel-opencl-icd)"
     nodes = list(Path("/dev/dri").glob("renderD*"))
@@ -101,6 +118,7 @@ def why_no_gpu() -> str:
 
 @cache
 def _core() -> Any:
+    """One for the process: each has a GPU context of its own, and can neither use nor count another's memory."""
     import openvino  # not at the top: the supervising process describes a device without loading OpenVINO
 
     return openvino.Core()

@@ -26,8 +26,7 @@ class _Batch:
 
 class EmbeddingEngine:
     def __init__(self, model: PreparedModel, device: Device) -> None:
-        properties = device.embedding_properties(model.precision)
-        compiled = ov.Core().compile_model(embedding_graph(model), device.name, properties)
+        compiled = device.compile(embedding_graph(model), device.embedding_properties(model.precision))
         # Twice the streams, so that each finds its next batch queued while the runner tokenises or writes.
         count: int = 2 * compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self._idle = [compiled.create_infer_request() for _ in range(count)]

@@ -7,26 +7,24 @@ from itertools import product
 
 import openvino as ov
 
+from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.paged_graph import CACHE_PREFIXES
 
 
 class KvCache:
     """The layout and the number type are the compiled model's own: they differ from device to device."""
 
-    def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, tokens: int, threads: int) -> None:
+    def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, tokens: int, device: Device) -> None:
         ports = [port for port in compiled.inputs if port.any_name.startswith(CACHE_PREFIXES)]
         # A value cache is [blocks, heads, tokens, head size] everywhere. A GPU transposes the key cache.
         self.block_size: int = compiled.input("value_cache.0").partial_shape[2].get_length()
         self.block_count = -(-tokens // self.block_size)
-        self._on_host = compiled.get_property("EXECUTION_DEVICES") in ("CPU", ["CPU"])
-        self._threads = ThreadPoolExecutor(threads)
+        self._on_host = device.is_cpu
+        self._threads = ThreadPoolExecutor(device.thread_count)
         self._tensors = []
         for port in ports:
             shape = ov.Shape([self.block_count, *(size.get_length() for size in list(port.partial_shape)[1:])])
-            if self._on_host:
-                tensor = ov.Tensor(port.element_type, shape)
-            else:
-                tensor = compiled.get_context().create_tensor(port.element_type, shape, {})
+            tensor = ov.Tensor(port.element_type, shape) if self._on_host else device.allocate(port.element_type, shape)
             request.set_tensor(port.any_name, tensor)
             self._tensors.append(tensor)
 

@@ -19,14 +19,12 @@ from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
 class PagedModel:
     def __init__(self, model: PreparedModel, device: Device, cache_tokens: int) -> None:
         body, head = body_and_head(model.folder / GRAPH_FILE, model.architecture)
-        core, properties = ov.Core(), device.language_properties(model.precision)
+        properties = device.language_properties(model.precision)
         # Compiling keeps to one core, and takes seconds.
         with ThreadPoolExecutor() as threads:
-            compiled, compiled_head = threads.map(
-                lambda part: core.compile_model(part, device.name, properties), (body, head)
-            )
+            compiled, compiled_head = threads.map(lambda part: device.compile(part, properties), (body, head))
         self._body, self._head = compiled.create_infer_request(), compiled_head.create_infer_request()
-        self.cache = KvCache(compiled, self._body, cache_tokens, device.thread_count)
+        self.cache = KvCache(compiled, self._body, cache_tokens, device)
         slots = self.cache.block_count * self.cache.block_size
         self._states = [np.zeros((slots, 1, port.partial_shape[2].get_length()), np.float32) for port in head.inputs]
 
