@@ -1,4 +1,4 @@
-"""Takes the base URLs that people really configure: with no /v1, with /v1 twice, with /v3, or with a slash more."""
+"""Takes the base URLs that people really configure: with no /v1, with /v1 twice, with /v3, or as Azure has them."""
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -9,6 +9,8 @@ _VERSIONED = ("batches", "chat", "completions", "embeddings", "files", "models")
 
 def canonical(path: str) -> str:
     parts = [part for part in path.split("/") if part]
+    if parts[:1] == ["openai"]:
+        parts = parts[3:] if parts[1:2] == ["deployments"] else parts[1:]
     is_versioned = False
     while parts and parts[0] in _VERSIONS:
         parts, is_versioned = parts[1:], True

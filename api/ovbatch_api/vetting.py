@@ -8,7 +8,7 @@ from ovbatch_api.errors import ApiError
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.literals import Precision
 from ovbatch_core.readers import Record
-from ovbatch_core.rows import shapes
+from ovbatch_core.rows import sampling_params, shapes
 from ovbatch_core.screening import Fault, RefusedInputError
 
 
@@ -48,6 +48,7 @@ def _unaliased(record: Record, is_openai: bool, name: str, served: Served) -> Re
         return record
     try:
         refuse_foreign_tokens(request, name, served)
+        refuse_foreign_tokens(sampling_params.nested(request) or {}, name, served)
     except RowError as error:
         return record._replace(error=error)
     if "model" in request:

@@ -33,6 +33,10 @@ class Submission:
 
     def __post_init__(self) -> None:
         check_defaults(self.options.defaults)
+        if self.options.prefix is not None and self.options.prompt_name is not None:
+            raise UsageError("--prefix and --prompt-name both set the prefix; give one of them")
+        if self.options.overlap >= (self.options.chunk or 1):
+            raise UsageError(f"--overlap {self.options.overlap} needs a --chunk that is larger")
         if self.precision not in get_args(Precision):
             raise UsageError(f"the precision {self.precision!r} is not one of {', '.join(get_args(Precision))}")
         if not isinstance(self.priority, int) or abs(self.priority) > MAX_PRIORITY:

@@ -1,10 +1,17 @@
 """JSON as ovbatch reads and writes it: UTF-8, compact, finite, and with each float32 in its shortest spelling."""
 
+import ast
 import json
 import math
+import warnings
+from contextlib import suppress
 from typing import Any
 
 import orjson
+
+MAX_NESTING = 100
+# Python's own parser needs a few hundred times a literal's length in memory.
+_MAX_LITERAL_CHARACTERS = 200_000
 
 
 def _finite(spelling: str) -> float | None:
@@ -39,6 +46,29 @@ def storable(value: Any) -> Any:
     if isinstance(value, dict):
         return {storable(name): storable(entry) for name, entry in value.items()}
     return [storable(entry) for entry in value] if isinstance(value, list) else value
+
+
+def structure(cell: str) -> Any:
+    """A list or an object, as JSON or as pandas writes one. Anything else is left for the row's own checks."""
+    text = cell.strip()
+    if text.startswith(("[", "{")):
+        for parse in (DECODER.decode, _python_literal):
+            with suppress(ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
+                value = parse(text)
+                dump_json(value)
+                if not is_deeper(value, MAX_NESTING - 1):
+                    return value
+    return cell
+
+
+def _python_literal(text: str) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        value = ast.literal_eval(text[:_MAX_LITERAL_CHARACTERS])
+    # NumPy writes ['a' 'b'], which Python would read as ['ab'].
+    if repr(value) != text:
+        raise ValueError(text)
+    return DECODER.decode(dump_json(value).decode())
 
 
 def is_deeper(value: Any, levels: int) -> bool:

@@ -87,12 +87,6 @@ class EmbeddingFlags:
     ] = None
     overlap: Annotated[int, typer.Option(min=0, help="Tokens that a chunk shares with the one before.")] = 0
 
-    def __post_init__(self) -> None:
-        if self.prefix is not None and self.prompt_name is not None:
-            raise UsageError("--prefix and --prompt-name both set the prefix; give one of them")
-        if self.overlap and self.overlap >= (self.chunk or 0):
-            raise UsageError(f"--overlap {self.overlap} needs a --chunk that is larger")
-
 
 @dataclass(frozen=True)
 class JobFlags:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from ovbatch_core.errors import RowError
+from ovbatch_core.json_text import MAX_NESTING as MAX_NESTING
 from ovbatch_core.literals import InputFormat, RowKind
 from ovbatch_core.rows import Fields
 
 # Five times War and Peace. Parsed, the worst line of this length still takes less than half a gigabyte.
 MAX_ROW_CHARACTERS = 16_000_000
-MAX_NESTING = 100
 MAX_COLUMNS = 2_000
 
 Warn = Callable[[str], None]

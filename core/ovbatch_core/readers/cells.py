@@ -1,21 +1,13 @@
 """The types of a CSV file's columns. A cell is text unless its whole column can be something else with no loss."""
 
-import ast
 import math
 import re
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
-
-from ovbatch_core.json_text import DECODER, dump_json, is_deeper
-from ovbatch_core.readers import MAX_NESTING
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _CELLS_REMEMBERED = 256
 _TRUTHS = {"true": True, "false": False}
-# Python's own parser needs a few hundred times a literal's length in memory.
-_MAX_LITERAL_CHARACTERS = 200_000
 
 Convert = Callable[[str], Any]
 
@@ -46,29 +38,6 @@ class CellType:
         """`as_spelt` is for a cell that goes into a prompt, where 1 must not become 1.0, nor TRUE true."""
         convert = next(iter(self._possible), str)
         return str if as_spelt and convert not in (int, float) else convert
-
-
-def structure(cell: str) -> Any:
-    """A list or an object, as JSON or as pandas writes one. Anything else is left for the row's own checks."""
-    text = cell.strip()
-    if text.startswith(("[", "{")):
-        for parse in (DECODER.decode, _python_literal):
-            with suppress(ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
-                value = parse(text)
-                dump_json(value)
-                if not is_deeper(value, MAX_NESTING - 1):
-                    return value
-    return cell
-
-
-def _python_literal(text: str) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        value = ast.literal_eval(text[:_MAX_LITERAL_CHARACTERS])
-    # NumPy writes ['a' 'b'], which Python would read as ['ab'].
-    if repr(value) != text:
-        raise ValueError(text)
-    return DECODER.decode(dump_json(value).decode())
 
 
 def _is_float(cell: str) -> bool:

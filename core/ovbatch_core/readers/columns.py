@@ -8,7 +8,7 @@ from ovbatch_core.errors import UsageError
 from ovbatch_core.readers import Reading
 from ovbatch_core.readers.names import IDS, INPUTS, OPENAI, doubts, folded, likely
 from ovbatch_core.readers.template import BRACES, Template
-from ovbatch_core.rows import plain_requests
+from ovbatch_core.rows import messages, plain_requests
 from ovbatch_core.rows.shared_options import OPTIONS
 from ovbatch_core.rows.values import shown
 
@@ -23,6 +23,12 @@ class Layout:
     sources: list[str]  # the columns that the input is made of, where it is not already in its field
     target: str | None  # the field that they make
     doubts: list[str]
+
+    @cached_property
+    def holds_messages(self) -> bool:
+        """Whether the source is a whole conversation, and not the text of one message."""
+        name = folded(self.sources[0]) if self.sources else None
+        return name == "messages" or (name == messages.SHAREGPT and self.target == "messages")
 
     @cached_property
     def keeps_names(self) -> bool:
@@ -69,7 +75,7 @@ class Columns:
         """The field of a request that each column fills, or "place" for one that goes into the template."""
         layout = self.layout(names)
         used = _used({layout.target} if layout.target else set(layout.names.values())) | {"model"}
-        source = "place" if self.template else "messages" if "messages" in map(folded, layout.sources) else "text"
+        source = "place" if self.template else "messages" if layout.holds_messages else "text"
         return dict.fromkeys(layout.sources, source) | {name: to for name, to in layout.names.items() if to in used}
 
     def layout(self, names: Sequence[str]) -> Layout:
@@ -88,7 +94,7 @@ class Columns:
         taken = used | set(_rivals(target, present))
         renamed = {name: roles.get(name) or _free(name, taken, names) for name in names}
         carried = [name for name in names if name not in roles and name not in sources]
-        doubted = list(doubts(carried)) if used.issuperset(OPTIONS) else []
+        doubted = list(doubts(carried, used))
         if "gold" in used - present:
             answers = (name for name in carried if folded(name) in ("answer", "label", "target"))
             doubted += [f'{shown(name)} is only carried through; for an accuracy, name it "gold"' for name in answers]
@@ -100,7 +106,8 @@ class Columns:
             is_prompt = self.template or folded(sources[0]) == "prompt"
             usual = "prompt" if is_prompt else "messages" if folded(sources[0]) == "messages" else "text"
             return sources, self._target or usual
-        kinds = _kinds(set(map(folded, names)))
+        present = set(map(folded, names))
+        kinds = _kinds(present)
         if self._target is None or (self._reading.kind == "score" and {"choices", "continuation"} & set(kinds)):
             return [], None
         possible = [kind for kind in ("messages", "prompt", "text") if kind in kinds]
@@ -108,13 +115,14 @@ class Columns:
             flag = f"--kind {self._reading.kind}" if self._reading.kind else "--system"
             raise UsageError(f'{flag} needs a "text" or "prompt" column; name one with --text-column')
         field = self._target if self._target in possible else next(kind for kind in possible if kind != "messages")
-        return [_column(field, names, "--text-column")], self._target
+        (name,) = plain_requests.input_fields(field, present)
+        return [_column(name, names, "--text-column")], self._target
 
 
 def _used(present: set[str]) -> set[str]:
     """The fields that a request reads from a row that has these."""
     kinds = _kinds(present)
-    used = {*IDS, *(name for kind in kinds for name in plain_requests.KINDS[kind])}
+    used = {*IDS, *(name for kind in kinds for name in plain_requests.input_fields(kind, present))}
     if "prompt" in kinds or "messages" in kinds:
         used.update(OPTIONS)
     if "choices" in kinds:
@@ -123,7 +131,8 @@ def _used(present: set[str]) -> set[str]:
 
 
 def _kinds(present: set[str]) -> list[str]:
-    return [kind for kind, names in plain_requests.KINDS.items() if present.issuperset(names)]
+    kinds = [kind for kind, names in plain_requests.KINDS.items() if present.issuperset(names)]
+    return kinds or (["messages"] if messages.SHAREGPT in present and not present.issuperset(OPENAI) else [])
 
 
 def _rivals(target: str | None, present: set[str]) -> list[str]:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
-from ovbatch_core.json_text import storable
+from ovbatch_core.json_text import storable, structure
 from ovbatch_core.readers import MAX_COLUMNS, MAX_ROW_CHARACTERS, Reading, Record, Warn
-from ovbatch_core.readers.cells import CellType, Convert, structure
+from ovbatch_core.readers.cells import CellType, Convert
 from ovbatch_core.readers.columns import Columns
 from ovbatch_core.readers.header import Header, find_header
+from ovbatch_core.readers.names import TEXTS
 from ovbatch_core.readers.text_file import TextFile, stray_byte, too_long
 from ovbatch_core.rows.values import shown
 
-_TEXTS = {"custom_id", "id", "text", "prompt", "context", "continuation", "model"}
 _STRUCTURES = {
     *("messages", "choices", "body"),
     *("stop", "stop_token_ids", "logit_bias", "response_format", "chat_template_kwargs"),
@@ -136,7 +136,7 @@ def _converters(header: Header, survey: _Survey, columns: Columns) -> list[tuple
         role = roles.get(name)
         if header.cells[place].strip() or not kind.is_empty:
             convert = (
-                structure if role in _STRUCTURES else str if role in _TEXTS else kind.settled(as_spelt=role == "place")
+                structure if role in _STRUCTURES else str if role in TEXTS else kind.settled(as_spelt=role == "place")
             )
             converters.append((place, name, convert, "" if role == "context" else None))
     return converters

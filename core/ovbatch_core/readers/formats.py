@@ -62,7 +62,7 @@ def _records(path: Path, name: str, reading: Reading, warn: Warn) -> Iterator[Re
     file = TextFile(path, reading.encoding)
     match reading.format or _format_of(file, name, reading):
         case "parquet":
-            return _read_packed_parquet(path) if is_packed(path) else read_parquet(path)
+            return (_read_packed_parquet if is_packed(path) else read_parquet)(path, reading)
         case "jsonl":
             return read_jsonl(path, reading.encoding)
         case "json":
@@ -144,9 +144,9 @@ def _read_lines(file: TextFile) -> Iterator[Record]:
             yield Record(number, {"text": storable(text) if fault else text}, fault)
 
 
-def _read_packed_parquet(path: Path) -> Iterator[Record]:
+def _read_packed_parquet(path: Path, reading: Reading) -> Iterator[Record]:
     """Parquet is read from its end, which a compressed stream does not allow."""
     with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
         with open_unpacked(path) as stream, (copy := Path(folder, "input")).open("wb") as target:
             shutil.copyfileobj(stream, target)
-        yield from read_parquet(copy)
+        yield from read_parquet(copy, reading)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.json_text import DECODER, is_deeper, storable
-from ovbatch_core.readers import MAX_NESTING, Record
+from ovbatch_core.json_text import DECODER, MAX_NESTING, is_deeper, storable
+from ovbatch_core.readers import Record
 from ovbatch_core.readers.text_file import SURROGATE, TextFile, stray_byte
 from ovbatch_core.rows.values import shown
 

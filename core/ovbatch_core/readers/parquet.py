@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ovbatch_core.errors import UsageError
-from ovbatch_core.readers import MAX_COLUMNS, MAX_ROW_CHARACTERS, Record
+from ovbatch_core.json_text import DECODER, MAX_NESTING, dump_json, is_deeper
+from ovbatch_core.readers import MAX_COLUMNS, MAX_ROW_CHARACTERS, Reading, Record
+from ovbatch_core.readers.columns import Columns
 from ovbatch_core.readers.compression import check_expansion
+from ovbatch_core.readers.names import IDS, TEXTS
 from ovbatch_core.readers.text_file import too_long
 from ovbatch_core.rows.values import shown
 
@@ -20,15 +24,20 @@ _BATCH_BYTES = 4 * 2**20
 _REMEDY = "save it as JSONL"
 
 
-def read_parquet(path: Path) -> Iterator[Record]:
+def read_parquet(path: Path, reading: Reading) -> Iterator[Record]:
     """A row's line is its place in the file, from 1."""
-    line = 1
+    line, columns = 1, Columns(reading)
     try:
         for batch in batches_of(path):
             _check(batch, line)
             names = batch.schema.names
             typed = batch.select([field.name for field in batch.schema if field.type != pa.string()])
-            for index, values in enumerate(zip(*map(as_json, batch.columns), strict=True)):
+            cells = [as_json(column) for column in batch.columns]
+            roles = columns.roles(names) if columns.finds_input_in(names) else {}
+            for place, field in enumerate(batch.schema):
+                if _holds_json(field.type):
+                    cells[place] = [_for_role(cell, field.type, roles.get(field.name)) for cell in cells[place]]
+            for index, values in enumerate(zip(*cells, strict=True)):
                 yield Record(line + index, dict(zip(names, values, strict=True)), None, (typed, index))
             line += len(batch)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -48,9 +57,16 @@ def batches_of(path: Path) -> Iterator[pa.RecordBatch]:
             size = max(min(_BATCH_ROWS, _BATCH_BYTES // row_bytes), 1)
             for batch in file.iter_batches(size, [index], use_threads=False):
                 batch.validate(full=True)
-                batch = batch.cast(pa.schema([(field.name, _decoded(field.type)) for field in batch.schema]))
+                batch = pa.record_batch(
+                    [cast(column, _decoded(column.type)) for column in batch.columns], batch.schema.names
+                )
                 check_expansion(unpacked := unpacked + batch.nbytes, packed, _REMEDY)
                 yield batch
+
+
+def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow's cast from the null type to itself gives a wrong length inside a list, so none is made without need."""
+    return column if column.type == kind else column.cast(kind)
 
 
 def first_line(error: Exception) -> str:
@@ -85,14 +101,14 @@ def as_json(column: pa.Array) -> list[Any]:
         return list(column.to_pylist())
     if pa.types.is_float32(kind):
         column = column.cast(pa.string()).cast(pa.float64())  # 0.1, not 0.10000000149011612
-    return [_json_value(value) for value in column.cast(_legible(column.type)).to_pylist()]
+    return [_json_value(value) for value in cast(column, _legible(column.type)).to_pylist()]
 
 
 def _legible(kind: pa.DataType) -> pa.DataType:
     """Arrow spells times and decimals itself: Python's have no nanoseconds, and no year 10,000."""
     if pa.types.is_duration(kind):
         return pa.int64()
-    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind):
         return pa.string()
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_legible(field.type)) for field in kind])
@@ -101,6 +117,35 @@ def _legible(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return pa.large_list(_legible(kind.value_type))
     return kind
+
+
+def _holds_json(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.JsonType) or any(_holds_json(kind.field(at).type) for at in range(kind.num_fields))
+
+
+def _for_role(value: Any, kind: pa.DataType, role: str | None) -> Any:
+    """JSON that is only carried or goes into a template stays as it is spelt, and so does a document that is a text."""
+    if role in (None, "place", *IDS):
+        return value
+    parsed = _parsed(value, kind)
+    return value if role in TEXTS and isinstance(value, str) and not isinstance(parsed, str | None) else parsed
+
+
+def _parsed(value: Any, kind: pa.DataType) -> Any:
+    """The value with each text of Arrow's JSON type parsed. One that cannot be is left for the row's own checks."""
+    match value:
+        case str() if isinstance(kind, pa.JsonType):
+            with suppress(ValueError, RecursionError):
+                parsed = DECODER.decode(value)
+                dump_json(parsed)
+                return value if is_deeper(parsed, MAX_NESTING) else parsed
+        case dict() if pa.types.is_map(kind):
+            return {name: _parsed(entry, kind.item_type) for name, entry in value.items()}
+        case dict() if pa.types.is_struct(kind):
+            return {name: _parsed(entry, kind.field(name).type) for name, entry in value.items()}
+        case list() if kind.num_fields:
+            return [_parsed(entry, kind.field(0).type) for entry in value]
+    return value
 
 
 def _json_value(value: Any) -> Any:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from ovbatch_core.errors import UsageError
 from ovbatch_core.readers.cells import CellType
-from ovbatch_core.readers.parquet import batches_of, first_line
+from ovbatch_core.readers.parquet import batches_of, cast, first_line
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def join_folder(folder: Path, target: Path, limit: int | None = None) -> None:
                 for batch in batches_of(folder / part):
                     given = {name: pa.repeat(values[place], len(batch)) for name, values in partitions.items()}
                     given |= dict(zip(batch.schema.names, batch.columns, strict=True))
-                    columns = [given.get(field.name, pa.nulls(len(batch))).cast(field.type) for field in schema]
+                    columns = [cast(given.get(field.name, pa.nulls(len(batch))), field.type) for field in schema]
                     writer.write_batch(pa.record_batch(columns, schema=schema))
                     rows += len(batch)
                     if limit and rows >= limit:

@@ -9,7 +9,7 @@ import numpy as np
 from ovbatch_core.jobs import Job
 from ovbatch_core.json_text import DECODER, storable
 from ovbatch_core.results import Result
-from ovbatch_core.rows import Fields, Row, shapes
+from ovbatch_core.rows import Fields, Row, sampling_params, shapes
 from ovbatch_core.rows.openai_logprobs import chat_logprobs, completion_logprobs
 
 FIRST_FIELDS = ("row", "custom_id")
@@ -98,7 +98,7 @@ class FlatRecords:
 
     def _asks_for_json(self, row: Row) -> bool:
         options = self._job.options
-        sources = (options.overrides, row.fields, options.defaults)
+        sources = (options.overrides, row.fields, sampling_params.nested(row.fields) or {}, options.defaults)
         wanted = next(filter(None, (source.get("response_format") for source in sources)), None)
         return self._job.shape == "plain" and isinstance(wanted, dict) and wanted.get("type") != "text"
 

@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs import JobOptions
-from ovbatch_core.requests import Chat, Complete, Prompt, Sampling
-from ovbatch_core.rows import Fields, values
+from ovbatch_core.requests import Chat, Complete, Sampling
+from ovbatch_core.rows import Fields, sampling_params, values
 
 MAX_ALTERNATIVES = 20
 MAX_CHOICES = 128
+TURN_OPTIONS = ("continue_final_message", "add_generation_prompt")
 
 # Fields that would change the answer and that nothing here honours, each with the values that ask for nothing.
 REFUSED: dict[str, tuple[Any, ...]] = {
@@ -34,6 +35,11 @@ REFUSED: dict[str, tuple[Any, ...]] = {
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _without_nulls(value: Any) -> Any:
+    """In Parquet, each row's object has the keys of all the others."""
+    return values.given(value) if isinstance(value, dict) else value
 
 
 class _NamedSchema(BaseModel):
@@ -62,7 +68,7 @@ class Options(BaseModel):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_without_nulls)] = {}
     response_format: _ResponseFormat | None = None
 
 
@@ -74,7 +80,9 @@ class CompletionOptions(Options):
 class ChatOptions(Options):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_without_nulls)] = {}
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
 
 class _Defaults(Options):
@@ -82,47 +90,66 @@ class _Defaults(Options):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-def complete(prompts: tuple[Prompt, ...], fields: Fields, job: JobOptions, defaults: Fields) -> Complete:
-    """`defaults` are those of the row's shape, and the job's own come before them."""
-    asked = _asked(fields, job)
-    options = values.validated(CompletionOptions, defaults | job.defaults | asked)
-    if options.echo and _json_schema(options):
-        raise _not_with_schema("echo")
-    alternatives = None if asked.get("logprobs") is False else options.logprobs
-    return Complete(prompts, _sampling(options, asked, alternatives), options.echo)
+Chosen = TypeVar("Chosen", bound=Options)
+Names = Mapping[str, str]  # for each option that the row or a retry gives, its name there
 
 
-def chat(fields: Fields, job: JobOptions, defaults: Fields) -> Chat:
-    messages, asked = values.messages(fields.get("messages")), _asked(fields, job)
-    options = values.validated(ChatOptions, defaults | job.defaults | asked)
+def complete(fields: Fields, job: JobOptions, defaults: Fields) -> Complete:
+    """The request, but for its prompts. `defaults` are those of the row's shape."""
+    options, names = _chosen(CompletionOptions, fields, job, defaults)
+    if options.echo and _json_schema(options, names):
+        raise _not_with_schema("echo", names)
+    return Complete((), _sampling(options, names, options.logprobs), options.echo)
+
+
+def chat(fields: Fields, job: JobOptions, defaults: Fields, prefix_mark: str | None) -> Chat:
+    """The request, but for its messages. `prefix_mark` is the key by which the last of them asks to be continued."""
+    options, names = _chosen(ChatOptions, fields, job, defaults)
     if options.top_logprobs and not options.logprobs:
-        raise RowError(ErrorCode.INVALID_VALUE, '"top_logprobs" needs "logprobs": true beside it')
-    arguments = {"enable_thinking": False} | job.defaults.get("chat_template_kwargs", {}) | options.chat_template_kwargs
+        raise RowError(ErrorCode.INVALID_VALUE, f'"{names["top_logprobs"]}" needs "logprobs": true beside it')
+    of_job, of_retry = (layer.get("chat_template_kwargs", {}) for layer in (job.defaults, job.overrides))
+    arguments = {"enable_thinking": False} | of_job | options.chat_template_kwargs | of_retry
     if "chat_template" in arguments:
-        raise RowError(ErrorCode.UNSUPPORTED_FIELD, '"chat_template_kwargs.chat_template" is not supported; remove it')
-    return Chat(messages, _sampling(options, asked, options.top_logprobs if options.logprobs else None), arguments)
+        raise values.unsupported(f"{names.get('chat_template_kwargs', 'chat_template_kwargs')}.chat_template")
+    arguments |= values.given({name: getattr(options, name) for name in TURN_OPTIONS})
+    if prefix_mark or arguments.get("continue_final_message"):
+        continuing = {"continue_final_message": True, "add_generation_prompt": False}
+        for name, needed in continuing.items():
+            if bool(arguments.setdefault(name, needed)) != needed:
+                asking = prefix_mark or names.get("continue_final_message", "continue_final_message")
+                message = f'"{names.get(name, name)}" is {values.shown(not needed)}, which contradicts "{asking}"'
+                raise RowError(ErrorCode.INVALID_VALUE, f"{message}; remove one of them")
+    return Chat((), _sampling(options, names, options.top_logprobs if options.logprobs else None), arguments)
 
 
-def _asked(fields: Fields, job: JobOptions) -> Fields:
-    asked = values.given(fields)
-    for name in sorted(asked.keys() & REFUSED.keys()):
-        if asked[name] not in REFUSED[name]:
-            raise RowError(ErrorCode.UNSUPPORTED_FIELD, f'"{name}" is not supported; remove it')
-    if "max_tokens" in job.overrides:
-        asked.pop("max_completion_tokens", None)
-    return asked | job.overrides
+def _chosen(model: type[Chosen], fields: Fields, job: JobOptions, defaults: Fields) -> tuple[Chosen, Names]:
+    """A retry outranks the row, the row its `sampling_params`, those the job, and the job the shape."""
+    nested, nested_names = sampling_params.lifted(fields, model.model_fields | REFUSED)
+    own = values.given(fields)
+    retried = {name: value for name, value in job.overrides.items() if name != "chat_template_kwargs"}
+    names = nested_names | {name: name for name in own | retried}
+    chosen: Fields = {}
+    for layer in (defaults, job.defaults, nested, own, retried):
+        if "max_tokens" in layer:
+            chosen.pop("max_completion_tokens", None)
+        chosen |= layer
+    for name in sorted(chosen.keys() & REFUSED.keys()):
+        if chosen[name] not in REFUSED[name]:
+            raise values.unsupported(names[name])
+    if chosen.get("logprobs") is False:
+        del chosen["logprobs"]
+    return values.validated(model, chosen, names), names
 
 
-def _sampling(options: Options, asked: Fields, logprobs: int | None) -> Sampling:
-    limit = options.max_tokens if options.max_completion_tokens is None else options.max_completion_tokens
-    assert limit is not None, "both shapes of row have a default"
-    schema = _json_schema(options)
+def _sampling(options: Options, names: Names, logprobs: int | None) -> Sampling:
+    limit_name = "max_tokens" if options.max_completion_tokens is None else "max_completion_tokens"
+    schema = _json_schema(options, names)
     if schema and options.ignore_eos:
-        raise _not_with_schema("ignore_eos")
+        raise _not_with_schema("ignore_eos", names)
     return Sampling(
-        max_tokens=limit,
-        max_tokens_is_default="max_tokens" not in asked and options.max_completion_tokens is None,
-        max_tokens_field="max_tokens" if options.max_completion_tokens is None else "max_completion_tokens",
+        max_tokens=getattr(options, limit_name),
+        max_tokens_is_default=limit_name == "max_tokens" and limit_name not in names,
+        max_tokens_field=names.get(limit_name, limit_name),
         temperature=options.temperature,
         top_p=options.top_p,
         top_k=max(options.top_k, 0),
@@ -141,19 +168,21 @@ def _sampling(options: Options, asked: Fields, logprobs: int | None) -> Sampling
     )
 
 
-def _json_schema(options: Options) -> str | None:
+def _json_schema(options: Options, names: Names) -> str | None:
     wanted = options.response_format
     if wanted is None or wanted.type == "text":
         return None
     if wanted.type == "json_object":
         return json.dumps({"type": "object", "additionalProperties": True})
     if wanted.json_schema is None:
-        raise RowError(ErrorCode.INVALID_VALUE, '"response_format.json_schema" is missing')
+        name = names.get("response_format", "response_format")
+        raise RowError(ErrorCode.INVALID_VALUE, f'"{name}.json_schema" is missing')
     return json.dumps(wanted.json_schema.definition)
 
 
-def _not_with_schema(name: str) -> RowError:
-    message = f'"{name}" is not supported together with "response_format"; remove one of them'
+def _not_with_schema(name: str, names: Names) -> RowError:
+    one, other = (names.get(each, each) for each in (name, "response_format"))
+    message = f'"{one}" is not supported together with "{other}"; remove one of them'
     return RowError(ErrorCode.UNSUPPORTED_FIELD, message)
 
 
@@ -164,6 +193,6 @@ def check_defaults(defaults: Mapping[str, Any]) -> None:
     if nulls := [name for name, value in defaults.items() if value is None]:
         raise UsageError(f'the option "{nulls[0]}" is null; leave it out')
     try:
-        _json_schema(values.validated(_Defaults, defaults))
+        _json_schema(values.validated(_Defaults, defaults), {})
     except RowError as error:
         raise UsageError(f"the default {error.message}") from None

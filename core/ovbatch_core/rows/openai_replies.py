@@ -9,7 +9,7 @@ from ovbatch_core.jobs import Job
 from ovbatch_core.results import Generation, Result
 from ovbatch_core.rows import Fields, Row, shapes
 from ovbatch_core.rows.openai_logprobs import chat_logprobs, completion_logprobs
-from ovbatch_core.rows.openai_requests import CHAT, EMBEDDINGS
+from ovbatch_core.rows.openai_requests import CHAT, EMBEDDINGS, endpoint_of
 
 _OUR_FAULTS = (ErrorCode.ENGINE_CRASHED, ErrorCode.NUMERICAL_ERROR)
 
@@ -22,7 +22,7 @@ def output_line(job: Job, row: Row, result: Result) -> Fields:
     else:
         error, status = None, 200
         body = response_body(
-            row.fields["url"],
+            endpoint_of(row.fields["url"]) or "",
             row.fields["body"],
             result,
             request_id=request_id,

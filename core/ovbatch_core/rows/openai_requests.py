@@ -1,7 +1,7 @@
 """OpenAI's request bodies and batch lines, read into requests."""
 
-import difflib
-from typing import Literal
+import re
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -13,6 +13,12 @@ from ovbatch_core.rows import Fields, generation, shared_options, values
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 EMBEDDINGS = "/v1/embeddings"
+
+# Azure has no /v1, or /openai and a deployment's name in its place. OpenVINO Model Server has /v3.
+_URL = re.compile(
+    r"(?:https?://[^/]+)?/*(?:openai/)?(?:deployments/[^/]+/)?(?:v[13]/)*"
+    r"(completions|chat/completions|embeddings)/*(?:\?api-version=[^&]*)?"
+)
 
 # OpenAI's chat has no limit of its own, and one model that rambles would hold the cache for a whole context.
 CHAT_MAX_TOKENS = 1024
@@ -46,11 +52,17 @@ KNOWN_FIELDS = {
 }
 
 
+def endpoint_of(url: Any) -> str | None:
+    """Which of the three endpoints a URL means."""
+    found = _URL.fullmatch(url) if isinstance(url, str) else None
+    return f"/v1/{found[1]}" if found else None
+
+
 def parse_line(fields: Fields, job: JobOptions) -> Request:
     """One line of a batch file."""
-    url, method, body = fields.get("url"), fields.get("method", "POST"), fields.get("body")
-    if not isinstance(url, str) or url not in KNOWN_FIELDS:
-        message = f'"url" is {values.shown(url)}; it must be one of {", ".join(KNOWN_FIELDS)}'
+    url, method, body = endpoint_of(fields.get("url")), fields.get("method", "POST"), fields.get("body")
+    if url is None:
+        message = f'"url" is {values.shown(fields.get("url"))}; it must be one of {", ".join(KNOWN_FIELDS)}'
         raise RowError(ErrorCode.UNKNOWN_URL, message)
     if not isinstance(method, str) or method.upper() != "POST":
         raise values.invalid("method", method, '"POST"')
@@ -63,10 +75,10 @@ def parse_body(url: str, body: Fields, job: JobOptions) -> Request:
     """The body of a request to one of the three endpoints."""
     _refuse_unknown_fields(url, body)
     if url == EMBEDDINGS:
-        options = values.validated(EmbeddingOptions, {**job.defaults, **values.given(body)})
+        options = values.validated(EmbeddingOptions, {**job.defaults, **values.given(body), **job.overrides})
         return Embed(values.prompts("input", body.get("input")), options.dimensions)
     if url == CHAT:
-        return shared_options.chat(body, job, {"max_tokens": CHAT_MAX_TOKENS, "temperature": 1.0})
+        return shared_options.chat("messages", body, job, {"max_tokens": CHAT_MAX_TOKENS, "temperature": 1.0})
     prompts = values.prompts("prompt", body.get("prompt"))
     return shared_options.complete(prompts, body, job, {"max_tokens": 16, "temperature": 1.0})
 
@@ -74,6 +86,5 @@ def parse_body(url: str, body: Fields, job: JobOptions) -> Request:
 def _refuse_unknown_fields(url: str, body: Fields) -> None:
     for name, value in body.items():
         if value is not None and name not in KNOWN_FIELDS[url]:
-            likely = difflib.get_close_matches(name, sorted(KNOWN_FIELDS[url]), n=1, cutoff=0.75)
-            advice = f'did you mean "{likely[0]}"?' if likely else "remove it"
+            advice = values.advice(name, KNOWN_FIELDS[url])
             raise RowError(ErrorCode.UNSUPPORTED_FIELD, f"{url} has no field {values.shown(name)}; {advice}")

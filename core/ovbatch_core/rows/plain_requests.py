@@ -1,11 +1,12 @@
 """Plain rows, read into requests."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs import JobOptions
 from ovbatch_core.requests import Chat, Complete, Prompt, Request, Score, Text
-from ovbatch_core.rows import Fields, shared_options, values
+from ovbatch_core.rows import Fields, messages, shared_options, values
 
 DEFAULTS = {"max_tokens": 256, "temperature": 0.0}
 
@@ -28,7 +29,13 @@ def kind_of(fields: Fields) -> str | None:
             if fields[kind] is not None:
                 return kind
             first = first or kind
-    return first
+    # Beside any other kind, ShareGPT's column is only data.
+    return first or ("messages" if messages.SHAREGPT in fields else None)
+
+
+def input_fields(kind: str | None, names: Container[str]) -> tuple[str, ...]:
+    """Those of a row's fields that its input is made of."""
+    return (messages.SHAREGPT,) if kind == "messages" and kind not in names else KINDS.get(kind or "", ())
 
 
 def parse_row(fields: Fields, job: JobOptions) -> Request:
@@ -38,14 +45,15 @@ def parse_row(fields: Fields, job: JobOptions) -> Request:
             prompt = values.prompt("prompt", fields["prompt"])
             return _with_whole_json(shared_options.complete((prompt,), fields, job, DEFAULTS))
         case "messages":
-            return _with_whole_json(shared_options.chat(fields, job, DEFAULTS))
+            (name,) = input_fields("messages", fields)
+            return _with_whole_json(shared_options.chat(name, fields, job, DEFAULTS))
         case "continuation":
             _refuse_both(fields, "continuation", "choices")
             return _score(fields, (values.prompt("continuation", fields["continuation"]),))
         case "choices":
             return _score(fields, values.prompt_list("choices", fields["choices"]))
         case "text":
-            return Text(values.text("text", fields["text"]), job.defaults.get("dimensions"))
+            return Text(values.text("text", fields["text"]), (job.defaults | job.overrides).get("dimensions"))
     message = f"the row has the fields {values.shown(list(fields))} and needs {EXPECTED}"
     raise RowError(ErrorCode.INVALID_ROW, message)
 

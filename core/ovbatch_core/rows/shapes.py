@@ -7,7 +7,7 @@ from ovbatch_core.requests import Request
 from ovbatch_core.rows import Fields, openai_requests, plain_requests
 
 _OPENAI_FIELDS = ("custom_id", "method", "url", "body")
-_KIND_BY_URL = {
+_KIND_BY_URL: dict[str | None, str] = {
     openai_requests.COMPLETIONS: "prompt",
     openai_requests.CHAT: "messages",
     openai_requests.EMBEDDINGS: "input",
@@ -15,7 +15,7 @@ _KIND_BY_URL = {
 
 
 def shape_of(fields: Fields) -> Shape | None:
-    is_request = isinstance(fields.get("body"), dict) and str(fields.get("url")) in _KIND_BY_URL
+    is_request = isinstance(fields.get("body"), dict) and openai_requests.endpoint_of(fields.get("url"))
     if not is_request and plain_requests.kind_of(fields):
         return "plain"
     if isinstance(fields.get("body"), dict) or ("method" in fields and "url" in fields):
@@ -26,7 +26,7 @@ def shape_of(fields: Fields) -> Shape | None:
 def kind_of(shape: Shape | None, fields: Fields) -> str | None:
     """The kind of a row is named after the field that holds its input."""
     if shape == "openai":
-        return _KIND_BY_URL.get(str(fields.get("url")))
+        return _KIND_BY_URL.get(openai_requests.endpoint_of(fields.get("url")))
     return plain_requests.kind_of(fields)
 
 
@@ -49,7 +49,7 @@ def custom_id_of(fields: Fields) -> str | None:
 
 def other_columns(shape: Shape | None, fields: Fields) -> Fields:
     """Everything but the id and the model's input, to be carried into the results."""
-    used = _OPENAI_FIELDS if shape == "openai" else plain_requests.KINDS.get(kind_of(shape, fields) or "", ())
+    used = _OPENAI_FIELDS if shape == "openai" else plain_requests.input_fields(kind_of(shape, fields), fields)
     identifier = _id_field(fields)
     return {name: value for name, value in fields.items() if name not in used and name != identifier}
 

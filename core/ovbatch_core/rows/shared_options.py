@@ -5,9 +5,11 @@ from functools import lru_cache
 from ovbatch_core.jobs import JobOptions
 from ovbatch_core.json_text import DECODER, dump_json
 from ovbatch_core.requests import Chat, Complete, Prompt
-from ovbatch_core.rows import Fields, generation, values
+from ovbatch_core.rows import Fields, generation, messages, sampling_params
 
-OPTIONS = frozenset(generation.CompletionOptions.model_fields | generation.ChatOptions.model_fields)
+OPTIONS = frozenset(
+    [*generation.CompletionOptions.model_fields, *generation.ChatOptions.model_fields, sampling_params.FIELD]
+)
 _READ = OPTIONS | generation.REFUSED.keys()
 
 
@@ -16,9 +18,10 @@ def complete(prompts: tuple[Prompt, ...], fields: Fields, job: JobOptions, defau
     return Complete(prompts, alike.sampling, alike.echo)
 
 
-def chat(fields: Fields, job: JobOptions, defaults: Fields) -> Chat:
-    messages, alike = values.messages(fields.get("messages")), _chat(_key(fields, job, defaults))
-    return Chat(messages, alike.sampling, alike.template_arguments)
+def chat(name: str, fields: Fields, job: JobOptions, defaults: Fields) -> Chat:
+    conversation, prefix_mark = messages.parse(name, fields.get(name))
+    alike = _chat(_key(fields, job, defaults), prefix_mark)
+    return Chat(conversation, alike.sampling, alike.template_arguments)
 
 
 def _key(fields: Fields, job: JobOptions, defaults: Fields) -> bytes:
@@ -27,13 +30,12 @@ def _key(fields: Fields, job: JobOptions, defaults: Fields) -> bytes:
 
 @lru_cache(maxsize=8)
 def _complete(key: bytes) -> Complete:
-    return generation.complete((), *_arguments(key))
+    return generation.complete(*_arguments(key))
 
 
 @lru_cache(maxsize=8)
-def _chat(key: bytes) -> Chat:
-    fields, job, defaults = _arguments(key)
-    return generation.chat(fields | {"messages": [{"role": "user", "content": ""}]}, job, defaults)
+def _chat(key: bytes, prefix_mark: str | None) -> Chat:
+    return generation.chat(*_arguments(key), prefix_mark)
 
 
 def _arguments(key: bytes) -> tuple[Fields, JobOptions, Fields]:

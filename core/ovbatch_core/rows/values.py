@@ -1,7 +1,8 @@
 """Checks on single values of a row, with errors that name the field."""
 
+import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -12,7 +13,6 @@ from ovbatch_core.requests import Prompt
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_PROMPTS = 2048  # in one row; OpenAI's own limit for embeddings
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 def shown(value: Any) -> str:
@@ -25,18 +25,29 @@ def invalid(name: str, value: Any, expected: str) -> RowError:
     return RowError(ErrorCode.INVALID_VALUE, f'"{name}" is {shown(value)}; it must be {expected}')
 
 
+def unsupported(name: str, advice: str = "remove it") -> RowError:
+    return RowError(ErrorCode.UNSUPPORTED_FIELD, f"{shown(name)} is not supported; {advice}")
+
+
+def advice(name: str, known: Collection[str]) -> str:
+    """What to do about a field that is not among the known ones."""
+    likely = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0.82)
+    return f'did you mean "{likely[0]}"?' if likely else "remove it"
+
+
 def given(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A null stands for a field that was left out."""
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def validated(model: type[Model], fields: Mapping[str, Any]) -> Model:
-    """The fields as a pydantic model."""
+def validated(model: type[Model], fields: Mapping[str, Any], names: Mapping[str, str] | None = None) -> Model:
+    """The fields as a pydantic model. `names` has those that the user wrote otherwise."""
     try:
         return model.model_validate(given(fields))
     except ValidationError as error:
         fault = error.errors()[0]
-        name = ".".join(str(part) for part in fault["loc"])
+        path = [str(part) for part in fault["loc"]]
+        name = ".".join([(names or {}).get(first, first) for first in path[:1]] + path[1:])
         if fault["type"] == "missing":
             raise RowError(ErrorCode.INVALID_VALUE, f'"{name}" is missing') from None
         reason = fault["msg"][0].lower() + fault["msg"][1:]
@@ -80,35 +91,3 @@ def prompts(name: str, value: Any) -> tuple[Prompt, ...]:
     if isinstance(required(name, value), list) and type(value[0]) is not int:
         return prompt_list(name, value)
     return (prompt(name, value),)
-
-
-def messages(value: Any) -> tuple[dict[str, str], ...]:
-    """A conversation in the form that chat templates take: known roles, and content as one string."""
-    if not isinstance(required("messages", value), list):
-        raise invalid("messages", value, "a list of messages")
-    return tuple(_message(f"messages[{index}]", message) for index, message in enumerate(value))
-
-
-def _message(name: str, message: Any) -> dict[str, str]:
-    if not isinstance(message, dict):
-        raise invalid(name, message, 'an object with "role" and "content"')
-    for field in ("tool_calls", "tool_call_id", "function_call", "audio"):
-        if message.get(field):
-            raise RowError(ErrorCode.UNSUPPORTED_FIELD, f'"{name}.{field}" is not supported; remove it')
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise invalid(f"{name}.role", role, f"one of {', '.join(_ROLES)}")
-    speaker = {"name": text(f"{name}.name", message["name"])} if message.get("name") else {}
-    return {"role": _ROLES[role], "content": _content(f"{name}.content", message.get("content")), **speaker}
-
-
-def _content(name: str, content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise invalid(name, content, "text or a list of text parts")
-    for index, part in enumerate(content):
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            message = f'"{name}[{index}]" is {shown(part)}; only parts of the type "text" are supported'
-            raise RowError(ErrorCode.UNSUPPORTED_FIELD, message)
-    return "\n".join(part["text"] for part in content)
