@@ -116,12 +116,13 @@ def test_azures_urls_name_the_same_endpoints(desk, url):
     ("name", "content", "reading"),
     [
         ("a.jsonl", [{"conversations": SHAREGPT}], {}),
+        ("a.jsonl", [{"conversations": [{"from": "Human", "value": "Which?"}]}], {}),
         ("a.jsonl", [{"conversations": [QUESTION]}], {"kind": "chat"}),
         ("a.jsonl", [{"conversations": SHAREGPT, "prompt": "a"}], {"text_column": "conversations", "kind": "chat"}),
         ("a.csv", f'id,Conversations\n1,"{SHAREGPT}"', {}),
         ("a.parquet", parquet(pa.table({"messages": [json.dumps([QUESTION])]})), {}),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 @pytest.mark.parametrize("system", [None, "Be brief."])
 def test_a_conversation_is_a_chat_however_it_is_spelt(desk, name, content, reading, system):

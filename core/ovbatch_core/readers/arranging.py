@@ -76,6 +76,10 @@ class Arranger:
                 fields[layout.target] = self._input(cells, layout)
             except RowError as fault:
                 fields[layout.target], error = cells[0], error or fault
+            if shapes.shape_of(fields) == "openai":
+                flag = "--template" if self._columns.template else "--text-column, --kind or --system"
+                message = f'{flag} makes plain rows, and this is OpenAI\'s batch line, whose input is in "body"'
+                error = RowError(ErrorCode.INVALID_ROW, message)
         return Record(record.line, fields, error, record.typed and self._retyped(record.typed, layout, spent))
 
     def _input(self, cells: list[Any], layout: Layout) -> Any:

@@ -43,7 +43,7 @@ def role_of(message: Any) -> str | None:
     if not isinstance(message, dict):
         return None
     speaker, _, roles = _spelling(message)
-    return roles.get(str(message.get(speaker)))
+    return roles.get(str(message.get(speaker)).lower())
 
 
 def is_prefix(message: dict[str, Any]) -> bool:
@@ -67,7 +67,7 @@ def _message(name: str, message: Any) -> dict[str, str]:
     for key in filter(message.get, _REFUSED):
         raise values.unsupported(f"{name}.{key}")
     speaker, text, roles = _spelling(message)
-    role = roles.get(str(message.get(speaker)))
+    role = role_of(message)
     if role is None:
         raise values.invalid(f"{name}.{speaker}", message.get(speaker), f"one of {', '.join(roles)}")
     named = {"name": values.text(f"{name}.name", message["name"])} if message.get("name") else {}

@@ -1,0 +1,290 @@
+"""Every field and flag, tried on every kind of row and model, against the same row without it.
+
+H: honoured, so the answer differs. R: refused by name. W: named in a warning, with the same answer.
+A dot: it has no bearing on this kind of row, and the answer is the same.
+"""
+
+import dataclasses
+import json
+import warnings
+from functools import cache
+
+import numpy as np
+import openvino as ov
+import openvino.opset15 as op
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from ovbatch_core.errors import ErrorCode, RowError, UsageError
+from ovbatch_core.readers.formats import read_rows
+from ovbatch_core.readers.names import INPUTS
+from ovbatch_core.rows import generation, openai_requests
+from ovbatch_core.rows.openai_replies import response_body
+from ovbatch_core.rows.shared_options import OPTIONS
+from ovbatch_core.screening import Screening
+from ovbatch_core.settings import read_settings
+from ovbatch_worker.models import layers
+from ovbatch_worker.models.inventory import remove_prepared
+from tests.worker.bench import Bench
+from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer, tiny_llama, write_json
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "'click", DeprecationWarning)  # typer imports names that Click will remove
+    from ovbatch.commands.flags import DefaultFlags, EmbeddingFlags, JobFlags
+    from ovbatch.commands.input_flags import InputFlags
+
+TEMPLATE = (
+    "{% for each in messages %}{{ each.role }}: {{ each.content }}.{% endfor %}"
+    "{% if add_generation_prompt %}reply{% if enable_thinking %} slowly{% endif %}:{% endif %}"
+)
+OTHER = {"other": "Other words"}
+EOS, A, B = 1, 66, 67  # the tokens that end a text, and that spell "a" and "b"
+
+
+def rows(text):
+    """Each kind of row with the model that answers it, in the order of the verdicts."""
+    chat = [{"role": "user", "content": text}]
+    return {
+        "prompt": ("language", {"prompt": text}),
+        "messages": ("language", {"messages": chat}),
+        "continuation": ("language", {"context": text, "continuation": " a"}),
+        "choices": ("language", {"context": text, "choices": [" a", " b"]}),
+        "text to score": ("language", {"text": text}),
+        "text to embed": ("embedding", {"text": text}),
+        "/v1/completions": ("language", {"prompt": text}),
+        "/v1/chat/completions": ("language", {"messages": chat}),
+        "/v1/embeddings": ("embedding", {"input": text}),
+        "/v1/embeddings of ids": ("embedding", {"input": list(text.encode())}),
+    }
+
+
+@dataclasses.dataclass
+class Trial:
+    verdicts: str  # prompt, messages; continuation, choices, text to score, text to embed; OpenAI's four
+    value: object
+    beside: dict = dataclasses.field(default_factory=dict)  # the job's defaults in both runs, which let it show
+    text: str = "Some words to go on"
+
+
+ONLY_A = {"temperature": 0, "logit_bias": {A: 100}}
+A_OR_B = {"temperature": 0, "logit_bias": {A: 100, B: 100}}
+GENERATING = "HH .... HHRR"
+UNSUPPORTED = "RR .... RRRR"
+OF_OTHER_TOOLS = "WW .... RRRR"
+
+FIELDS = {
+    "max_tokens": Trial(GENERATING, 2),
+    "max_completion_tokens": Trial(GENERATING, 2),
+    "temperature": Trial(GENERATING, 0),
+    "top_p": Trial(GENERATING, 0.01),
+    "top_k": Trial(GENERATING, 1),
+    "min_p": Trial(GENERATING, 1),
+    "seed": Trial(GENERATING, 2),
+    "n": Trial(GENERATING, 2),
+    "stop": Trial(GENERATING, ["aa"], ONLY_A),
+    "stop_token_ids": Trial(GENERATING, [A], ONLY_A),
+    "ignore_eos": Trial(GENERATING, True, {"logit_bias": {EOS: 100}}),
+    "repetition_penalty": Trial(GENERATING, 0.01, {"temperature": 0}),
+    "presence_penalty": Trial(GENERATING, 2, A_OR_B),
+    "frequency_penalty": Trial(GENERATING, 2, A_OR_B),
+    "logit_bias": Trial(GENERATING, {A: 100}),
+    "response_format": Trial(GENERATING, {"type": "json_schema", "json_schema": {"schema": {"enum": [True]}}}),
+    "logprobs": Trial(GENERATING, 1),
+    "top_logprobs": Trial("WR .... RRRR", 2),  # without "logprobs"
+    "echo": Trial("HW .... HRRR", True),
+    "chat_template_kwargs": Trial("WH .... RHRR", {"enable_thinking": True}),
+    "continue_final_message": Trial("WH .... RHRR", True),
+    "add_generation_prompt": Trial(".H .... RHRR", False),
+    "sampling_params": Trial("HH .... RRRR", {"max_tokens": 2}),
+    "dimensions": Trial(".. ..WW RRHH", 4),
+    "encoding_format": Trial(".. .... RRHH", "base64"),
+    **dict.fromkeys(generation.REFUSED, Trial(UNSUPPORTED, "some")),
+    **dict.fromkeys(openai_requests.IGNORED, Trial(".. .... ....", "some")),
+    **dict.fromkeys(("guided_json", "min_tokens", "bad_words", "max_new_tokens", "system"), Trial(OF_OTHER_TOOLS, 1)),
+    "truncate_prompt_tokens": Trial("WW WWWW RRRR", 1),
+}
+
+FLAGS = {
+    **{
+        name: dataclasses.replace(FIELDS[name], verdicts="HH .... HH..")
+        for name in FIELDS.keys() & {field.name for field in dataclasses.fields(DefaultFlags)}
+    },
+    "json_schema": Trial("HH .... HH..", {"enum": [True]}),
+    "thinking": Trial(".H .... .H..", "on"),
+    "dimensions": Trial("RR RRRH RRHH", 4),
+    "prefix": Trial("RR RRRH RRH.", "query: "),
+    "prompt_name": Trial("RR RRRH RRH.", "query"),
+    "chunk": Trial("RR RRRH RRRR", 8),
+    "overlap": Trial("RR RRRR RRRR", 2),  # without --chunk
+    "truncate": Trial("HH HH.. HH.H", "left", text=" ".join(map(str, range(60)))),
+    "text_column": Trial("HH HHHH RRRR", "other"),
+    "template": Trial("HH HHHR RRRR", "Say {other}"),
+    "system": Trial("HH RRHR RRRR", "Be brief"),
+    "kind": Trial("HR ...R RRRR", "score"),
+    "id_column": Trial(".. .... ....", "other"),
+}
+
+# For JSONL, CSV and Parquet. Each file has two rows, an accent and a quote.
+FILE_FLAGS = {
+    "limit": Trial("HHH", 1),
+    "format": Trial("HHH", "text"),
+    "encoding": Trial("HH.", "cp1252"),
+    "delimiter": Trial("--.", ";"),
+    "columns": Trial("HH.", "prompt"),
+    "no_quotes": Trial(".H.", True),
+}
+# These choose the model or steer the job, whatever its rows are.
+JOB_FLAGS = {"input_path": "b.jsonl", "model": "other", "precision": "int8", "priority": 1, "reuse": "batch_1"}
+GROUPS = {"reading": InputFlags, "defaults": DefaultFlags, "embedding": EmbeddingFlags}
+
+
+def names_in(flags):
+    return {field.name for field in dataclasses.fields(flags)}
+
+
+def submission_of(path, **flags):
+    groups = {
+        group: kind(**{name: flags.pop(name) for name in names_in(kind) & flags.keys()})
+        for group, kind in GROUPS.items()
+    }
+    return JobFlags(**{"input_path": str(path), "model": "model"} | groups | flags).submission()
+
+
+def tiny_embedder(folder):
+    """Its hidden states are a random table's rows."""
+    ids, mask = map(layers.token_input, ("input_ids", "attention_mask"))
+    table = np.random.default_rng(0).standard_normal((VOCABULARY_SIZE, 8), np.float32)
+    graph = ov.Model([layers.named(op.gather(op.constant(table), ids, 0), "last_hidden_state")], [ids, mask])
+    config = {"model_type": "bert", "architectures": ["BertModel"], "vocab_size": VOCABULARY_SIZE}
+    write_json(folder / "config.json", config | {"max_position_embeddings": 128})
+    modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    write_json(
+        folder / "modules.json", [*modules, {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    )
+    write_json(folder / "1_Pooling/config.json", {"pooling_mode_mean_tokens": True})
+    write_json(folder / "config_sentence_transformers.json", {"prompts": {"query": "query: "}})
+    ov.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Takes one row from its file to its answer. Gives that or the error, and the warnings."""
+    folder = tmp_path_factory.mktemp("settings")
+    models = {
+        "language": tiny_llama(folder / "language", tokenizer=byte_tokenizer(chat_template=TEMPLATE)),
+        "embedding": tiny_embedder(folder / "embedding"),
+    }
+    benches = {kind: Bench(str(model), folder, cache_gb=0.01) for kind, model in models.items()}
+
+    @cache
+    def run_once(arguments):
+        kind, model, row, flags, beside = json.loads(arguments)
+        url = kind.split()[0] if kind.startswith("/") else None
+        write_json(path := folder / "a.jsonl", ({"method": "POST", "url": url, "body": row} if url else row) | OTHER)
+        if "json_schema" in flags:
+            write_json(folder / "schema.json", flags["json_schema"])
+            flags["json_schema"] = folder / "schema.json"
+        said = []
+        try:
+            submission = submission_of(path, **flags)
+            (record,) = read_rows(path, submission.reading, warn=said.append)
+        except UsageError as error:
+            return error, said
+        options = submission.new_job().options
+        defaults = {"max_tokens": 8, "temperature": 1, "seed": 1} | beside | options.defaults
+        options = options.model_copy(update={"defaults": defaults})
+        answer = Screening("model", options).judge(record)
+        if not isinstance(answer, RowError):
+            (answer,) = benches[model].answer(answer, **options.model_dump())
+        return answer if isinstance(answer, RowError) else comparable(answer, url, row), said
+
+    yield lambda *arguments: run_once(json.dumps(arguments))
+    for model in models.values():
+        remove_prepared(str(model), read_settings().model_cache)
+
+
+def comparable(result, url, body):
+    """Scores are rounded, since one that comes from the cache can differ in its last bits."""
+    scores = tuple(dataclasses.replace(each, logprob=round(each.logprob, 3)) for each in result.likelihoods)
+    is_encoded = url and result.vectors
+    reply = response_body(url, body, result, request_id="1", model="m", created=0) if is_encoded else None
+    return dataclasses.replace(result, likelihoods=scores), repr(reply)
+
+
+def verdict(name, without, tried):
+    """A question mark stands for what must never be."""
+    (before, _), (after, said) = without, tried
+    if isinstance(after, Exception):
+        return "R" if name in str(after) or is_for_other_model(after) else "?"
+    if after != before:
+        return "H"
+    return "W" if any(name in warning for warning in said) else "."
+
+
+def is_for_other_model(error):
+    """--template and --system make a prompt or a chat, and that is what an embedding model then refuses."""
+    return getattr(error, "code", None) is ErrorCode.UNSUPPORTED_BY_MODEL and "embeddings only" in str(error)
+
+
+def test_every_field_and_flag_has_an_entry():
+    fields = set().union(OPTIONS, *openai_requests.KNOWN_FIELDS.values()) - {*INPUTS, "input"}
+    assert fields - FIELDS.keys() == set()
+    flags = set().union(*map(names_in, (JobFlags, *GROUPS.values()))) - GROUPS.keys()
+    assert flags == {*FLAGS, *FILE_FLAGS, *JOB_FLAGS, "strict"}
+
+
+@pytest.mark.parametrize("name", sorted(FIELDS))
+def test_a_field(run, name):
+    trial, verdicts = FIELDS[name], ""
+    for kind, (model, row) in rows(trial.text).items():
+        without, tried = (run(kind, model, row | field, {}, trial.beside) for field in ({}, {name: trial.value}))
+        verdicts += verdict(f'"{name}"', without, tried)
+    assert verdicts == trial.verdicts.replace(" ", "")
+
+
+@pytest.mark.parametrize("name", sorted(FLAGS))
+def test_a_flag(run, name):
+    trial, verdicts = FLAGS[name], ""
+    for kind, (model, row) in rows(trial.text).items():
+        without, tried = (run(kind, model, row, flag, trial.beside) for flag in ({}, {name: trial.value}))
+        verdicts += verdict(f"--{name.replace('_', '-')}", without, tried)
+    assert verdicts == trial.verdicts.replace(" ", "")
+
+
+def test_a_row_for_the_other_kind_of_model_is_refused(run):
+    for kind, (model, row) in rows("Some words").items():
+        if "text" not in row:
+            error, _ = run(kind, "language" if model == "embedding" else "embedding", row, {}, {})
+            assert error.code is ErrorCode.UNSUPPORTED_BY_MODEL
+
+
+@pytest.mark.parametrize("name", FILE_FLAGS)
+def test_a_flag_on_how_to_read_a_file(tmp_path, name):
+    """A dash: read in this way, the file has no row, and is refused."""
+    (tmp_path / "a.jsonl").write_bytes('{"text": "é"}\n{"text": "b"}'.encode())
+    (tmp_path / "a.csv").write_bytes('text,id\né,1\n"b",2'.encode())
+    pq.write_table(pa.table({"text": ["é", "b"]}), tmp_path / "a.parquet")
+
+    def read(path, **flags):
+        try:
+            return [record.fields for record in submission_of(path, **flags).records(path) if not record.error]
+        except UsageError:
+            return []
+
+    trial, verdicts = FILE_FLAGS[name], ""
+    for path in (tmp_path / "a.jsonl", tmp_path / "a.csv", tmp_path / "a.parquet"):
+        tried = read(path, **{name: trial.value})
+        verdicts += "-" if not tried else "." if tried == read(path) else "H"
+    assert verdicts == trial.verdicts
+
+
+@pytest.mark.parametrize("name", JOB_FLAGS)
+def test_a_flag_of_the_job_reaches_the_job(name):
+    assert submission_of("a.jsonl", **{name: JOB_FLAGS[name]}).new_job() != submission_of("a.jsonl").new_job()
+
+
+def test_strict_reaches_intake():
+    assert submission_of("a.jsonl", strict=True).strict
