@@ -11,6 +11,7 @@ from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.tokenizer import Tokenizer
 from tests.models import MINILM
 from tests.peers.tiny_models import embed, randomise, save_tiny
+from tests.worker.models.tiny import byte_tokenizer
 
 TEXTS = [
     "The harbour was quiet before dawn.",
@@ -29,7 +30,7 @@ def assert_agrees(source, cache):
     assert (model.max_length, model.width) == (reference.max_seq_length, reference.get_embedding_dimension())
     for text in TEXTS:
         expected = reference.preprocess([text])["input_ids"][0].tolist()
-        assert Tokenizer(model).encode_to_embed(text) == (expected, text == TEXTS[-1])
+        assert Tokenizer(model).encode_to_embed(text) == (tuple(expected), text == TEXTS[-1])
     ours, theirs = embed(model, TEXTS), reference.encode(TEXTS, batch_size=1)
     cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
     assert cosines.min() > 0.9999
@@ -78,3 +79,39 @@ def test_dense_layers_and_prompts_agree_on_each_kind_of_body(model_type, options
 
 def test_a_plain_bert_checkpoint_is_pooled_by_its_mean(tmp_path):
     assert_agrees(save_tiny(tmp_path / "model", "bert", auto_class=AutoModelForMaskedLM), tmp_path / "cache")
+
+
+FLAT = (
+    "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    "{{ task }}{{ mood }}{% if add_generation_prompt %}<s>so{% endif %}"
+)
+STRUCTURED = "{% for m in messages %}{{ m.role }}:{{ m.content[0].text }}</s>{% endfor %}"
+PROMPTS = {"prompts": {"query": "Ask: ", "document": ""}}
+
+
+@pytest.mark.parametrize(
+    ("template", "body_settings", "settings"),
+    [
+        (None, {}, {"truncate_dim": 10}),
+        (None, {}, {"truncate_dim": 1000}),
+        (None, {"query_length": 12, "document_length": 120, "max_seq_length": 50}, {}),
+        (None, {"query_length": 12, "processing_kwargs": {"text": {"max_length": 20}}}, PROMPTS),
+        (None, {"processing_kwargs": {"text": {"max_length": 20}, "common": {"max_length": 30}}}, {}),
+        (FLAT, {"query_length": 60}, PROMPTS),
+        (FLAT, {"processing_kwargs": {"chat_template": {"add_generation_prompt": True, "mood": "calm"}}}, {}),
+        (FLAT, {"processing_kwargs": {"chat_template": {"restore_suffix": False, "max_length": 40}}}, {}),
+        (STRUCTURED, {}, PROMPTS | {"default_prompt_name": "query"}),
+    ],
+    ids=range(9),
+)
+def test_saved_settings_agree(template, body_settings, settings, tmp_path):
+    folder = save_tiny(tmp_path / "body", "qwen3", auto_class=AutoModel, num_key_value_heads=2, head_dim=32)
+    byte_tokenizer(chat_template=template).save_pretrained(folder)
+    modules = [Transformer(folder, **body_settings), Pooling(64, ("lasttoken", "mean")), Normalize()]
+    SentenceTransformer(modules=modules, **settings).save(str(tmp_path / "model"), create_model_card=False)
+    model = prepare(str(tmp_path / "model"), tmp_path / "cache")
+    reference = SentenceTransformer(str(tmp_path / "model"), device="cpu")
+    assert model.width == reference.get_embedding_dimension()
+    calls = {None: reference.encode, "query": reference.encode_query, "document": reference.encode_document}
+    for name, encode in calls.items():
+        np.testing.assert_allclose(embed(model, TEXTS, name), encode(TEXTS, batch_size=1), rtol=0, atol=1e-4)

@@ -13,6 +13,7 @@ from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.model_engines import ModelEngines, engine_kind
 from ovbatch_worker.engines.tasks import EmbeddingTask, LanguageTask, Outcome, Task
 from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.models.text_to_embed import TextEncoder
 from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer
 
 SIZES = {
@@ -76,9 +77,10 @@ def logprobs(model: PreparedModel, prompts: list[tuple[int, ...]] = PROMPTS) -> 
     return np.array([score.logprob for outcome in outcomes for score in outcome.scores])
 
 
-def embed(model: PreparedModel, texts: list[str]) -> np.ndarray:
+def embed(model: PreparedModel, texts: list[str], prompt_name: str | None = None) -> np.ndarray:
     engines = ModelEngines(model, Device())
-    encoded = [engines.tokenizer.encode_to_embed(model.default_prompt + text) for text in texts]
+    encoder = TextEncoder(model, engines.tokenizer, model.prompts.get(prompt_name, model.default_prompt), prompt_name)
+    encoded = [encoder.encode(text) for text in texts]
     outcomes = run(engines, [EmbeddingTask(tuple(tokens)) for tokens, _ in encoded])
     return np.array([np.frombuffer(outcome.vector, "<f4") for outcome in outcomes])
 

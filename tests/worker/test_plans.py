@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ovbatch_core.errors import ErrorCode
-from ovbatch_core.requests import Embed
+from ovbatch_core.requests import Complete, Embed, Sampling
 from ovbatch_core.rows.openai_requests import EMBEDDINGS
 
 LONG = list(range(10, 210))  # the tiny model has 128 positions
@@ -76,3 +76,11 @@ def test_token_ids_a_prefix_and_dimensions_do_what_they_say(minilm):
     assert body["data"][0]["embedding"] == pytest.approx(whole[:10] / np.linalg.norm(whole[:10]), abs=1e-5)
     assert "384" in minilm.answer(Embed(("a",), dimensions=385))[0].message
     assert "--prefix" in minilm.rows({"text": "a"}, prompt_name="query")[0].message
+
+
+def test_an_error_names_the_limit_as_the_row_did(tiny):
+    (error,) = tiny.answer(
+        Complete((tuple(LONG[:100]),), Sampling(max_tokens=29, max_tokens_field="max_completion_tokens"))
+    )
+    assert '"max_completion_tokens" is 29' in error.message
+    assert "lower max_completion_tokens to 28" in error.message

@@ -1,13 +1,15 @@
 """Cuts a long text into chunks of a number of tokens, each of which can be embedded on its own."""
 
+from array import array
+from collections.abc import Iterator
+from itertools import chain, islice
+
 from ovbatch_worker.models.tokenizer import Tokenizer
 
 
-def chunk_spans(text: str, tokenizer: Tokenizer, size: int, overlap: int) -> list[tuple[int, int]]:
+def chunk_spans(text: str, tokenizer: Tokenizer, size: int, overlap: int) -> Iterator[tuple[int, int]]:
     """Character spans that cover the text. Each has at most `size` tokens, and ends between words where it can."""
-    with_specials, bare = tokenizer.encode(text), tokenizer.encode(text, special_tokens=False)
-    leading = next(at for at in range(len(with_specials) + 1) if with_specials[at : at + len(bare)] == bare)
-    starts = [0, *tokenizer.offsets(text)[leading + 1 : leading + len(bare)], len(text)]
+    starts = array("I", chain([0], islice(tokenizer.starts(text), 1, None), [len(text)]))
     last = len(starts) - 1
 
     def between_words(earliest: int, latest: int) -> int:
@@ -16,17 +18,17 @@ def chunk_spans(text: str, tokenizer: Tokenizer, size: int, overlap: int) -> lis
 
     def is_too_long(first: int, end: int) -> bool:
         # Half of a word can take more tokens on its own than it did inside the word.
-        return len(tokenizer.encode(text[starts[first] : starts[end]], special_tokens=False)) > size
+        return len(tokenizer.excerpt(text[starts[first] : starts[end]], size, special_tokens=False).tokens) > size
 
-    spans, first = [], 0
+    first = 0
     while True:
         end = between_words(first + max(overlap + 1, size // 2), min(first + size, last))
         while end > first + 1 and is_too_long(first, end):
             end -= 1
         if starts[end] > starts[first]:
-            spans.append((starts[first], starts[end]))
+            yield starts[first], starts[end]
         if end == last:
-            return spans
+            return
         shared_from = max(end - overlap, first + 1)
         first = next((at for at in range(shared_from, end) if _has_space_at(text, starts[at])), shared_from)
 

@@ -1,16 +1,20 @@
 """Turns a request into engine tasks for one model: tokens, lengths, truncation and seeds."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs import JobOptions
 from ovbatch_core.requests import Chat, Complete, Embed, Prompt, Request, Sampling, Score, Text, Tokens
+from ovbatch_worker import row_size
 from ovbatch_worker.chunks import chunk_spans
 from ovbatch_worker.engines.tasks import EmbeddingTask, LanguageTask, Task
 from ovbatch_worker.models.prepared import PreparedModel
-from ovbatch_worker.models.tokenizer import Tokenizer
+from ovbatch_worker.models.text_to_embed import TextEncoder
+from ovbatch_worker.models.tokenizer import Excerpt, Side, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -52,20 +56,25 @@ class Planner:
         self._tokenizer = tokenizer
         self._options = options
         self._truncate = options.truncate
+        self._side: Side = options.truncate or "right"
 
     def plan(self, request: Request, row_key: str) -> Plan:
         """`row_key` names the row among all rows of all jobs; it seeds a request that has no seed."""
-        return Plan(request, tuple(self._parts(request, row_key)))
+        parts, tokens = [], 0
+        for part in self._parts(request, row_key):
+            parts.append(part)
+            tokens += len(part.tokens)
+            row_size.check_size(tokens, row_size.MAX_TOKENS, "tokens")
+        return Plan(request, tuple(parts))
 
-    def _parts(self, request: Request, row_key: str) -> list[Part]:
+    def _parts(self, request: Request, row_key: str) -> Iterable[Part]:
         is_embedder = self._model.kind == "embedding"
         match request:
             case Text() if self._options.text_kind == ("score" if is_embedder else "embed"):
                 kind = "an embedding" if is_embedder else "a language"
                 raise _wrong_model(f"--kind {self._options.text_kind} cannot be done by {kind} model; name another")
             case Text(text, dimensions) if is_embedder and self._options.chunk:
-                spans = chunk_spans(text, self._tokenizer, self._chunk_tokens(), self._options.overlap)
-                return [replace(self._to_embed("text", text[slice(*span)], dimensions), span=span) for span in spans]
+                return self._chunks(text, dimensions)
             case Text(text, dimensions) if is_embedder:
                 return [self._to_embed("text", text, dimensions)]
             case _ if self._options.chunk:
@@ -85,29 +94,47 @@ class Planner:
             case Score(context, continuations):
                 return self._continuations(context, continuations)
             case Complete(prompts, sampling, echo):
-                return [
-                    self._to_continue(
-                        "prompt", prompt, self._encode("prompt", prompt), sampling, f"{row_key}/{index}", echo
-                    )
-                    for index, prompt in enumerate(prompts)
-                ]
+                return self._completions(prompts, sampling, row_key, echo)
             case Chat(messages, sampling, template_arguments):
                 text = self._tokenizer.render_chat(messages, **template_arguments)
                 # The template writes the special tokens itself.
-                tokens = tuple(self._tokenizer.encode(text, special_tokens=False))
+                tokens = self._tokenizer.excerpt(text, self._model.max_length, self._side, special_tokens=False)
                 return [self._to_continue("messages", text, tokens, sampling, row_key, echo=False)]
+
+    def _chunks(self, text: str, dimensions: int | None) -> Iterator[Part]:
+        most = min(row_size.MAX_CHUNKS, row_size.MAX_CHUNK_VALUES // (dimensions or self._model.width))
+        spans = list(islice(chunk_spans(text, self._tokenizer, self._chunk_tokens(), self._options.overlap), most + 1))
+        row_size.check_size(len(spans), most, "chunks")
+        return (replace(self._to_embed("text", text[slice(*span)], dimensions), span=span) for span in spans)
+
+    def _completions(self, prompts: Sequence[Prompt], sampling: Sampling, key: str, echo: bool) -> Iterator[Part]:
+        characters = logprobs = 0
+        for index, prompt in enumerate(prompts):
+            whole = self._encode("prompt", prompt, self._side)
+            part = self._to_continue("prompt", prompt, whole, sampling, f"{key}/{index}", echo)
+            if echo:
+                characters += sampling.n * sum(len(self._tokenizer.token_bytes(token)) for token in part.tokens)
+                row_size.check_size(characters, row_size.MAX_ECHOED_CHARACTERS, "echoed characters")
+            if echo and sampling.logprobs is not None:
+                logprobs += sampling.n * len(part.tokens) * (1 + sampling.logprobs)
+                row_size.check_size(logprobs, row_size.MAX_ECHOED_LOGPROBS, "echoed logprobs")
+            yield part
 
     def _to_embed(self, name: str, source: Prompt, dimensions: int | None) -> Part:
         if dimensions and dimensions > self._model.width:
             message = f'"dimensions" is {dimensions:,} and the model\'s vectors have {self._model.width:,}'
             raise RowError(ErrorCode.INVALID_VALUE, message)
         if isinstance(source, str):
-            ids, is_cut = self._tokenizer.encode_to_embed(self._prefix() + source)
-            tokens = _not_empty(name, tuple(ids))
+            tokens, is_cut = self._text_encoder.encode(source)
+            _check_not_empty(name, tokens)
         else:
-            tokens = self._fitted(name, self._encode(name, source), self._model.max_length)
+            tokens = self._fitted(name, self._encode(name, source, self._side), self._model.max_length)
             is_cut = len(tokens) < len(source)
         return Part(source, tokens, (EmbeddingTask(tokens, dimensions),), is_cut)
+
+    @cached_property
+    def _text_encoder(self) -> TextEncoder:
+        return TextEncoder(self._model, self._tokenizer, self._prefix(), self._options.prompt_name)
 
     def _prefix(self) -> str:
         name, prompts = self._options.prompt_name, self._model.prompts
@@ -120,8 +147,8 @@ class Planner:
 
     def _chunk_tokens(self) -> int:
         """A chunk may be as long as the model's whole length; the prefix and special tokens then come out of it."""
-        chunk, limit = self._options.chunk or 0, self._model.max_length
-        room = min(chunk, limit - len(self._tokenizer.encode(self._prefix())))
+        chunk, limit = self._options.chunk or 0, self._text_encoder.max_length
+        room = min(chunk, self._text_encoder.room())
         if chunk > limit or room <= self._options.overlap:
             message = f"--chunk {chunk} with --overlap {self._options.overlap} does not fit the model's {limit} tokens"
             raise RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message)
@@ -129,38 +156,48 @@ class Planner:
 
     def _whole_text(self, text: str) -> Part:
         """Every token is scored once, in lm-eval's rolling windows: each is as full as the text allows."""
-        tokens, size = self._encode("text", text), self._model.max_length
-        sequence = (self._prefix_token(), *tokens)
+        tokens, size = tuple(islice(self._tokenizer.stream(text), row_size.MAX_TOKENS + 1)), self._model.max_length
+        row_size.check_size(len(tokens), row_size.MAX_TOKENS, "tokens")
+        self._check_ids("text", tokens)
+        _check_not_empty("text", tokens)
         tasks = []
-        for start in range(1, len(sequence), size):
-            end = min(start + size, len(sequence))
-            first = max(0, end - size - 1)
-            tasks.append(LanguageTask(sequence[first:end], score_from=start - first))
+        for start in range(0, len(tokens), size):
+            end = min(start + size, len(tokens))
+            window = tokens[end - size - 1 : end] if start else (self._prefix_token(), *tokens[:end])
+            tasks.append(LanguageTask(window, score_from=len(window) - (end - start)))
         return Part(text, tokens, tuple(tasks))
 
-    def _continuations(self, context: Prompt, continuations: Sequence[Prompt]) -> list[Part]:
+    def _continuations(self, context: Prompt, continuations: Sequence[Prompt]) -> Iterator[Part]:
         # White space belongs to the token after it, so lm-eval moves it from the context to the continuation.
-        head = self._encode("context", context.rstrip() if isinstance(context, str) else context, may_be_empty=True)
-        parts = []
+        words = context.rstrip() if isinstance(context, str) else context
+        head = self._encode("context", words, self._side, may_be_empty=True)
+        head = head if head.tokens else Excerpt((self._prefix_token(),))
+        ending = self._tokenizer.ending(words) if isinstance(words, str) else ""
+        skipped = len(self._tokenizer.encode(ending))
         for continuation in continuations:
             if isinstance(context, str) and isinstance(continuation, str):
-                tail = self._encode("continuation", context + continuation)[len(head) :]
+                text = ending + context[len(words) :] + continuation
+                joined = self._tokenizer.excerpt(text, skipped + self._model.max_length)
+                tail = replace(joined, tokens=joined.tokens[skipped:])
+                self._check_ids("continuation", tail.tokens)
             else:
-                tail = self._encode("continuation", continuation)
-            if not tail:
+                tail = self._encode("continuation", continuation, "right")
+            if not tail.tokens:
                 message = f"the continuation {continuation!r} merges into the context's last token"
                 raise RowError(ErrorCode.EMPTY_INPUT, f"{message}; begin it with a space")
-            parts.append(self._to_score(continuation, head or (self._prefix_token(),), tail))
-        return parts
+            yield self._to_score(continuation, head, tail)
 
-    def _to_score(self, source: Prompt, head: Tokens, tail: Tokens) -> Part:
+    def _to_score(self, source: Prompt, head: Excerpt, tail: Excerpt) -> Part:
         room = self._model.max_length + 1  # the last token is predicted, and takes no position
-        if len(tail) >= room or (len(head) + len(tail) > room and not self._truncate):
-            raise self._too_long("the context with its continuation", len(head) + len(tail), room, len(tail) < room)
-        kept = self._fitted("context", head, room - len(tail))
-        return Part(source, kept + tail, (LanguageTask(kept + tail, score_from=len(kept)),), len(kept) < len(head))
+        fits = len(tail.tokens) < room
+        if not fits or (len(head.tokens) + len(tail.tokens) > room and not self._truncate):
+            both = Excerpt(head.tokens + tail.tokens, head.is_whole and tail.is_whole)
+            raise self._too_long("the context with its continuation", both, room, fits)
+        kept = self._fitted("context", head, room - len(tail.tokens))
+        tokens = kept + tail.tokens
+        return Part(source, tokens, (LanguageTask(tokens, score_from=len(kept)),), len(kept) < len(head.tokens))
 
-    def _to_continue(self, name: str, source: Prompt, whole: Tokens, sampling: Sampling, key: str, echo: bool) -> Part:
+    def _to_continue(self, name: str, source: Prompt, whole: Excerpt, sampling: Sampling, key: str, echo: bool) -> Part:
         self._check_ids("logit_bias", tuple(sampling.logit_bias))
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
         tokens = self._with_room_to_generate(name, whole, sampling)
@@ -174,38 +211,42 @@ class Planner:
             tasks = tuple(LanguageTask(tokens, score_from, choice, alternatives) for choice in choices)
         else:
             tasks = (LanguageTask(tokens, score_from, None, alternatives),) if score_from else ()
-        return Part(source, tokens, tasks, len(tokens) < len(whole))
+        return Part(source, tokens, tasks, len(tokens) < len(whole.tokens))
 
-    def _with_room_to_generate(self, name: str, tokens: Tokens, sampling: Sampling) -> Tokens:
-        limit, wanted = self._model.max_length, sampling.max_tokens
-        if len(tokens) + (min(wanted, 1) if sampling.max_tokens_is_default else wanted) <= limit:
-            return tokens
+    def _with_room_to_generate(self, name: str, whole: Excerpt, sampling: Sampling) -> Tokens:
+        length, limit, wanted = len(whole.tokens), self._model.max_length, sampling.max_tokens
+        if length + (min(wanted, 1) if sampling.max_tokens_is_default else wanted) <= limit:
+            return whole.tokens
         room = limit - (min(wanted, limit // 2) if sampling.max_tokens_is_default else wanted)
         if self._truncate and room > 0:
-            return self._fitted(name, tokens, room)
-        if len(tokens) >= limit:
-            raise self._too_long(f'"{name}"', len(tokens), limit, room > 0)
-        message = (
-            f'"{name}" has {len(tokens):,} tokens, "max_tokens" is {wanted:,}, and the model takes {limit:,} in all'
-        )
-        raise RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, f"{message}; lower max_tokens to {limit - len(tokens):,}")
+            return self._fitted(name, whole, room)
+        if length >= limit:
+            raise self._too_long(f'"{name}"', whole, limit, room > 0)
+        field = sampling.max_tokens_field
+        message = f'"{name}" has {length:,} tokens, "{field}" is {wanted:,}, and the model takes {limit:,} in all'
+        raise RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, f"{message}; lower {field} to {limit - length:,}")
 
-    def _fitted(self, name: str, tokens: Tokens, room: int) -> Tokens:
-        if len(tokens) <= room:
-            return tokens
-        if not self._truncate:
-            raise self._too_long(f'"{name}"', len(tokens), room, True)
-        return tokens[-room:] if self._truncate == "left" else tokens[:room]
+    def _fitted(self, name: str, whole: Excerpt, room: int) -> Tokens:
+        if len(whole.tokens) > room and not self._truncate:
+            raise self._too_long(f'"{name}"', whole, room, True)
+        return whole.cut_to(room, self._side)
 
-    def _too_long(self, subject: str, length: int, limit: int, can_truncate: bool) -> RowError:
+    def _too_long(self, subject: str, whole: Excerpt, limit: int, can_truncate: bool) -> RowError:
         advice = "shorten it or pass --truncate" if can_truncate and self._is_job else "shorten it"
-        message = f"{subject} has {length:,} tokens and the model takes {limit:,}; {advice}"
+        length = f"{len(whole.tokens):,}" if whole.is_whole else f"more than {limit:,}"
+        message = f"{subject} has {length} tokens and the model takes {limit:,}; {advice}"
         return RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message)
 
-    def _encode(self, name: str, prompt: Prompt, *, may_be_empty: bool = False) -> Tokens:
-        tokens = tuple(self._tokenizer.encode(prompt)) if isinstance(prompt, str) else prompt
-        self._check_ids(name, tokens)
-        return tokens if may_be_empty else _not_empty(name, tokens)
+    def _encode(self, name: str, prompt: Prompt, side: Side, *, may_be_empty: bool = False) -> Excerpt:
+        whole = (
+            self._tokenizer.excerpt(prompt, self._model.max_length, side)
+            if isinstance(prompt, str)
+            else Excerpt(prompt)
+        )
+        self._check_ids(name, whole.tokens)
+        if not may_be_empty:
+            _check_not_empty(name, whole.tokens)
+        return whole
 
     def _check_ids(self, name: str, tokens: Tokens) -> None:
         size = self._model.vocabulary_size
@@ -220,10 +261,9 @@ class Planner:
         return self._tokenizer.prefix_token
 
 
-def _not_empty(name: str, tokens: Tokens) -> Tokens:
+def _check_not_empty(name: str, tokens: Tokens) -> None:
     if not tokens:
         raise RowError(ErrorCode.EMPTY_INPUT, f'"{name}" has no tokens')
-    return tokens
 
 
 def _wrong_model(message: str) -> RowError:

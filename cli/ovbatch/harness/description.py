@@ -53,15 +53,13 @@ def describe_served(model: str, options: TokenizerOptions) -> Description:
 
 
 def _describe(config_source: str, tokenizer_source: str, options: TokenizerOptions) -> Description:
-    from transformers import AutoTokenizer
+    from ovbatch_worker.models.tokenizer_loading import load_tokenizer
 
     name, revision = _split(tokenizer_source)
     bos = {} if options.add_bos_token is None else {"add_bos_token": options.add_bos_token}
     advice = "name the model's folder or Hugging Face id with --model_args tokenizer=NAME"
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=options.trust_remote_code, **bos
-        )
+        tokenizer, _ = load_tokenizer(name, revision=revision, trust_remote_code=options.trust_remote_code, **bos)
         config, generation_config = (_read(config_source, file) for file in ("config.json", "generation_config.json"))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]

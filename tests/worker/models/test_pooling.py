@@ -1,16 +1,21 @@
 """Embeddings follow the sentence-transformers files, on a ready graph whose hidden states are a table."""
 
+import re
+
 import numpy as np
 import openvino as ov
 import openvino.opset15 as op
 import pytest
 
 from ovbatch_core.errors import ModelError
+from ovbatch_core.jobs import JobOptions
+from ovbatch_core.requests import Text
 from ovbatch_worker.models import layers
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.pooling import embedding_graph
 from ovbatch_worker.models.tokenizer import Tokenizer
 from ovbatch_worker.models.weights import write_tensors
+from ovbatch_worker.plans import Planner
 from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer, compiled, write_json
 
 TABLE = np.random.default_rng(0).standard_normal((VOCABULARY_SIZE, 8), np.float32)
@@ -83,7 +88,7 @@ def test_prompts_length_and_lower_casing_are_read(encoder, cache):
     write_json(encoder / "sentence_bert_config.json", {"max_seq_length": 3, "do_lower_case": True})
     model = prepare(str(encoder), cache)
     assert (model.prompts, model.default_prompt, model.max_length) == (prompts, "query: ", 3)
-    tokenizer, abc = Tokenizer(model), byte_tokenizer().encode("abc")
+    tokenizer, abc = Tokenizer(model), tuple(byte_tokenizer().encode("abc"))
     assert (tokenizer.encode_to_embed("ABC"), tokenizer.encode_to_embed("ABCD")) == ((abc, False), (abc, True))
 
 
@@ -100,3 +105,52 @@ def test_an_unknown_step_is_refused(encoder, cache, modules, message):
     add_modules(encoder, **modules)
     with pytest.raises(ModelError, match=message):
         prepare(str(encoder), cache)
+
+
+def test_truncate_dim_cuts_the_normalised_vector(encoder, cache):
+    add_modules(encoder, Pooling={"pooling_mode": "cls"}, Normalize={})
+    write_json(encoder / "config_sentence_transformers.json", {"truncate_dim": 3})
+    model, first = prepare(str(encoder), cache), TABLE[[5, 9]]
+    assert model.width == 3
+    np.testing.assert_allclose(embed(model), (first / np.linalg.norm(first, axis=1)[:, None])[:, :3], atol=1e-6)
+
+
+def test_a_text_goes_through_the_template_and_a_cut_query_keeps_its_end(encoder, cache):
+    saved = byte_tokenizer(chat_template="{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}")
+    saved.save_pretrained(encoder)
+    add_modules(encoder, Pooling={})
+    body = {"modality_config": {"message": {"format": "flat"}}, "query_length": 8}
+    write_json(encoder / "sentence_bert_config.json", body)
+    model = prepare(str(encoder), cache)
+
+    def tokens(**options):
+        plan = Planner(model, Tokenizer(model), JobOptions(**options)).plan(Text("abcd"), "row")
+        return saved.decode(list(plan.parts[0].tokens))
+
+    assert tokens(prefix="Find") == "system:Find</s>user:abcd</s>"
+    assert (tokens(prompt_name="document"), tokens(prompt_name="query")) == ("user:abcd</s>", "user:ab</s>")
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"processing_kwargs": {"text": {"padding": "max_length"}}}, "processing_kwargs.text.padding"),
+        ({"processing_kwargs": {"common": {"stride": 2}}}, "processing_kwargs.common.stride"),
+        ({"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "text.method_output_name"),
+        ({"modality_config": {"image": {}}}, "modality_config"),
+        ({"modality_config": {"message": {"format": "flat"}}}, "no chat template"),
+        ({"query_expansion": {"length": 32}}, "query_expansion"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_refused_by_name(encoder, cache, settings, name):
+    write_json(encoder / "sentence_bert_config.json", settings)
+    with pytest.raises(ModelError, match=name):
+        prepare(str(encoder), cache)
+
+
+def test_an_unknown_setting_draws_a_warning(encoder, cache, capsys):
+    add_modules(encoder, Pooling={"sharpness": 2, "word_embedding_dimension": 8})
+    write_json(encoder / "config_sentence_transformers.json", {"whiten": True, "similarity_fn_name": "dot"})
+    prepare(str(encoder), cache)
+    warned = re.findall(r'does not know "(\w+)" in (\S+),', capsys.readouterr().err)
+    assert warned == [("sharpness", "1_Pooling/config.json"), ("whiten", "config_sentence_transformers.json")]

@@ -17,7 +17,9 @@ from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.source import Source, full_name
 
 # Raise it when prepared files change in a way that makes the older ones wrong.
-FORMAT = 1
+FORMAT = 2
+# Most folders of format 1 are right. Each is checked at its first use, and then gets this file.
+_CHECKED_FILE = "checked"
 
 
 def prepare(
@@ -47,9 +49,19 @@ def prepare(
 
 
 def folder_of(cache: Path, fingerprint: str, precision: Precision) -> Path:
+    """In format 1 if the cache has the model in that one only."""
+    is_old = _folder(cache, fingerprint, 1).exists() and not _folder(cache, fingerprint, FORMAT).exists()
+    return _folder(cache, fingerprint, 1 if is_old else FORMAT, precision)
+
+
+def _folder(cache: Path, fingerprint: str, version: int, precision: Precision = "exact") -> Path:
     # Half precision changes the arithmetic and not the weights.
     weights = "exact" if precision == "half" else precision
-    return cache / f"{fingerprint}-v{FORMAT}-{weights}"
+    return cache / f"{fingerprint}-v{version}-{weights}"
+
+
+def _is_ready(cache: Path, fingerprint: str) -> bool:
+    return _folder(cache, fingerprint, FORMAT).exists() or (_folder(cache, fingerprint, 1) / _CHECKED_FILE).exists()
 
 
 def record_of(cache: Path, source: Source) -> Path:
@@ -83,28 +95,38 @@ def _prepare(
     record = record_of(cache, source)
     remembered = Source.load(record) if record.exists() else source
     source, files = deepcopy(remembered), {}
-    if source.can_change or not folder_of(cache, source.fingerprints[-1], "exact").exists():
+    if source.can_change or not _is_ready(cache, source.fingerprints[-1]):
         files = source.find_files(progress, with_code=trust_remote_code)
         source.take_fingerprint(files, progress)
     fingerprint = source.fingerprints[-1]
-    exact, wanted = folder_of(cache, fingerprint, "exact"), folder_of(cache, fingerprint, precision)
+    old = _folder(cache, fingerprint, 1)
+    if old.exists() and not _is_ready(cache, fingerprint):
+        from ovbatch_worker.models.conversion import is_right
+
+        if is_right(source.name, files, old, progress, trust_remote_code=trust_remote_code):
+            (old / _CHECKED_FILE).touch()
+        else:
+            progress.note("an earlier ovbatch prepared it wrongly, so compute again what it answered then")
 
     def convert(folder: Path) -> None:
         from ovbatch_worker.models.conversion import convert
 
-        convert(source.name, files, fingerprint, folder, progress, trust_remote_code=trust_remote_code)
+        options = {"trust_remote_code": trust_remote_code, "replaces_wrong": old.exists()}
+        convert(source.name, files, fingerprint, folder, progress, **options)
         if source.has_changed(files):
             raise ModelError(f"{source.name} changed while it was read; try again once it is fully written")
 
     def compress(folder: Path) -> None:
         from ovbatch_worker.models.compression import compress
 
-        compress(PreparedModel.load(exact, "exact"), precision, folder, progress)
+        compress(PreparedModel.load(folder_of(cache, fingerprint, "exact"), "exact"), precision, folder, progress)
 
-    _publish(exact, convert, progress)
+    if not _is_ready(cache, fingerprint):
+        _publish(_folder(cache, fingerprint, FORMAT), convert, progress)
     if source != remembered:
         with locked(record, progress):
             source.save(record)
+    wanted = folder_of(cache, fingerprint, precision)
     _publish(wanted, compress, progress)
     return PreparedModel.load(wanted, precision)
 

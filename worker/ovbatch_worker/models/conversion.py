@@ -1,12 +1,16 @@
 """Turns a model's source files into a folder that the engines load, by the quickest route that is right."""
 
+import hashlib
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import openvino as ov
+import tokenizers
 
+from ovbatch_core.errors import ModelError
 from ovbatch_worker.models import bert, facts, gpt2, llama, tokenizer_files
 from ovbatch_worker.models.export import export
 from ovbatch_worker.models.graph_file import narrow_weights, save_graph
@@ -18,7 +22,9 @@ from ovbatch_worker.models.pipeline_files import write_pipeline_files
 from ovbatch_worker.models.pooling import with_pooling
 from ovbatch_worker.models.prepared import GRAPH_FILE, LARGE_PARAMETER_COUNT, Kind, PreparedModel
 from ovbatch_worker.models.progress import Progress
-from ovbatch_worker.models.recipe import read_recipe
+from ovbatch_worker.models.recipe import Recipe, read_recipe
+from ovbatch_worker.models.tokenizer import BACKEND_FILE
+from ovbatch_worker.models.tokenizer_loading import agree
 from ovbatch_worker.models.weights import Unsupported, Weights, checkpoint_files
 
 _BUILDERS: dict[str, Callable[[Config, Weights, Kind], ov.Model]] = {
@@ -26,6 +32,14 @@ _BUILDERS: dict[str, Callable[[Config, Weights, Kind], ov.Model]] = {
     "gpt2": gpt2.build,
     "bert": bert.build,
 }
+
+
+class _Settings(NamedTuple):
+    config: Config
+    kind: Kind
+    recipe: Recipe | None
+    tokenizer: Any
+    is_tokenizer_corrected: bool
 
 
 def convert(
@@ -36,17 +50,17 @@ def convert(
     progress: Progress,
     *,
     trust_remote_code: bool,
+    replaces_wrong: bool,
 ) -> None:
+    """A model that the cache's format 1 gets wrong has a fingerprint of its own, so that their answers never mix."""
     with TemporaryDirectory(dir=folder) as scratch:
         source = _gathered(files, Path(scratch) / "source")
         if ADAPTER_CONFIG in files:
             merge_adapter(name, source, progress)
-        config = facts.load_config(name, source, trust_remote_code=trust_remote_code)
-        kind = facts.kind_of(name, config, source)
-        recipe = read_recipe(source) if kind == "embedding" else None
-        if recipe and "modules.json" not in files:
-            progress.note("it has no sentence-transformers files, so an embedding is the mean of its tokens")
-        tokenizer = tokenizer_files.load_tokenizer(name, source, trust_remote_code=trust_remote_code)
+        config, kind, recipe, tokenizer, is_corrected = _settings(name, source, progress, trust_remote_code)
+        if replaces_wrong or is_corrected or (recipe and not recipe.is_plain):
+            fingerprint = hashlib.sha256(f"{fingerprint} corrected".encode()).hexdigest()[: len(fingerprint)]
+        task_lengths = recipe.task_lengths if recipe else {}
 
         graph = _graph(name, source, config, kind, progress, trust_remote_code)
         max_length = facts.max_length(config, tokenizer, recipe)
@@ -69,6 +83,8 @@ def convert(
             width=graph.output().partial_shape[1].get_length() if recipe else config.hidden_size,
             prompts=recipe.prompts if recipe else {},
             default_prompt=recipe.default_prompt if recipe else "",
+            task_lengths={task: min(length, facts.positions(config)) for task, length in task_lengths.items()},
+            chat=recipe.chat if recipe else None,
         )
         progress.begin("saving")
         model.save()
@@ -77,6 +93,34 @@ def convert(
         tokenizer_files.write_tokenizer(tokenizer, folder, lower_case=bool(recipe and recipe.lower_case))
         if kind == "language":
             write_pipeline_files(model, tokenizer)
+
+
+def is_right(name: str, files: dict[str, Path], folder: Path, progress: Progress, *, trust_remote_code: bool) -> bool:
+    """Whether a `folder` of format 1, which trusted transformers and skipped some settings, is what `files` mean."""
+    with TemporaryDirectory() as scratch:
+        settings = _settings(name, _gathered(files, Path(scratch)), progress, trust_remote_code)
+        if settings.recipe and not settings.recipe.is_plain:
+            return False
+        lower_case = bool(settings.recipe and settings.recipe.lower_case)
+        (fresh := Path(scratch) / "prepared").mkdir()
+        tokenizer_files.write_tokenizer(settings.tokenizer, fresh, lower_case=lower_case)
+        return agree(*(tokenizers.Tokenizer.from_file(str(each / BACKEND_FILE)) for each in (fresh, folder)))
+
+
+def _settings(name: str, source: Path, progress: Progress, trust_remote_code: bool) -> _Settings:
+    config = facts.load_config(name, source, trust_remote_code=trust_remote_code)
+    kind = facts.kind_of(name, config, source)
+    recipe = read_recipe(source, progress.note) if kind == "embedding" else None
+    if recipe and not (source / "modules.json").exists():
+        progress.note("it has no sentence-transformers files, so an embedding is the mean of its tokens")
+    tokenizer, is_corrected = tokenizer_files.read_tokenizer(
+        name, source, progress.note, trust_remote_code=trust_remote_code
+    )
+    if is_corrected:
+        progress.note("transformers would give other tokens than its tokenizer.json does, so the file is followed")
+    if recipe and recipe.chat and not tokenizer.chat_template:
+        raise ModelError(f"{name} has message in its modality_config and no chat template; download it again")
+    return _Settings(config, kind, recipe, tokenizer, is_corrected)
 
 
 def _gathered(files: dict[str, Path], folder: Path) -> Path:

@@ -56,12 +56,16 @@ def end_tokens(config: Config, tokenizer: Any, source: Path) -> frozenset[int]:
     return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)
 
 
-def max_length(config: Config, tokenizer: Any, recipe: Recipe | None) -> int:
+def positions(config: Config) -> int:
     stated = [getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length")]
-    positions: int = next(filter(None, stated), _UNSTATED_LENGTH)
-    if config.model_type in _OFFSET_POSITIONS:
-        positions -= 2
-    return min(positions, recipe.max_length or int(tokenizer.model_max_length)) if recipe else positions
+    count: int = next(filter(None, stated), _UNSTATED_LENGTH)
+    return count - 2 if config.model_type in _OFFSET_POSITIONS else count
+
+
+def max_length(config: Config, tokenizer: Any, recipe: Recipe | None) -> int:
+    if not recipe:
+        return positions(config)
+    return min(positions(config), recipe.processing_length or recipe.max_length or int(tokenizer.model_max_length))
 
 
 def kv_values_per_token(graph: ov.Model) -> int:

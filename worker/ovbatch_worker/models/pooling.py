@@ -51,6 +51,9 @@ def with_pooling(body: ov.Model, recipe: Recipe) -> ov.Model:
     x = op.concat([_pooled(op.convert(states, "f32"), mask, mode) for mode in recipe.pool.modes], 1)
     for step in recipe.steps:
         x = _dense(x, step) if isinstance(step, Dense) else op.normalize_l2(x, integers(1), 1e-24, "max")
+    if recipe.dimensions:
+        # sentence-transformers cuts last, and does not normalise again.
+        x = op.slice(x, integers(0), integers(recipe.dimensions), integers(1), integers(1))
     return ov.Model([layers.named(x, "embedding")], [tokens, attention_mask])
 
 

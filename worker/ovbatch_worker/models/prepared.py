@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ovbatch_core.literals import Precision
 
@@ -22,7 +22,7 @@ LARGE_PARAMETER_COUNT = 400_000_000
 class PreparedModel:
     folder: Path
     fingerprint: str
-    """A hash of the source files, so it is the same for every precision."""
+    """A hash of the source files, so it is the same for every precision. See `conversion.convert` for an exception."""
     precision: Precision
     kind: Kind
     architecture: str
@@ -37,6 +37,10 @@ class PreparedModel:
     prompts: Mapping[str, str] = field(hash=False)
     default_prompt: str
     """The text of the prompt that goes before every text to embed, unless another is chosen."""
+    task_lengths: Mapping[str, int] = field(default_factory=dict, hash=False)
+    """What a "query" or a "document" to embed is cut to, where that is not `max_length`."""
+    chat: Mapping[str, Any] | None = field(default=None, hash=False)
+    """Where a text to embed goes through the chat template: its `format`, `arguments` and `restore_suffix`."""
 
     @property
     def weight_bytes(self) -> int:

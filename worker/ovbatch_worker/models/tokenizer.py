@@ -2,18 +2,28 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
-from typing import Any
+from itertools import chain, islice, takewhile
+from typing import Any, Literal
 
 import tokenizers
 
 from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.requests import Tokens
+from ovbatch_worker.models.long_text import PIECE_CHARACTERS, cut_before, pieces
 from ovbatch_worker.models.prepared import PreparedModel
 
 BACKEND_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_settings.json"
+
+Side = Literal["left", "right"]
+
+# A text up to this length is tokenised in one call, which is faster, and tells an error its number of tokens.
+_WHOLE_CHARACTERS = 4 * PIECE_CHARACTERS
+_ENDING_CHARACTERS = 1024
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -22,6 +32,17 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A text's tokens, or those at one end of it, which are then more than were asked for."""
+
+    tokens: Tokens
+    is_whole: bool = True
+
+    def cut_to(self, count: int, side: Side) -> Tokens:
+        return self.tokens[max(len(self.tokens) - count, 0) :] if side == "left" else self.tokens[:count]
 
 
 class Tokenizer:
@@ -36,28 +57,58 @@ class Tokenizer:
         self.prefix_token: int | None = self._settings["prefix_token"]
         self.has_chat_template = self._settings["chat_template"] is not None
         self.adds_leading_space: bool = self._settings["adds_leading_space"]
+        self.truncation_side: Side = self._settings["truncation_side"]
+        self._shared_ids: dict[int, int] = {}
+        framed = self._backend.encode("a")
+        before = len(list(takewhile(lambda sequence: sequence is None, framed.sequence_ids)))
+        self._opening = tuple(framed.ids[:before])
+        self._closing = tuple(framed.ids[before + framed.sequence_ids.count(0) :])
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        # The batch call is the one that skips the work of tracking offsets.
-        tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
-        return tokens
+        return list(self.stream(text, special_tokens=special_tokens))
+
+    def stream(self, text: str, *, special_tokens: bool = True) -> Iterator[int]:
+        """The tokens of `encode`. A long text is tokenised only as far as they are read."""
+        runs: Iterable[list[int]]
+        if len(text) <= _WHOLE_CHARACTERS:
+            # The batch call is the one that skips the work of tracking offsets.
+            runs = [self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids]
+        else:
+            runs = (piece.tokens for piece in pieces(self._backend, text))
+        tokens = self._joined(runs)
+        return chain(self._opening, tokens, self._closing) if special_tokens else tokens
+
+    def excerpt(self, text: str, count: int, side: Side = "right", *, special_tokens: bool = True) -> Excerpt:
+        """Enough of the text's tokens to cut them on that side to `count`, and to see whether any are lost."""
+        if len(text) <= _WHOLE_CHARACTERS:
+            return Excerpt(tuple(self.stream(text, special_tokens=special_tokens)))
+        if side == "right":
+            tokens = tuple(islice(self.stream(text, special_tokens=special_tokens), count + 1))
+        else:
+            last = self._last_tokens(text, count + 1)
+            tokens = (*self._opening, *last, *self._closing)[-count - 1 :] if special_tokens else tuple(last)
+        return Excerpt(tokens, len(tokens) <= count)
+
+    def ending(self, text: str) -> str:
+        """A short end of the text, after which more text gets the same tokens as after the whole."""
+        if len(text) <= _ENDING_CHARACTERS:
+            return text
+        (last,) = deque(pieces(self._backend, text, cut_before(text, _ENDING_CHARACTERS)), 1)
+        return text[last.cut :]
+
+    def starts(self, text: str) -> Iterator[int]:
+        """The character at which each token starts, the added special ones aside."""
+        return chain.from_iterable(piece.starts for piece in pieces(self._backend, text))
 
     def offsets(self, text: str) -> list[int]:
         """The character at which each token of `encode(text)` starts."""
-        encoding = self._backend.encode(text)
-        starts, in_text = [], False
-        for (start, _), sequence in zip(encoding.offsets, encoding.sequence_ids, strict=True):
-            in_text = in_text or sequence is not None
-            starts.append(len(text) if in_text and sequence is None else start)
-        return list(accumulate(starts, max))
+        return [*[0] * len(self._opening), *self.starts(text), *[len(text)] * len(self._closing)]
 
-    def encode_to_embed(self, text: str) -> tuple[list[int], bool]:
-        """The tokens that sentence-transformers would feed the model, and whether the text was cut."""
-        encoding = self._backend.encode_batch_fast([text], add_special_tokens=False)[0]
-        room = self._model.max_length - self._backend.num_special_tokens_to_add(False)
-        is_cut = len(encoding) > room
-        encoding.truncate(room, direction=self._settings["truncation_side"])
-        return self._backend.post_process(encoding).ids, is_cut
+    def encode_to_embed(self, text: str, max_length: int | None = None) -> tuple[Tokens, bool]:
+        """The text's tokens, cut to fit between the special ones, and whether any were lost."""
+        room = max((max_length or self._model.max_length) - len(self._opening) - len(self._closing), 0)
+        excerpt = self.excerpt(text, room, self.truncation_side, special_tokens=False)
+        return self._opening + excerpt.cut_to(room, self.truncation_side) + self._closing, len(excerpt.tokens) > room
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be a part of a character."""
@@ -65,7 +116,7 @@ class Tokenizer:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
 
-    def render_chat(self, messages: Sequence[Mapping[str, str]], /, **template_arguments: Any) -> str:
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any) -> str:
         if not self.has_chat_template:
             raise RowError(
                 ErrorCode.UNSUPPORTED_BY_MODEL,
@@ -92,6 +143,19 @@ class Tokenizer:
             chat_template=self._settings["chat_template"],
             **self._settings["named_tokens"],
         )
+
+    def _joined(self, runs: Iterable[list[int]]) -> Iterator[int]:
+        # With one object for each id, a token takes 8 bytes instead of 40.
+        return chain.from_iterable(map(self._shared_ids.setdefault, run, run) for run in runs)
+
+    def _last_tokens(self, text: str, count: int) -> deque[int]:
+        characters = 4 * count
+        while True:
+            cut = cut_before(text, characters)
+            tokens = deque(self._joined(piece.tokens for piece in pieces(self._backend, text, cut)), count)
+            if len(tokens) == count or cut == 0:
+                return tokens
+            characters = 4 * (len(text) - cut)
 
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token)

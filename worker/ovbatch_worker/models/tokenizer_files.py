@@ -1,27 +1,31 @@
 """Writes a model's tokenizer, as transformers loads it, in a form that loads without transformers."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.layout import TOKENIZER_FILES
 from ovbatch_worker.models.tokenizer import BACKEND_FILE, SETTINGS_FILE
+from ovbatch_worker.models.tokenizer_loading import check_round_trip, load_tokenizer
 
 
-def load_tokenizer(name: str, source: Path, *, trust_remote_code: bool) -> Any:
+def read_tokenizer(
+    name: str, source: Path, warn: Callable[[str], None], *, trust_remote_code: bool
+) -> tuple[Any, bool]:
+    """The tokenizer, and whether transformers' own choice had to be set aside."""
     # Given no vocabulary, transformers makes up an empty one without a word of warning.
     vocabularies = {path.name for path in source.iterdir() if TOKENIZER_FILES.fullmatch(path.name)}
     if not vocabularies - {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}:
         raise ModelError(f"{name} has no tokenizer; save it there with tokenizer.save_pretrained")
-    tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    tokenizer, is_corrected = load_tokenizer(source, trust_remote_code=trust_remote_code)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ModelError(f"{name} has a tokenizer that runs in Python only; give it a tokenizer.json")
-    return tokenizer
+    check_round_trip(name, tokenizer.backend_tokenizer, warn)
+    return tokenizer, is_corrected
 
 
 def write_tokenizer(tokenizer: Any, folder: Path, *, lower_case: bool = False) -> None:

@@ -1,0 +1,74 @@
+"""Loads a model's tokenizer with transformers, and makes sure that it gives the tokens that its author meant."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils import cached_file
+
+from ovbatch_core.errors import ModelError
+
+_SAMPLES = (
+    "The keeper's diary says that it RAINED, and we'll see why.",
+    "In 1987 he counted 1234567 ships (or 3.14159 a day).",
+    "def add(a, b):\n\treturn a + b\n\nprint(add(x_1, y))",
+    "Grüße aus 東京, привет, naïve café 🦀",
+)
+# Normalising changes none of these, so any vocabulary with Latin letters gives them back.
+_PLAIN_SAMPLES = ("the cat sat on the mat", "a quick brown fox jumps over the lazy dog")
+
+
+def load_tokenizer(source: str | Path, *, revision: str | None = None, **options: Any) -> tuple[Any, bool]:
+    """The tokenizer, and whether transformers' own choice had to be set aside.
+
+    transformers keeps only the vocabulary of tokenizer.json, and takes the steps around it from the class that
+    tokenizer_config.json names. Many BPE models name a class whose steps are not theirs.
+    """
+    chosen = AutoTokenizer.from_pretrained(source, revision=revision, **options)
+    path = cached_file(source, "tokenizer.json", revision=revision, _raise_exceptions_for_missing_entries=False)
+    if not path or not hasattr(chosen, "backend_tokenizer") or type(chosen) is PreTrainedTokenizerFast:
+        return chosen, False
+    stated = tokenizers.Tokenizer.from_file(path)
+    if not isinstance(stated.model, tokenizers.models.BPE) or agree(stated, chosen.backend_tokenizer):
+        return chosen, False
+    # The class may be all that names the first and the last token, but it also makes up some that do not exist.
+    named = {role: text for role, text in chosen.special_tokens_map.items() if stated.token_to_id(text) is not None}
+    return PreTrainedTokenizerFast.from_pretrained(source, revision=revision, **named, **options), True
+
+
+def agree(one: tokenizers.Tokenizer, other: tokenizers.Tokenizer) -> bool:
+    """Whether both give the same tokens for ordinary text."""
+    return all(_after_first_word(one, text) == _after_first_word(other, text) for text in _SAMPLES)
+
+
+def check_round_trip(name: str, backend: tokenizers.Tokenizer, warn: Callable[[str], None]) -> None:
+    """Refuses a tokenizer that loses a part of a text. It may normalise the text, and mark what it does not know."""
+    is_lossless = isinstance(backend.decoder, tokenizers.decoders.ByteLevel) and backend.normalizer is None
+    for text in (*_PLAIN_SAMPLES, *_SAMPLES) if is_lossless else _PLAIN_SAMPLES:
+        tokens = _encode(backend, text)
+        decoded = backend.decode(tokens)
+        has_unknown = decoded != backend.decode(tokens, skip_special_tokens=False)
+        # With no decoder, tokens are joined by spaces and keep their marks, such as "##".
+        ignored = "^ | $" if backend.decoder else "[^a-z]"
+        if has_unknown or re.sub(ignored, "", decoded) == re.sub(ignored, "", text):
+            continue
+        loss = f"the tokenizer of {name} turns {text!r} into {decoded!r}"
+        if text in _PLAIN_SAMPLES:
+            raise ModelError(f"{loss}; check its tokenizer.json, and the tokenizer_class in its tokenizer_config.json")
+        # A vocabulary that was trained on little text has only the bytes that it saw.
+        warn(f"warning: {loss}")
+
+
+def _after_first_word(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    """tokenizer_config.json has the last say on whether a space goes before the first word."""
+    return _encode(backend, f"a {text}")[len(_encode(backend, "a")) :]
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    # tokenizer.json may hold the lengths of a training run, which transformers too sets aside at each call.
+    backend.no_padding()
+    backend.no_truncation()
+    return list(backend.encode(text, add_special_tokens=False).ids)
