@@ -81,7 +81,7 @@ class InputCheck:
             f"{self._name}: {self._kinds.total():,} of {screening.total:,} rows can run",
             table(("", *fact) for fact in self._facts()),
             screening.report(_FAULTS_SHOWN) if screening.failures else "",
-            screening.doubt(),
+            *screening.warnings(),
         ]
         return "\n".join(filter(None, lines))
 

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from ovbatch.display import Speed, duration
 from ovbatch_core.rows.openai_batch import Batch, Estimate
+from ovbatch_core.rows.openai_requests import EMBEDDINGS
 from ovbatch_core.store.workers import Sighting
 
 
@@ -76,6 +77,16 @@ def _estimate(estimate: Estimate) -> str:
     return f"{estimate.value:.4f}" + ("" if estimate.standard_error is None else f" ± {estimate.standard_error:.4f}")
 
 
+def _other_tokens(batch: Batch, rest: int) -> tuple[str, str]:
+    """The line that makes the tokens in and out equal those computed and those saved."""
+    if rest < 0:
+        return "repeated", f"{-rest:,} of these count again, as for each of a prompt's n choices"
+    copies = ", and the rows that were copied" if batch.reused_rows or batch.repeated_rows else ""
+    if batch.endpoint == EMBEDDINGS:
+        return "skipped", f"{rest:,} tokens of the rows that were copied"
+    return "skipped", f"{rest:,} tokens: each sequence's last, which is only predicted{copies}"
+
+
 def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
     counts, usage = batch.request_counts, batch.usage
     yield "model", f"{batch.model} ({batch.precision})"
@@ -105,6 +116,8 @@ def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
         share = saved / max(saved + batch.computed_tokens, 1)
         saving = f"; prefix sharing saved {about}{saved:,} ({share:.0%})" if saved else ""
         yield "computed", f"{about}{batch.computed_tokens:,} tokens{saving}"
+        if rest := usage.total_tokens - batch.computed_tokens - saved:
+            yield _other_tokens(batch, rest)
     if batch.waiting_reason:
         yield "waits", batch.waiting_reason
     if batch.activity:

@@ -13,9 +13,12 @@ from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ErrorCode, RowError, UnavailableError, UsageError
 from ovbatch_core.job_files import JobFiles, StoredRow
 from ovbatch_core.jobs import Job, JobOptions, Tally
+from ovbatch_core.json_schemas import check_answer
 from ovbatch_core.json_text import dump_json
 from ovbatch_core.readers import Record
+from ovbatch_core.requests import Request, schema_of
 from ovbatch_core.reuse import EarlierResults
+from ovbatch_core.rows import Earlier
 from ovbatch_core.screening import Screening
 from ovbatch_core.sharding import Cost, estimate, plan_shards, result_bytes
 from ovbatch_core.store.jobs import Contents, NewShard
@@ -72,8 +75,8 @@ def take_in(
     contents = _contents(job, screening, windows, fatal)
     if screening.failures:
         warn(screening.report())
-    if doubt := screening.doubt():
-        warn(doubt)
+    for warning in screening.warnings():
+        warn(warning)
     return backend.jobs.publish(job.id, contents, shards)
 
 
@@ -87,7 +90,7 @@ def _windows(
         if isinstance(verdict, RowError):
             window.refused.append(StoredRow(number, record.line, stored, verdict))
         else:
-            window.runnable.append(StoredRow(number, record.line, stored, None, earlier.find(verdict)))
+            window.runnable.append(StoredRow(number, record.line, stored, None, _reusable(earlier, verdict)))
             window.estimates.append(cost := estimate(verdict))
             window.result_size += result_bytes(cost, options)
         if record.typed:
@@ -98,6 +101,18 @@ def _windows(
             window = _Window(number + 1)
     if window.size:
         yield window
+
+
+def _reusable(earlier: EarlierResults, request: Request) -> Earlier | None:
+    """A stored answer may come from a release that did not hold it to its schema."""
+    found = earlier.find(request)
+    if found and (schema := schema_of(request)):
+        try:
+            for generation in found.result.generations:
+                check_answer(schema, generation.text)
+        except RowError:
+            return None
+    return found
 
 
 def _contents(job: Job, screening: Screening, windows: int, fatal: Collection[ErrorCode]) -> Contents:

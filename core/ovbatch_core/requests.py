@@ -80,6 +80,10 @@ class Text:
 Request = Complete | Chat | Score | Embed | Text
 
 
+def schema_of(request: Request) -> str | None:
+    return request.sampling.json_schema if isinstance(request, Complete | Chat) else None
+
+
 def request_key(request: Request) -> bytes | None:
     """Equal for requests that one model answers alike. None for a request that is sampled with no seed."""
     if isinstance(request, Complete | Chat):

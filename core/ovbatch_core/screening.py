@@ -1,13 +1,14 @@
 """Which rows of a file can run: every check that needs no model."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs import JobOptions, Shape
+from ovbatch_core.json_schemas import grammar_of
 from ovbatch_core.readers import Record
-from ovbatch_core.requests import Request, Score
+from ovbatch_core.requests import Request, Score, schema_of
 from ovbatch_core.rows import Fields, shapes
 from ovbatch_core.rows.values import shown
 from ovbatch_core.scratch import ScratchMap
@@ -25,6 +26,7 @@ MALFORMED = frozenset(
     }
 )
 _FAULTS_SHOWN = 5
+_SCHEMA_WARNINGS_SHOWN = 40
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Screening:
         self.failures: Counter[str] = Counter()
         self.faults: list[Fault] = []  # the first ones, and the first of each code
         self._ungraded_rows = self._first_ungraded_line = 0
+        self._schema_warnings: dict[str, int] = {}  # each with the first line that draws it
         self._model_is_given = model is not None
         self._options = options
         self._seen_ids = ScratchMap()
@@ -89,13 +92,15 @@ class Screening:
         more = [f"and {refused - len(first):,} more"] if refused > len(first) else []
         return "\n  ".join([f"{refused:,} of {self.total:,} rows cannot run:", *map(str, first), *more])
 
-    def doubt(self) -> str | None:
-        if not self._ungraded_rows:
-            return None
-        return (
-            f'line {self._first_ungraded_line}: "gold" is neither an index from 0 nor the text of a choice, so the '
-            f"accuracy leaves out this row and any like it, {self._ungraded_rows:,} in all"
-        )
+    def warnings(self) -> Iterator[str]:
+        """About rows that can run, but perhaps not as their author meant."""
+        for warning, line in self._schema_warnings.items():
+            yield f"line {line}, and any row with a schema like it: {warning}"
+        if self._ungraded_rows:
+            yield (
+                f'line {self._first_ungraded_line}: "gold" is neither an index from 0 nor the text of a choice, so the '
+                f"accuracy leaves out this row and any like it, {self._ungraded_rows:,} in all"
+            )
 
     def _request(self, record: Record) -> Request:
         fields = record.fields
@@ -121,6 +126,10 @@ class Screening:
         ):
             self._ungraded_rows += 1
             self._first_ungraded_line = self._first_ungraded_line or record.line
+        if schema := schema_of(request):
+            for warning in grammar_of(schema).warnings:
+                if len(self._schema_warnings) < _SCHEMA_WARNINGS_SHOWN:
+                    self._schema_warnings.setdefault(warning, record.line)
         return request
 
     def _check_id(self, fields: Fields) -> None:

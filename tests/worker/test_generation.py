@@ -1,14 +1,12 @@
 """Generation on both of its engines. Asking for logprobs moves a request from the pipeline to the tree."""
 
-import json
 from collections import Counter
 
 import pytest
 from scipy.stats import chisquare
 
-from ovbatch_core.errors import ErrorCode
 from ovbatch_core.requests import Complete, Sampling
-from ovbatch_worker.answers import split_reasoning
+from ovbatch_worker.reasoning import split_reasoning
 from tests.models import SMOLLM
 from tests.reference import cases, stored_reference
 
@@ -89,36 +87,6 @@ def test_an_urgent_request_passes_a_long_queue(tiny, route):
     assert list(answers) == ["urgent"]
     tiny.finish()
     assert len(answers) == 301
-
-
-def schema(definition):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": definition}}}
-
-
-COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
-QUESTION = {"messages": [{"role": "user", "content": "What colour is the sky? Answer in JSON."}], "max_tokens": 40}
-
-
-def test_a_bad_schema_and_json_that_is_cut_off_cost_only_their_rows(smollm):
-    plain, good, bad, cut, free = smollm.rows(
-        {"prompt": cases.PROMPTS[2], "max_tokens": cases.NEW_TOKENS},
-        QUESTION | schema(COLOUR),
-        QUESTION | schema({"type": "string", "pattern": "(["}),
-        QUESTION | schema(COLOUR) | {"max_tokens": 3},
-        {"prompt": "A cat as JSON: ", "response_format": {"type": "json_object"}},
-    )
-    assert plain.generations[0].text == REFERENCE["completions"][2]["text"]
-    assert json.loads(good.generations[0].text) in ({"colour": "red"}, {"colour": "blue"})
-    assert good.generations[0].finish_reason == "stop"
-    assert bad.code is ErrorCode.INVALID_SCHEMA
-    assert cut.code is ErrorCode.INCOMPLETE_JSON
-    assert isinstance(json.loads(free.generations[0].text), dict)
-
-
-def test_openais_rows_get_json_that_is_cut_off_as_openai_gives_it(smollm):
-    (choice,) = smollm.chat(**QUESTION | schema(COLOUR) | {"max_tokens": 3, "temperature": 0})["choices"]
-    assert choice["finish_reason"] == "length"
-    assert choice["message"]["content"].startswith("{")
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,16 @@
 """Puts the outcomes of a row's tasks together into its result."""
 
 import codecs
-import json
 from collections.abc import Iterator, Mapping, Sequence
 
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.requests import Chat, Complete, Tokens
+from ovbatch_core.json_schemas import check_answer
+from ovbatch_core.requests import Chat, Complete, Sampling, Tokens
 from ovbatch_core.results import Alternative, Generation, Likelihood, Position, Result
 from ovbatch_worker.engines.tasks import Outcome, Task, TokenScore
 from ovbatch_worker.models.tokenizer import Tokenizer
 from ovbatch_worker.plans import Part, Plan
+from ovbatch_worker.reasoning import drops_leading_space, split_reasoning
 
 
 def assemble(plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer) -> Result:
@@ -42,10 +43,15 @@ def assemble(plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer)
 
 
 def _generation(request: Complete | Chat, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
-    if request.sampling.needs_whole_json:
-        _check_whole_json(outcome)
     if isinstance(request, Chat):
-        return _reply(request, part, outcome, tokenizer)
+        generation = _reply(request, part, outcome, tokenizer)
+    else:
+        generation = _continuation(request, part, outcome, tokenizer)
+    _check_json(request.sampling, outcome, generation.text)
+    return generation
+
+
+def _continuation(request: Complete, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
     as_sent = part.source if isinstance(part.source, str) and not part.is_truncated else None
     prompt = _spelt(part.tokens, tokenizer) if as_sent is None else as_sent
     text = prompt + outcome.text if request.echo else outcome.text
@@ -61,29 +67,20 @@ def _generation(request: Complete | Chat, part: Part, outcome: Outcome, tokenize
     )
 
 
-def _check_whole_json(outcome: Outcome) -> None:
-    try:
-        value = json.loads(outcome.text)
-        # A number that is cut off still parses.
-        is_whole = outcome.finish_reason == "stop" or not isinstance(value, int | float)
-    except (ValueError, RecursionError):
-        is_whole = False
-    if not is_whole:
+def _check_json(sampling: Sampling, outcome: Outcome, answer: str) -> None:
+    if sampling.json_schema is None:
+        return
+    if not outcome.is_cut:
+        check_answer(sampling.json_schema, answer)
+    # Only the finish reason "length" tells the reader of a text that it is cut off.
+    elif sampling.needs_whole_json or outcome.finish_reason != "length":
         count = len(outcome.generated)
         remedy = "retry with a higher --max-tokens" if outcome.finish_reason == "length" else "remove the stop"
         raise RowError(ErrorCode.INCOMPLETE_JSON, f"the JSON answer was cut off after {count:,} tokens; {remedy}")
 
 
-def split_reasoning(prompt: str, text: str) -> tuple[str | None, str]:
-    """A reasoning model's thoughts and its answer. Some templates open the thoughts themselves, in the prompt."""
-    if not (text.lstrip().startswith("<think>") or prompt.rstrip().endswith("<think>")):
-        return None, text
-    thoughts, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
-    return thoughts.strip(), answer.lstrip()
-
-
 def _reply(request: Chat, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
-    text = outcome.text.removeprefix(" ") if tokenizer.adds_leading_space else outcome.text
+    text = outcome.text.removeprefix(" ") if drops_leading_space(request, tokenizer) else outcome.text
     reasoning, text = split_reasoning(str(part.source), text)
     if request.sampling.logprobs is None:
         return Generation(text, outcome.finish_reason, None, reasoning)

@@ -11,6 +11,7 @@ from ovbatch_worker.engines.model_engines import ModelEngines, engine_kind
 from ovbatch_worker.engines.tasks import Engine, Finished, Outcome, Task
 from ovbatch_worker.plans import Plan
 from ovbatch_worker.pulse import Phase, Pulse
+from ovbatch_worker.reasoning import with_preamble
 
 # While one engine has urgent tasks, the others get one step in this many.
 _URGENT_SHARE = 32
@@ -44,6 +45,7 @@ class Flights:
 
     def launch(self, flight: Flight) -> None:
         self._pulse.beat()
+        flight.plan = with_preamble(flight.plan, flight.engines.tokenizer)
         tasks = flight.plan.tasks
         if not tasks:
             self._land_if_complete(flight)

@@ -21,16 +21,18 @@ class Completion:
     def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
+        self.is_cut = True  # until the text comes to its own end
         self.end_tokens = set(sampling.stop_token_ids) | (set() if sampling.ignore_eos else vocabulary.end_tokens)
         self._vocabulary = vocabulary
         self._max_tokens = sampling.max_tokens
         self._stops = [stop.encode() for stop in sampling.stop]
         self._spelt = bytearray()
 
-    def push(self, token: int) -> None:
+    def push(self, token: int, *, is_last: bool = False) -> None:
+        """`is_last` says that a grammar allows nothing after this token."""
         self.tokens.append(token)
         if token in self.end_tokens:
-            self.finish_reason = "stop"
+            self.finish_reason, self.is_cut = "stop", False
             return
         searched = len(self._spelt)
         self._spelt += self._vocabulary.spell(token)
@@ -38,6 +40,8 @@ class Completion:
         if starts := [start for start in found if start >= 0]:
             del self._spelt[min(starts) :]
             self.finish_reason = "stop"
+        elif is_last:
+            self.finish_reason, self.is_cut = "stop", False
         elif len(self.tokens) == self._max_tokens:
             self.finish_reason = "length"
 

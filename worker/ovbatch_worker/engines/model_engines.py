@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.completion import Vocabulary
+from ovbatch_worker.engines.constraint import Constraints
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.embedding_engine import EmbeddingEngine
 from ovbatch_worker.engines.memory_budget import STEP_BYTES, MemoryBudget, Needs
@@ -54,9 +55,15 @@ class ModelEngines:
         key = (self.model.folder, self.model.precision, kind)
         try:
             return self._budget.find(key) or self._budget.load(key, self._needs(), partial(self.build, kind))
-        except (MemoryError, RuntimeError) as error:
-            cause = str(error).strip().rpartition("\n")[2] or "out of memory"
-            raise ModelError(f"OpenVINO cannot load the model on {self.device.name}: {cause}") from error
+        except ModelError:
+            raise
+        except Exception as error:
+            # Whatever the cause, another try would compile the model only to fail again.
+            cause = str(error).strip().rpartition("\n")[2]
+            if not isinstance(error, MemoryError | RuntimeError):
+                cause = f"{type(error).__name__}: {cause}"
+            message = f"OpenVINO cannot load the model on {self.device.name}: {cause or 'out of memory'}"
+            raise ModelError(message) from error
 
     def build(self, kind: EngineKind, cache_tokens: int) -> Engine[Any]:
         model, tokenizer = self.model, self.tokenizer
@@ -68,7 +75,9 @@ class ModelEngines:
         step = step_tokens(model.parameter_count, self.device)
         if kind == "pipeline":
             return PipelineEngine(model, self.device, vocabulary, cache_tokens, step)
-        return TreeEngine(PagedModel(model, self.device, cache_tokens), vocabulary, step)
+        return TreeEngine(
+            PagedModel(model, self.device, cache_tokens), vocabulary, Constraints(vocabulary, tokenizer), step
+        )
 
     def _needs(self) -> Needs:
         model, cache_gb = self.model, self.device.cache_gb

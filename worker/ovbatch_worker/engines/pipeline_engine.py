@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import re
-from collections.abc import Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +9,6 @@ import openvino as ov
 import openvino_genai as genai
 from openvino_genai.py_openvino_genai import GenerationHandle
 
-from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.requests import Sampling
 from ovbatch_worker.engines.admission import Admission, Footprint
 from ovbatch_worker.engines.completion import Completion, Vocabulary
@@ -22,16 +19,17 @@ from ovbatch_worker.models.prepared import PreparedModel
 
 MAX_RUNNING = 256
 _TRIAL_PROMPT = (0,)
-_SCHEMAS_REMEMBERED = 10_000
-_SOURCE_PLACE = re.compile(r"^.*\.(cc|cpp|h):\d+: ")  # how the library's messages begin
 
 
 def suits_pipeline(task: LanguageTask) -> bool:
-    """Its echo is wrong in a mixed batch, it has no alternatives and no bias, and its penalties push the wrong way."""
+    """Its echo is wrong in a mixed batch, it has no alternatives and no bias, and its penalties push the wrong way.
+
+    Its grammars get numeric bounds and accented keys wrong, and pass over other keywords in silence.
+    """
     sampling = task.sampling
     if sampling is None or task.score_from is not None or sampling.logprobs is not None:
         return False
-    return not (sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias)
+    return not (sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias or sampling.json_schema)
 
 
 @dataclass(frozen=True)
@@ -66,9 +64,9 @@ class PipelineEngine:
         self._running: dict[LanguageTask, _Running] = {}
         self._request_ids = itertools.count()
         self._is_full = False
-        self._schema_faults: dict[str, str | None] = {}
         # It allocates its cache at the first request, and a failure then could not be met with a smaller one.
-        self._generate_one_token(Sampling(max_tokens=1))
+        self._admission.remember(Footprint.of(_TRIAL_PROMPT, 1, self._block_size).whole)
+        self._pipeline.generate([ov.Tensor(np.array([_TRIAL_PROMPT], np.int64))], [_config(Sampling(max_tokens=1))])
 
     @property
     def is_busy(self) -> bool:
@@ -93,7 +91,7 @@ class PipelineEngine:
             self._admission.leave(running.footprint)
 
     def step(self) -> Finished:
-        finished = self._refuse_bad_schemas()
+        finished: Finished = []
         self._admit()
         self._pipeline.step()
         for task, running in list(self._running.items()):
@@ -114,9 +112,6 @@ class PipelineEngine:
         for task, footprint in [item for item in self._waiting.items() if item[0].is_urgent or not is_hurried]:
             if budget <= 0 and not task.is_urgent:
                 return
-            if self._is_unchecked(task):
-                self._is_full = True  # so that the pipeline drains, and the schema can be tried
-                return
             if self._admission.must_wait(footprint):
                 continue
             is_crowded = len(self._running) >= MAX_RUNNING and not task.is_urgent
@@ -127,42 +122,10 @@ class PipelineEngine:
             completion = Completion(task.sampling, self._vocabulary)
             # Given text, the pipeline would put it into the chat template.
             prompt = ov.Tensor(np.array([task.tokens], np.int64))
-            handle = self._pipeline.add_request(
-                next(self._request_ids), prompt, _config(task.sampling, completion.end_tokens)
-            )
+            handle = self._pipeline.add_request(next(self._request_ids), prompt, _config(task.sampling))
             cached_tokens = self._admission.enter(self._waiting.pop(task)) * self._block_size
             self._running[task] = _Running(handle, footprint, completion, cached_tokens)
             budget -= len(task.tokens) - cached_tokens
-
-    def _is_unchecked(self, task: LanguageTask) -> bool:
-        return (schema := _schema(task)) is not None and schema not in self._schema_faults
-
-    def _refuse_bad_schemas(self) -> Finished:
-        """A bad schema passes add_request and then breaks step() for good. Only an idle pipeline survives it."""
-        refused: Finished = []
-        if len(self._schema_faults) > _SCHEMAS_REMEMBERED and not self._running:
-            self._schema_faults.clear()
-        for task in list(self._waiting):
-            schema = _schema(task)
-            if schema and schema not in self._schema_faults and not self._running:
-                self._schema_faults[schema] = self._try_schema(schema)
-            if schema and (fault := self._schema_faults.get(schema)):
-                refused.append((task, RowError(ErrorCode.INVALID_SCHEMA, f"the JSON schema cannot be used: {fault}")))
-                self.cancel(task)
-        return refused
-
-    def _try_schema(self, schema: str) -> str | None:
-        self._drop_cancelled()
-        try:
-            self._generate_one_token(Sampling(max_tokens=1, json_schema=schema))
-        except RuntimeError as error:
-            return _SOURCE_PLACE.sub("", " ".join(str(error).split()))[:300]
-        return None
-
-    def _generate_one_token(self, sampling: Sampling) -> None:
-        prompt = ov.Tensor(np.array([_TRIAL_PROMPT], np.int64))
-        self._admission.remember(Footprint.of(_TRIAL_PROMPT, 1, self._block_size).whole)
-        self._pipeline.generate([prompt], [_config(sampling, self._vocabulary.end_tokens)])
 
     def _drop_cancelled(self) -> None:
         while self._pipeline.has_non_finished_requests():
@@ -179,27 +142,18 @@ class PipelineEngine:
         if completion.tokens and not had_started:
             self._admission.prompt_is_in(running.footprint)
         if completion.finish_reason is None and (status := handle.get_status()) != genai.GenerationStatus.RUNNING:
-            if status != genai.GenerationStatus.FINISHED:
-                raise RuntimeError(f"the pipeline dropped a request with the status {status.name}")
-            completion.finish_reason = "stop"
+            raise RuntimeError(f"the pipeline dropped a request with the status {status.name}")
 
     def _prompt_tokens_to_go(self) -> int:
         starting = ((task, running) for task, running in self._running.items() if not running.completion.tokens)
         return sum(len(task.tokens) - running.cached_tokens for task, running in starting)
 
 
-def _schema(task: LanguageTask) -> str | None:
-    return task.sampling.json_schema if task.sampling else None
-
-
-def _config(sampling: Sampling, end_tokens: Set[int]) -> genai.GenerationConfig:
+def _config(sampling: Sampling) -> genai.GenerationConfig:
     """The pipeline trims stop strings by whole tokens and can miss them, so `Completion` decides every ending."""
     config = genai.GenerationConfig()
     config.max_new_tokens = sampling.max_tokens
-    config.ignore_eos = sampling.json_schema is None  # a grammar must know that its last token ends the text
-    if sampling.json_schema:
-        config.stop_token_ids = set(end_tokens)
-        config.structured_output_config = genai.StructuredOutputConfig(json_schema=sampling.json_schema)
+    config.ignore_eos = True
     config.repetition_penalty = sampling.repetition_penalty
     if not is_greedy(sampling):
         config.do_sample = True
@@ -219,6 +173,7 @@ def _outcome(task: LanguageTask, running: _Running) -> Outcome:
         generated=tuple(completion.tokens),
         text=completion.text,
         finish_reason=completion.finish_reason,
+        is_cut=completion.is_cut,
         computed_tokens=len(task.tokens) - running.cached_tokens + len(completion.tokens) - 1,
         shared_tokens=running.cached_tokens,
         is_estimate=True,

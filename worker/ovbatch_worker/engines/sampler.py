@@ -31,8 +31,14 @@ class Sampler:
         self._prompt = prompt
         self._random = np.random.default_rng(sampling.seed)
 
-    def choose(self, logits: Floats, generated: Sequence[int]) -> int:
+    def choose(self, logits: Floats, generated: Sequence[int], allowed: NDArray[np.bool_] | None = None) -> int:
         logits = self.adjusted(logits, generated)
+        if allowed is None:
+            return self._pick(logits)
+        tokens = np.flatnonzero(allowed)
+        return int(tokens[self._pick(logits[tokens])])
+
+    def _pick(self, logits: Floats) -> int:
         if is_greedy(self._sampling):
             return int(logits.argmax())
         tokens, chances = self.candidates(logits)

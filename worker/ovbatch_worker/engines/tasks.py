@@ -1,11 +1,14 @@
 """What goes into an engine, what comes out, and the face that all engines share."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.requests import Sampling, Tokens
 from ovbatch_core.results import FinishReason
+
+Preamble = Literal["nothing", "space", "optional_reasoning", "open_reasoning"]
+"""What may stand before an answer that has a schema. Open reasoning is that which the prompt has begun."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +20,7 @@ class LanguageTask:
     sampling: Sampling | None = None  # for one choice, with a seed, and with at least one token to generate
     alternatives: int = 0
     is_urgent: bool = False  # somebody waits for it, so it goes before the others
+    preamble: Preamble = "nothing"
 
     @property
     def positions(self) -> int:
@@ -48,6 +52,7 @@ class Outcome:
     generated: Tokens = ()
     text: str = ""
     finish_reason: FinishReason = "length"
+    is_cut: bool = True  # by the token limit or a stop string, before the text's own end
     vector: bytes = b""
     computed_tokens: int = 0
     shared_tokens: int = 0

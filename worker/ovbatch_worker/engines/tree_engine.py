@@ -1,9 +1,10 @@
-"""The engine for logprobs: scores, echo, alternatives, and the generation that needs one of them."""
+"""The engine for all that needs logits: scores, echo, alternatives, penalties, bias and JSON schemas."""
 
 import math
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.completion import Completion, Vocabulary
+from ovbatch_worker.engines.constraint import Constraint, Constraints
 from ovbatch_worker.engines.paged_model import PagedModel
 from ovbatch_worker.engines.prefix_tree import Node, PrefixTree
 from ovbatch_worker.engines.sampler import Floats, Sampler, likeliest
@@ -12,12 +13,13 @@ from ovbatch_worker.engines.tree_scheduler import TreeScheduler, Walk
 
 # The logits that the head may hold at once: 32 MB, and a few times that in its temporaries.
 _HEAD_FLOATS = 8_000_000
+_NOT_A_NUMBER = "the model gave a logprob that is not a number"
 
 
 class _Progress:
     """How far one task is."""
 
-    def __init__(self, task: LanguageTask, vocabulary: Vocabulary) -> None:
+    def __init__(self, task: LanguageTask, vocabulary: Vocabulary, constraints: Constraints) -> None:
         self.task = task
         # A text that is scored whole may hold a context, and does not say where that ends.
         ending_from = None if task.score_from == 1 else task.score_from
@@ -26,7 +28,25 @@ class _Progress:
         self.scores: list[TokenScore] = []
         self.completion = Completion(task.sampling, vocabulary) if task.sampling else None
         self.sampler = Sampler(task.sampling, task.tokens) if task.sampling else None
-        self.is_broken = False
+        self.constraint: Constraint | None = None
+        if self.completion and task.sampling and task.sampling.json_schema:
+            self.constraint = constraints.start(task.sampling.json_schema, task.preamble, self.completion.end_tokens)
+        self.error: RowError | None = None
+
+    def generate(self, logits: Floats, log_sum: float) -> int:
+        """Chooses the next token, and adds it to the text."""
+        completion, constraint = self.completion, self.constraint
+        assert completion is not None
+        assert self.sampler is not None
+        if not math.isfinite(log_sum):
+            raise RowError(ErrorCode.NUMERICAL_ERROR, _NOT_A_NUMBER)
+        token = self.sampler.choose(logits, completion.tokens, constraint.allowed() if constraint else None)
+        if constraint:
+            constraint.push(token)
+        completion.push(token, is_last=bool(constraint and constraint.is_complete))
+        if completion.finish_reason is None:
+            self.walk.tokens.append(token)
+        return token
 
     def scorable(self) -> range:
         """The indexes of the prompt's tokens that wait for a score and whose predecessors are computed."""
@@ -40,13 +60,14 @@ class _Progress:
     @property
     def is_done(self) -> bool:
         has_ended = self.completion is None or self.completion.finish_reason is not None
-        return self.is_broken or (has_ended and self.next_scored == len(self.task.tokens))
+        return self.error is not None or (has_ended and self.next_scored == len(self.task.tokens))
 
 
 class TreeEngine:
-    def __init__(self, model: PagedModel, vocabulary: Vocabulary, step_tokens: int) -> None:
+    def __init__(self, model: PagedModel, vocabulary: Vocabulary, constraints: Constraints, step_tokens: int) -> None:
         self._model = model
         self._vocabulary = vocabulary
+        self._constraints = constraints
         self._step_tokens = step_tokens
         self._head_rows = max(1, _HEAD_FLOATS // vocabulary.size)
         self._tree = PrefixTree(model.cache.block_count, model.cache.block_size)
@@ -69,7 +90,7 @@ class TreeEngine:
         capacity = self._tree.block_count * self._tree.block_size
         if task.positions > capacity:
             raise cache_too_small(task, capacity)
-        self._tasks[task] = _Progress(task, self._vocabulary)
+        self._tasks[task] = _Progress(task, self._vocabulary, self._constraints)
         self._is_hungry = False
 
     def cancel(self, task: LanguageTask) -> None:
@@ -138,17 +159,13 @@ class TreeEngine:
             chunk = ready[start : start + self._head_rows]
             tips = [progress.walk.path[-1] for progress in chunk]
             for progress, tip, logits, log_sum in zip(chunk, tips, *self._model.logits_after(tips), strict=True):
-                assert progress.completion is not None
-                assert progress.sampler is not None
-                if not math.isfinite(log_sum):
-                    progress.is_broken = True
-                    continue
-                token = progress.sampler.choose(logits, progress.completion.tokens)
-                _remember(tip, logits, log_sum, {token}, progress.task.alternatives)
-                _record(progress, tip, token)
-                progress.completion.push(token)
-                if progress.completion.finish_reason is None:
-                    progress.walk.tokens.append(token)
+                try:
+                    token = progress.generate(logits, log_sum)
+                except RowError as error:
+                    progress.error = error
+                else:
+                    _remember(tip, logits, log_sum, {token}, progress.task.alternatives)
+                    _record(progress, tip, token)
 
     def _knows(self, node: Node, token: int, task: LanguageTask) -> bool:
         return token in node.logprobs and len(node.ranking) >= min(task.alternatives, self._vocabulary.size)
@@ -166,18 +183,20 @@ def _record(progress: _Progress, node: Node, token: int) -> None:
     logprob = node.logprobs[token]
     alternatives = tuple((other, node.logprobs[other]) for other in node.ranking[: progress.task.alternatives])
     progress.scores.append(TokenScore(token, logprob, logprob >= node.logprobs[node.ranking[0]], alternatives))
-    progress.is_broken |= not math.isfinite(logprob)
+    if not math.isfinite(logprob):
+        progress.error = RowError(ErrorCode.NUMERICAL_ERROR, _NOT_A_NUMBER)
 
 
 def _outcome(progress: _Progress) -> Outcome | RowError:
-    if progress.is_broken:
-        return RowError(ErrorCode.NUMERICAL_ERROR, "the model gave a logprob that is not a number")
+    if progress.error:
+        return progress.error
     walk, completion = progress.walk, progress.completion
     return Outcome(
         scores=tuple(progress.scores),
         generated=tuple(completion.tokens) if completion else (),
         text=completion.text if completion else "",
         finish_reason=(completion and completion.finish_reason) or "length",
+        is_cut=completion is None or completion.is_cut,
         computed_tokens=walk.computed,
         shared_tokens=max(len(walk.tokens) - walk.computed, 0),
     )

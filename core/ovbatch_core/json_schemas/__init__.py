@@ -1,0 +1,43 @@
+"""A user's JSON schema: the grammar that steers a model to it, and the check of what the model wrote."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.json_schemas.process import SchemaProcess
+
+_PROCESS = SchemaProcess("ovbatch_core.json_schemas.service")
+
+
+@dataclass(frozen=True)
+class Grammar:
+    rule: str  # the right side of a rule in llguidance's Lark syntax
+    warnings: tuple[str, ...]  # one for each part of the schema that it does not enforce
+
+
+def grammar_of(schema: str) -> Grammar:
+    """Raises RowError for a schema that cannot be used."""
+    grammar = _compiled(schema)
+    if isinstance(grammar, str):
+        raise unusable(grammar)
+    return grammar
+
+
+def check_answer(schema: str, answer: str) -> None:
+    """Raises RowError unless the text is JSON that follows the whole schema."""
+    reply = _PROCESS.ask(schema=schema, answer=answer)
+    if "fault" in reply:
+        raise unusable(reply["fault"])
+    if reply["violation"]:
+        raise RowError(ErrorCode.SCHEMA_VIOLATION, reply["violation"])
+
+
+def unusable(cause: str) -> RowError:
+    return RowError(ErrorCode.INVALID_SCHEMA, f"the JSON schema cannot be used: {' '.join(cause.split())[:300]}")
+
+
+@lru_cache(maxsize=32)
+def _compiled(schema: str) -> Grammar | str:
+    """A fault is returned so that it is cached too: finding it may have taken seconds."""
+    reply = _PROCESS.ask(schema=schema)
+    return reply.get("fault") or Grammar(reply["rule"], tuple(reply["warnings"]))

@@ -1,0 +1,66 @@
+"""The child process in which schemas are compiled and answers validated.
+
+Both are native code that cannot be interrupted. A few lines of `$ref` or one pattern can keep it busy for years, or
+overflow its stack, and then only the child is lost.
+"""
+
+import atexit
+import json
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+CPU_SECONDS = 2  # for one question; enough to compile 5,000 optional properties
+
+
+class SchemaProcess:
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._child: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        atexit.register(self._stop)
+
+    def ask(self, **question: str) -> dict[str, Any]:
+        with self._lock:
+            if self._child is None or self._child.poll() is not None:
+                self._stop()
+                self._child = self._start()
+            child, line = self._child, b""
+            assert child.stdin is not None
+            assert child.stdout is not None
+            try:
+                with suppress(BrokenPipeError):
+                    child.stdin.write(json.dumps(question).encode() + b"\n")
+                    child.stdin.flush()
+                line = child.stdout.readline()
+                return json.loads(line) if line else {"fault": _cause_of_death(child.wait())}
+            finally:
+                # After an interrupt, its reply would be taken for that to the next question.
+                if not line:
+                    self._stop()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        # With -m, a file in the user's working directory could stand in for a library.
+        program = f"import sys; sys.path[:] = {sys.path!r}; from {self._module} import serve; serve()"
+        return subprocess.Popen(
+            [sys.executable, "-c", program],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the parent, which may still have answers to check
+        )
+
+    def _stop(self) -> None:
+        if child := self._child:
+            self._child = None
+            with suppress(BrokenPipeError), child:
+                child.kill()
+
+
+def _cause_of_death(status: int) -> str:
+    if status == -signal.SIGPROF:
+        return f"working with it takes more than {CPU_SECONDS} s; simplify it"
+    return f"the process that checks it ended with the status {status}"
