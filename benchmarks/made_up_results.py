@@ -19,6 +19,6 @@ def finish(backend: Backend, job: Job, answer: Callable[[Row], Result], width: i
         results = [answer(row) for row in files.read_shard(lease)]
         failures = {result.row: result.error_code for result in results if result.error_code}
         tally = Tally(succeeded=len(results) - len(failures), failures=Counter(failures.values()))
-        name = files.write_results(lease, results, {"ovbatch.arithmetic": "f32"})
+        name = files.write_results(lease, results, tally, {"ovbatch.arithmetic": "f32"})
         backend.shards.commit(lease, Commit(result_name=name, tally=tally, failures=failures))
     return backend.jobs.get(job.id)

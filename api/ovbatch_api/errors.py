@@ -9,7 +9,15 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ovbatch_core.errors import ErrorCode, NotFoundError, OvbatchError, RowError, UnavailableError, UsageError
+from ovbatch_core.errors import (
+    DamagedError,
+    ErrorCode,
+    NotFoundError,
+    OvbatchError,
+    RowError,
+    UnavailableError,
+    UsageError,
+)
 from ovbatch_core.rows.openai_replies import status_code
 from ovbatch_core.rows.values import shown
 
@@ -74,6 +82,8 @@ def _translated(request: Request, error: Exception) -> ApiError:
             return ApiError(404, "not_found", str(error))
         case UnavailableError():
             return ApiError(503, "unavailable", str(error), headers={"retry-after": "1"})
+        case DamagedError():
+            return ApiError(409, "damaged", str(error), headers=NO_RETRY)
         case UsageError():
             return ApiError(400, "invalid_request", str(error))
         case OvbatchError():

@@ -1,5 +1,6 @@
 """The content of uploaded files, kept in storage as numbered parts, so that no step holds more than one."""
 
+import hashlib
 import itertools
 import os
 import shutil
@@ -12,13 +13,14 @@ import psutil
 import pyarrow as pa
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.errors import UnavailableError, UsageError
+from ovbatch_core.errors import DamagedError, UnavailableError, UsageError
 from ovbatch_core.readers import Reading, Record
 from ovbatch_core.readers.formats import read_rows
 from ovbatch_core.store.files import StoredFile
 
 _PART_BYTES = 8 * 2**20
 _COPY_PREFIX = "ovbatch-upload-"
+_CHECKSUMS = "checksums"  # a line for each part; an upload of format 1 has none
 
 
 class Upload:
@@ -28,7 +30,7 @@ class Upload:
         self.id = backend.files.begin_upload()
         self.size = 0
         self._backend = backend
-        self._parts = itertools.count()
+        self._checksums: list[bytes] = []
         self._pending = bytearray()
 
     def write(self, content: bytes) -> None:
@@ -40,10 +42,12 @@ class Upload:
     def finish(self, name: str, lifetime: float | None) -> StoredFile:
         if self._pending:
             self._store_part()
+        self._backend.storage.write(f"{_folder(self.id)}/{_CHECKSUMS}", pa.py_buffer(b"\n".join(self._checksums)))
         return self._backend.files.finish_upload(self.id, name, self.size, lifetime)
 
     def _store_part(self) -> None:
-        self._backend.storage.write(f"{_folder(self.id)}/{next(self._parts)}", pa.py_buffer(self._pending))
+        self._backend.storage.write(f"{_folder(self.id)}/{len(self._checksums)}", pa.py_buffer(self._pending))
+        self._checksums.append(_checksum(self._pending))
         self._pending = bytearray()
 
 
@@ -73,12 +77,13 @@ class Uploads:
         return file
 
     def content(self, file: StoredFile) -> Generator[bytes, None, None]:
-        parts, left = itertools.count(), file.size or 0
-        while left > 0:
-            with self._backend.storage.open(f"{_folder(file.id)}/{next(parts)}") as part:
-                content = part.read()
-            left -= len(content)
-            yield content
+        """Every part is checked before the first is given, since a download cannot name a failure halfway."""
+        try:
+            if (size := sum(map(len, self._parts(file)))) != file.size:
+                raise DamagedError(f"the parts of {file.id} hold {size:,} bytes of {file.size:,}")
+            yield from self._parts(file)
+        except DamagedError as error:
+            raise DamagedError(f"{error}; upload {file.name} again") from error
 
     def records(self, file: StoredFile, reading: Reading, warn: Callable[[str], None]) -> Iterator[Record]:
         """The readers want a whole local file. It is made at the first record, while intake renews its lease."""
@@ -97,6 +102,22 @@ class Uploads:
         for file_id in self._backend.files.disposable_uploads():
             self._dispose(file_id)
 
+    def _parts(self, file: StoredFile) -> Iterator[bytes]:
+        storage, folder = self._backend.storage, _folder(file.id)
+
+        def read(name: int | str) -> bytes:
+            with storage.open(f"{folder}/{name}") as stored:
+                return bytes(stored.read())
+
+        checksums = read(_CHECKSUMS).split(b"\n") if storage.holds(f"{folder}/{_CHECKSUMS}") else None
+        numbers, left = itertools.count(), file.size or 0
+        while left > 0:
+            part = read(number := next(numbers))
+            if checksums and checksums[number : number + 1] != [_checksum(part)]:
+                raise DamagedError(f"{storage.location}/{folder}/{number} is damaged (it does not match its checksum)")
+            left -= len(part)
+            yield part
+
     def _dispose(self, file_id: str) -> None:
         self._backend.storage.remove_folder(_folder(file_id))
         self._backend.files.mark_disposed(file_id)
@@ -108,6 +129,10 @@ def remove_stale_copies() -> None:
         pid = folder.name.removeprefix(_COPY_PREFIX).partition("-")[0]
         if pid.isdecimal() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _checksum(part: bytes | bytearray) -> bytes:
+    return hashlib.sha256(part).hexdigest().encode()
 
 
 def _folder(file_id: str) -> str:

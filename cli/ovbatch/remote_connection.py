@@ -21,7 +21,7 @@ from ovbatch_core.writers.output import Output
 log = logging.getLogger(__name__)
 
 _TIMEOUT = httpx.Timeout(120, connect=5)
-# Intake, and the first byte of a table, take as long as the job is large.
+# Intake, the check of stored files and the first byte of a table take as long as the job is large.
 _PATIENCE = httpx.Timeout(None, connect=5)
 # The upload is deleted once it has been read. This is for a client that is killed before then.
 _UPLOAD_SECONDS = 86_400
@@ -46,7 +46,7 @@ class RemoteConnection(Connection):
     def submit_or_resume(self, submission: Submission) -> Batch:
         with submission.as_file() as file:
             key = submission.resume_key(file)
-            for batch in self._call("GET", "v1/jobs", params={"resume_key": key}):
+            for batch in self._call("GET", "v1/jobs", params={"resume_key": key}, timeout=_PATIENCE):
                 return announce_resumption(Batch.model_validate(batch), submission)
             return self._submit(submission, file, key)
 
@@ -63,7 +63,8 @@ class RemoteConnection(Connection):
         return Batch.model_validate(self._call("POST", f"{_batch(job_id)}/cancel"))
 
     def retry(self, job_id: str, overrides: Mapping[str, Any]) -> Batch:
-        return Batch.model_validate(self._call("POST", f"{_batch(job_id)}/retry", json={"overrides": dict(overrides)}))
+        body = {"overrides": dict(overrides)}
+        return Batch.model_validate(self._call("POST", f"{_batch(job_id)}/retry", json=body, timeout=_PATIENCE))
 
     def delete(self, job_id: str) -> None:
         self._call("DELETE", _batch(job_id))

@@ -23,6 +23,10 @@ class UnavailableError(OvbatchError):
     """The database, the storage or the broker is out of order; the same call may work later."""
 
 
+class DamagedError(OvbatchError):
+    """The storage answers, and a file in it is missing or is not what was written."""
+
+
 def no_such_job(job_id: str) -> NotFoundError:
     return NotFoundError(f"there is no job {job_id!r}; `ovbatch list` shows the jobs")
 

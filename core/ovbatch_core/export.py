@@ -6,6 +6,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from ovbatch_core.backend import Backend
+from ovbatch_core.damage import Inspection
 from ovbatch_core.job_files import JobFiles
 from ovbatch_core.jobs import Job
 from ovbatch_core.results import Result
@@ -24,6 +25,8 @@ class Export:
         self._recorded = [backend.shards.result_names(job.id, window) for window in range(job.windows)]
         # Read again, last: the claim behind any result listed above has by now set the job's fingerprint.
         self.job = backend.jobs.get(job.id)
+        # Before any row goes out, since neither a pipe nor a download can take back its first half.
+        Inspection(backend, self.job).require_sound()
         self._changed_only = changed_only
         self._arithmetic: set[str] = set()
 
@@ -35,7 +38,7 @@ class Export:
 
     def typed_schema(self) -> pa.Schema:
         """The columns whose types the input stated."""
-        return self._files.read_typed_columns(0, []).schema if self._files.has_typed_columns() else pa.schema([])
+        return self._files.typed_schema(len(self._recorded))
 
     def typed_columns(self, window: int, answered: Answered) -> pa.Table:
         return self._files.read_typed_columns(window, [row.number for row, _ in answered])

@@ -1,21 +1,26 @@
 """The Parquet files of a job: one for each window of its input, and one for each commit of results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import TypeAdapter
 
-from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.jobs import Lease
+from ovbatch_core.errors import DamagedError, ErrorCode, RowError
+from ovbatch_core.jobs import Lease, Tally
 from ovbatch_core.json_text import DECODER
 from ovbatch_core.results import Result
 from ovbatch_core.rows import Earlier, Row
 from ovbatch_core.storage import Storage
+from ovbatch_core.stored_parquet import has_checksums, open_parquet, write_parquet
 
 JOBS_FOLDER = "jobs"
-_FORMAT = {"ovbatch.format": "1"}
+_FORMAT = {"ovbatch.format": "2"}
+# Empty files that tell a lost file from one that never was. A bucket would lose the job's folder with its last file.
+_INPUT_MARKER, _COLUMNS_MARKER = "has-input", "has-columns"
 
 _INPUT = {
     "row": pa.int64(),
@@ -53,7 +58,9 @@ _RESULTS = pa.schema(
 _EARLIER = pa.struct({"fingerprint": pa.string(), "result": pa.struct(_RESULTS)})
 _RESULT_LIST = TypeAdapter(list[Result])
 _EARLIER_LIST = TypeAdapter(list[Earlier | None])
+_TALLY = TypeAdapter(Tally)
 _FIRST_ROW = b"ovbatch.first_row"
+_TALLY_KEY = b"ovbatch.tally"
 
 
 class StoredRow(NamedTuple):
@@ -85,68 +92,125 @@ class JobFiles:
 
     def write_window(self, window: int, groups: Sequence[Sequence[StoredRow]]) -> None:
         """Each group becomes a row group, which a worker can fetch without the others."""
-        buffer = pa.BufferOutputStream()
-        table, start = _window_table([row for group in groups for row in group]), 0
-        with pq.ParquetWriter(
-            buffer, table.schema, compression="zstd", use_dictionary=False, write_statistics=False
-        ) as writer:
-            for group in groups:
-                writer.write_table(table.slice(start, len(group)))
-                start += len(group)
-        self._storage.write(self._window_path(window), buffer.getvalue())
+        table = _window_table([row for group in groups for row in group])
+        row_groups = [table[start:end] for start, end in pairwise(accumulate(map(len, groups), initial=0))]
+        options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
+        write_parquet(self._storage, self._path(_window_name(window)), row_groups, **options)
+        if window == 0:
+            self._storage.write(self._path(_INPUT_MARKER), pa.py_buffer(b""))
 
     def write_typed_columns(self, window: int, first_row: int, columns: pa.Table) -> None:
         """Keeps a window's columns as a typed input had them, since JSON knows no dates, decimals or bytes."""
-        buffer = pa.BufferOutputStream()
-        pq.write_table(columns.replace_schema_metadata({_FIRST_ROW: str(first_row)}), buffer, compression="zstd")
-        self._storage.write(f"{self._folder}/{_columns_name(window)}", buffer.getvalue())
+        table = columns.replace_schema_metadata({_FIRST_ROW: str(first_row)})
+        write_parquet(self._storage, self._path(_columns_name(window)), [table], compression="zstd")
+        if window == 0:
+            self._storage.write(self._path(_COLUMNS_MARKER), pa.py_buffer(b""))
 
     def has_input(self) -> bool:
-        return self._storage.holds(self._window_path(0))
+        return any(self._storage.holds(self._path(name)) for name in (_window_name(0), _INPUT_MARKER))
 
-    def has_typed_columns(self) -> bool:
-        return self._storage.holds(f"{self._folder}/{_columns_name(0)}")
+    def typed_schema(self, windows: int) -> pa.Schema:
+        """The columns whose types the input stated. It checks the file of every window."""
+        signs = (_COLUMNS_MARKER, _columns_name(0), _columns_name(windows - 1))  # format 1 has no marker
+        if not windows or not any(self._storage.holds(self._path(name)) for name in signs):
+            return pa.schema([])
+        for window in range(1, windows):
+            self.read_typed_columns(window, [])
+        return self.read_typed_columns(0, []).schema
 
     def read_typed_columns(self, window: int, rows: Sequence[int]) -> pa.Table:
-        with self._storage.open(f"{self._folder}/{_columns_name(window)}") as file:
-            columns = pq.ParquetFile(file).read(use_threads=False)
-        first_row = int(columns.schema.metadata[_FIRST_ROW])
-        return columns.take(pa.array([row - first_row for row in rows], pa.int64()))
+        with self._open_input(_columns_name(window), other_remedy="export the results as JSONL, ") as file:
+            columns = file.read(use_threads=False)
+            first_row = int(file.metadata.metadata[_FIRST_ROW])
+            return columns.take(pa.array([row - first_row for row in rows], pa.int64()))
+
+    def row_groups(self, window: int) -> list[list[int]]:
+        """The row numbers in each. It checks the whole file."""
+        with self._open_input(_window_name(window)) as file:
+            groups = [_numbers(file.read_row_group(i, ["row"], use_threads=False)) for i in range(file.num_row_groups)]
+            numbers = sorted(chain(*groups))
+            if len(numbers) != file.metadata.num_rows or any(b != a + 1 for a, b in pairwise(numbers)):
+                raise ValueError("rows are missing from it")
+            if not has_checksums(file):
+                for row in _stored_rows(file.read(use_threads=False)):
+                    row.load()
+            return groups
 
     def read_window(self, window: int) -> list[StoredRow]:
         """In input order, and without what was copied from an earlier job."""
-        with self._storage.open(self._window_path(window)) as file:
-            return _stored_rows(pq.ParquetFile(file).read(list(_INPUT), use_threads=False).sort_by("row"))
+        with self._open_input(_window_name(window)) as file:
+            return _stored_rows(file.read(list(_INPUT), use_threads=False).sort_by("row"))
+
+    def read_row_group(self, window: int, row_group: int, rows: Sequence[int] | None = None) -> list[Row]:
+        """In the order that keeps common prefixes together."""
+        with self._open_input(_window_name(window), row_group) as file:
+            stored = _stored_rows(file.read_row_group(row_group, use_threads=False))
+            wanted = {row.number for row in stored} if rows is None else set(rows)
+            found = [row.load() for row in stored if row.number in wanted]
+            if not 0 < len(found) == len(wanted):
+                raise ValueError("rows are missing from it")
+            return found
 
     def read_shard(self, lease: Lease) -> list[Row]:
-        """In the order that keeps common prefixes together."""
-        with self._storage.open(self._window_path(lease.window)) as file:
-            rows = _stored_rows(pq.ParquetFile(file).read_row_group(lease.row_group, use_threads=False))
-        wanted = None if lease.rows is None else set(lease.rows)
-        return [row.load() for row in rows if wanted is None or row.number in wanted]
+        return self.read_row_group(lease.window, lease.row_group, lease.rows)
 
-    def write_results(self, lease: Lease, results: list[Result], provenance: Mapping[str, str]) -> str:
+    def write_results(self, lease: Lease, results: list[Result], tally: Tally, provenance: Mapping[str, str]) -> str:
         """Returns the file's name, for the database to record."""
-        schema = _RESULTS.with_metadata({**_FORMAT, **provenance})
-        buffer = pa.BufferOutputStream()
-        pq.write_table(pa.Table.from_pylist(_RESULT_LIST.dump_python(results), schema), buffer)
+        schema = _RESULTS.with_metadata({**_FORMAT, **provenance, _TALLY_KEY.decode(): _TALLY.dump_json(tally)})
         name = result_name(lease.shard, lease.token)
-        self._storage.write(f"{self._folder}/{name}", buffer.getvalue())
+        write_parquet(
+            self._storage, self._path(name), [pa.Table.from_pylist(_RESULT_LIST.dump_python(results), schema)]
+        )
         return name
+
+    def check_results(self, name: str, *, count: int, at_least: set[int], at_most: set[int]) -> None:
+        """That the file is whole, and holds the rows that were recorded for it."""
+        with open_parquet(self._storage, self._path(name)) as file:
+            rows = _numbers(file.read(["row"], use_threads=False))
+            if not (len(rows) == len(set(rows)) == count and at_least <= set(rows) <= at_most):
+                raise ValueError("it holds other rows than were recorded")
+            if not has_checksums(file):
+                _results(file)
 
     def read_results(self, name: str) -> tuple[list[Result], dict[str, str]]:
         """The results in a file, and the provenance that was written with them."""
-        with self._storage.open(f"{self._folder}/{name}") as file:
-            table = pq.ParquetFile(file).read(use_threads=False)
-        provenance = {key.decode(): value.decode() for key, value in table.schema.metadata.items()}
-        return _RESULT_LIST.validate_python(table.to_pylist()), provenance
+        with open_parquet(self._storage, self._path(name)) as file:
+            return _results(file)
 
-    def _window_path(self, window: int) -> str:
-        return f"{self._folder}/input-{window}.parquet"
+    def read_tally(self, name: str) -> Tally | None:
+        """What a result file added to the job's sums. Format 1 does not keep it."""
+        with open_parquet(self._storage, self._path(name)) as file:
+            return _TALLY.validate_json(file.metadata.metadata[_TALLY_KEY]) if has_checksums(file) else None
+
+    @contextmanager
+    def _open_input(self, name: str, row_group: int | None = None, other_remedy: str = "") -> Iterator[pq.ParquetFile]:
+        try:
+            with open_parquet(self._storage, self._path(name), row_group) as file:
+                yield file
+        except DamagedError as error:
+            remedy = f"{other_remedy}restore the file from a backup, or submit the rows again"
+            raise DamagedError(f"{error}; it holds input, which cannot be computed: {remedy}") from error
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
+
+def _window_name(window: int) -> str:
+    return f"input-{window}.parquet"
 
 
 def _columns_name(window: int) -> str:
     return f"columns-{window}.parquet"
+
+
+def _numbers(table: pa.Table) -> list[int]:
+    return list(table["row"].to_pylist())
+
+
+def _results(file: pq.ParquetFile) -> tuple[list[Result], dict[str, str]]:
+    table = file.read(use_threads=False)
+    provenance = {key.decode(): value.decode() for key, value in (table.schema.metadata or {}).items()}
+    return _RESULT_LIST.validate_python(table.to_pylist()), provenance
 
 
 def _window_table(rows: list[StoredRow]) -> pa.Table:
@@ -163,5 +227,5 @@ def _stored_rows(table: pa.Table) -> list[StoredRow]:
     copies = _EARLIER_LIST.validate_python(columns.pop("earlier", [None] * len(table)))
     return [
         StoredRow(number, line, fields, RowError(ErrorCode(code), message) if code else None, earlier)
-        for number, line, fields, code, message, earlier in zip(*columns.values(), copies, strict=True)
+        for number, line, fields, code, message, earlier in zip(*map(columns.pop, _INPUT), copies, strict=True)
     ]

@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.errors import ErrorCode, OvbatchError, UnavailableError
+from ovbatch_core.damage import Inspection
+from ovbatch_core.errors import DamagedError, ErrorCode, OvbatchError, UnavailableError
 from ovbatch_core.intake import take_in
-from ovbatch_core.job_files import job_folder
+from ovbatch_core.job_files import JobFiles, job_folder
 from ovbatch_core.jobs import Job, Status
 from ovbatch_core.readers import Record
 from ovbatch_core.rows.generation import check_defaults
@@ -65,8 +66,29 @@ class JobService:
     def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Batch:
         check_defaults(overrides or {})
         self.backend.shards.release_expired()  # it ends a cancel that waits for a dead worker
-        self.wake_workers(self.backend.jobs.retry(job_id, overrides))
+        job = self.backend.jobs.get(job_id)
+        loss = Inspection(self.backend, job).loss() if job.status.is_final else None
+        self.wake_workers(self.backend.jobs.retry(job_id, overrides, loss))
         return self.status(job_id)
+
+    def resume(self, job: Job) -> bool:
+        """Readies a job whose command is run again: lost results are computed anew. False if its input is lost."""
+        storage = self.backend.storage
+        if not storage.holds_folder(job_folder(job.id)):
+            log.warning("%s has no files in %s, so the rows run anew.", job.id, storage.location)
+            return False
+        if job.status is not Status.COMPLETED:
+            return True  # its workers and its export will meet any damage
+        try:
+            JobFiles(storage, job.id).typed_schema(job.windows)
+            loss = Inspection(self.backend, job).loss()
+        except DamagedError:
+            log.warning("The stored input of %s is damaged, so the rows run anew.", job.id)
+            return False
+        if loss:
+            log.warning("Some results of %s are damaged, and are computed again.", job.id)
+            self.wake_workers(self.backend.jobs.retry(job.id, loss=loss))
+        return True
 
     def delete(self, job_id: str) -> None:
         """The record goes first. A file that a worker still writes for it is then one for `gc`."""

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
-from ovbatch_core.errors import UnavailableError, UsageError
+from ovbatch_core.errors import DamagedError, UnavailableError, UsageError
 from ovbatch_core.locations import S3Object
 
 
@@ -44,12 +44,24 @@ class Storage:
 
     @contextmanager
     def open(self, path: str) -> Iterator[pa.NativeFile]:
-        with self._reporting("read", path), self._files.open_input_file(f"{self._root}/{path}") as file:
-            yield file
+        """A missing file is lost only if its folder is here. Else this may be the wrong storage, or not mounted."""
+        with self._reporting("read", path):
+            try:
+                file = self._files.open_input_file(f"{self._root}/{path}")
+            except FileNotFoundError:
+                if self.holds_folder(path.rpartition("/")[0]):
+                    raise DamagedError(f"{self.location}/{path} is missing") from None
+                raise
+            with file:
+                yield file
 
     def holds(self, path: str) -> bool:
         with self._reporting("find", path):
             return bool(self._files.get_file_info(f"{self._root}/{path}").is_file)
+
+    def holds_folder(self, folder: str) -> bool:
+        with self._reporting("find", folder):
+            return bool(self._files.get_file_info(f"{self._root}/{folder}").type == fs.FileType.Directory)
 
     def names_in(self, folder: str) -> list[str]:
         with self._reporting("list", folder):

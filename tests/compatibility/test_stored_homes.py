@@ -7,9 +7,12 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from ovbatch_core.errors import DamagedError
+from ovbatch_core.export import Export
 from tests.api.serving import Server
 from tests.commandline import parse_jsonl
 from tests.compatibility.freeze import HALF_DONE
+from tests.damage import BREAKAGES, damaged, flipped_bits
 
 
 @pytest.fixture(params=["format-1"])
@@ -48,3 +51,46 @@ def test_the_same_command_resumes_the_half_done_job(cli, stored):
     for result, earlier in zip(parse_jsonl(done.stdout), expected(cli, "scores.jsonl"), strict=True):
         assert result["custom_id"] == earlier["custom_id"]
         assert result["logprob"] == pytest.approx(earlier["logprob"], abs=1e-3)
+
+
+def test_files_without_checksums_are_refused_when_they_cannot_be_read(cli, stored):
+    """A flipped bit that leaves them readable goes unnoticed. None may end in a traceback."""
+    with cli.backend() as backend:
+        job = backend.jobs.get(stored[2]["id"])
+
+        def refusal():
+            try:
+                export = Export(backend, job)
+                export.typed_schema()
+            except DamagedError as error:
+                return str(error)
+            assert [row.number for answered in export.windows() for row, _ in answered] == [0, 1, 2]
+            return ""
+
+        for path in (cli.folder / "home/storage/jobs" / job.id).iterdir():
+            content = path.read_bytes()
+            for name, breakage in BREAKAGES.items():
+                # Nothing in format 1 tells that a job of one window had typed columns.
+                if (name, path.name) != ("deleted", "columns-0.parquet"):
+                    with damaged(path, breakage(content)):
+                        assert path.name in refusal()
+            for flipped in flipped_bits(content, 150):
+                with damaged(path, flipped):
+                    refusal()
+
+
+def test_retry_mends_a_lost_result_and_counts_the_others_again(cli, stored):
+    job_id = stored[0]["id"]
+    earlier = sorted((cli.folder / "home/storage/jobs" / job_id).glob("result-*"))
+    cli(*HALF_DONE)
+    whole = cli.status(job_id)
+    next(path for path in earlier[0].parent.glob("result-*") if path not in earlier).unlink()
+    cli("retry", job_id)
+    mended = cli.status(job_id)
+    assert mended["request_counts"] == whole["request_counts"]
+    for name in ("input_tokens", "output_tokens"):
+        assert mended["usage"][name] == whole["usage"][name]
+    assert mended["computed_tokens_is_estimate"]
+    results = parse_jsonl(cli("results", job_id).stdout)
+    logprobs = [result["logprob"] for result in expected(cli, "scores.jsonl")]
+    assert [result["logprob"] for result in results] == pytest.approx(logprobs, abs=1e-3)

@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.errors import ModelError, UnavailableError
+from ovbatch_core.errors import DamagedError, ModelError, UnavailableError
 from ovbatch_core.job_files import JobFiles
 from ovbatch_core.jobs import Lease, Status
+from ovbatch_core.rows import Row
 from ovbatch_worker.assignment import Assignment
 from ovbatch_worker.call_work import CallWork
 from ovbatch_worker.engines.comparison import check_against_cpu
@@ -27,6 +28,9 @@ log = logging.getLogger(__name__)
 # Generation needs several shards to fill a batch. The bound limits what a crash costs, and what one worker hoards.
 MAX_SHARDS_HELD = 8
 _POLL_SECONDS = 0.5
+# How long a job whose files are out of reach is left to other workers.
+_PASS_OVER_SECONDS = 2.0
+_IDLE_SECONDS = 0.02
 
 
 class Runner:
@@ -45,6 +49,8 @@ class Runner:
         self._calls = CallWork(self._owner, self._flights, self._pulse, self._engines_for)
         self._check_due_at = self._claim_due_at = 0.0
         self._job_id: str | None = None
+        self._passed_over: dict[str, float] = {}  # until when, by job
+        self._storage_problem: str | None = None
 
     @property
     def is_stopping(self) -> bool:
@@ -62,7 +68,7 @@ class Runner:
             self._pulse.shared.has_given_up = True
         except Exception as error:
             # After an exception no engine can be trusted. The supervisor finds the cause as it does for a crash.
-            log.error("the engine failed: %s", " ".join(f"{type(error).__name__}: {error}".split()))
+            log.error("the engine failed: %s", _one_line(error))
             os._exit(1)
         if self.is_stopping:
             self._hand_back()
@@ -88,7 +94,10 @@ class Runner:
         with self._pulse.during(Phase.COMPUTING):
             self._flights.step()
         self._show_progress()
-        return bool(self._shards) or self._calls.is_busy
+        is_busy = bool(self._shards) or self._calls.is_busy
+        if self._passed_over and not is_busy:
+            time.sleep(_IDLE_SECONDS)
+        return is_busy or bool(self._passed_over)
 
     def _keep_books(self) -> None:
         if self._pulse.job_id is None:
@@ -96,7 +105,7 @@ class Runner:
         self._check_leases()
         self._record_closed()
         self._claim_enough()
-        self._pulse.problem = None
+        self._pulse.problem = self._storage_problem if self._passed_over and not self._shards else None
         self._pulse.beat()
 
     def _check_leases(self) -> None:
@@ -120,10 +129,15 @@ class Runner:
         """Claims before the engines drain, so that the device does not idle at a shard's end."""
         if (job_id := self._pulse.job_id) != self._job_id:
             self._job_id, self._claim_due_at = job_id, 0.0
+        # Not in the loop, which would never end if storage took longer to fail than a job is passed over.
+        if time.monotonic() >= self._claim_due_at:
+            self._passed_over = {job: end for job, end in self._passed_over.items() if end > time.monotonic()}
         while self._flights.is_hungry and len(self._shards) < MAX_SHARDS_HELD and not self.is_stopping:
             if time.monotonic() < self._claim_due_at or any(work.lease.suspect for work in self._shards):
                 return
-            lease = self._backend.shards.claim(self._owner, self._offers, job_id=self._job_id)
+            lease = self._backend.shards.claim(
+                self._owner, self._offers, job_id=self._job_id, passing_over=self._passed_over
+            )
             if lease and lease.suspect and self._shards:
                 # It must run alone, or its crash would take others with it. It is still first when they are done.
                 self._backend.shards.release(lease.shard, lease.token)
@@ -131,10 +145,27 @@ class Runner:
             if lease is None:
                 self._claim_due_at = time.monotonic() + _POLL_SECONDS
                 return
-            self._start(lease)
+            if rows := self._read(lease):
+                self._start(lease, rows)
+            else:
+                self._backend.shards.release(lease.shard, lease.token)
 
-    def _start(self, lease: Lease) -> None:
-        rows = JobFiles(self._backend.storage, lease.job.id).read_shard(lease)
+    def _read(self, lease: Lease) -> list[Row] | None:
+        """Damage fails the job. An outage may be this worker's alone, so it only turns to other jobs for a while."""
+        try:
+            return JobFiles(self._backend.storage, lease.job.id).read_shard(lease)
+        except DamagedError as error:
+            log.error("%s has failed: %s", lease.job.id, error)
+            self._backend.jobs.fail(lease.job.id, str(error))
+        except UnavailableError as error:
+            if str(error) != self._storage_problem:
+                log.warning("%s; trying again", error)
+            self._storage_problem = str(error)
+            self._passed_over[lease.job.id] = time.monotonic() + _PASS_OVER_SECONDS
+            self._pulse.beat()
+        return None
+
+    def _start(self, lease: Lease, rows: list[Row]) -> None:
         # A suspect is halved at each claim, which closes in on a row that kills the engine.
         kept = len(rows) // 2 if lease.suspect else self._backend.workers.fair_share(lease.job, len(rows))
         if 0 < kept < len(rows):
@@ -151,10 +182,17 @@ class Runner:
         if (model, precision) not in self._engines:
             served = next(m for m in self._assignment.models if (m.name, m.prepared.precision) == (model, precision))
             with self._pulse.during(Phase.LOADING):
-                load = pkgutil.resolve_name(self._assignment.engines)
-                engines = load(served.prepared, self._assignment.device, self._budget)
-                if not self._assignment.device.is_cpu:
-                    check_against_cpu(engines)
+                try:
+                    load = pkgutil.resolve_name(self._assignment.engines)
+                    engines = load(served.prepared, self._assignment.device, self._budget)
+                    if not self._assignment.device.is_cpu:
+                        check_against_cpu(engines)
+                except ModelError:
+                    raise
+                except Exception as error:
+                    # No row has been near it, so a new runner would only compile the model and fail again.
+                    device = self._assignment.device.name
+                    raise ModelError(f"cannot load {model} on {device}: {_one_line(error)}") from error
                 self._engines[model, precision] = engines
         return self._engines[model, precision]
 
@@ -186,6 +224,10 @@ class Runner:
         tallies = [work.tally for work in self._shards]
         self._pulse.shared.unrecorded_rows = sum(tally.finished for tally in tallies)
         self._pulse.shared.unrecorded_tokens = sum(tally.prompt_tokens + tally.completion_tokens for tally in tallies)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
 
 
 def _log_loss(lease: Lease) -> None:

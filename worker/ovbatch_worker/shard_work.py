@@ -63,7 +63,7 @@ class ShardWork:
         # Written once only: if the commit below went through unacknowledged, readers already have this file.
         if self._result_name is None:
             files = JobFiles(backend.storage, self.lease.job.id)
-            self._result_name = files.write_results(self.lease, self._results, self._provenance())
+            self._result_name = files.write_results(self.lease, self._results, self.tally, self._provenance())
         finished = {result.row for result in self._results}
         commit = Commit(
             result_name=self._result_name,

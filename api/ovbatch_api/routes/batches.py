@@ -114,7 +114,7 @@ def cancel_batch(batch_id: str, server: Server) -> Batch:
 
 @router.post("/v1/batches/{batch_id}/retry", openapi_extra=described_by(RetryRequest))
 def retry_batch(batch_id: str, body: JsonBody, server: Server) -> Batch:
-    """Run the failed and unfinished rows of a batch that has ended."""
+    """Run the failed, unfinished and lost rows of a batch that has ended."""
     return server.jobs.retry(batch_id, values.validated(RetryRequest, body).overrides)
 
 

@@ -14,7 +14,7 @@ from ovbatch_api.downloads import ResultFile, attachment, rendered
 from ovbatch_api.services import Server, Services
 from ovbatch_api.shapes import Deleted, Page
 from ovbatch_api.upload_form import UploadForm
-from ovbatch_core.errors import NotFoundError, UsageError
+from ovbatch_core.errors import DamagedError, NotFoundError, UsageError
 from ovbatch_core.rows import values
 from ovbatch_core.store.files import StoredFile
 
@@ -123,10 +123,12 @@ def _measured(server: Services, file: StoredFile, deadline: float = float("inf")
     if file.size is not None or time.monotonic() > deadline:
         return file
     size = 0
-    with suppress(NotFoundError):  # its job has just been deleted
+    try:
         for chunk in rendered(ResultFile(server.backend, file)):
             if time.monotonic() > deadline:
                 return file
             size += len(chunk)
-        server.backend.files.record_size(file, size)
+    except (NotFoundError, DamagedError):  # its job has just been deleted, or its download will say what is wrong
+        return file
+    server.backend.files.record_size(file, size)
     return replace(file, size=size)

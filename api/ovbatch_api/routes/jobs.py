@@ -37,10 +37,13 @@ def submit_job(body: JsonBody, server: Server) -> Receipt:
 
 @router.get("/v1/jobs")
 def resumable_jobs(resume_key: str, server: Server) -> list[Batch]:
-    """The jobs of one `ovbatch run` whose results it has not delivered, and whose model is still the same."""
+    """The job, if any, that one `ovbatch run` can go on with: its results undelivered, its model still the same."""
     jobs = server.backend.jobs.resumable(resume_key) if resume_key.isprintable() else []
     sightings = server.backend.workers.sightings()
-    return server.jobs.describe([job for job in jobs if can_go_on(job, served_fingerprints(job, sightings))])
+    for job in jobs:
+        if can_go_on(job, served_fingerprints(job, sightings)) and server.jobs.resume(job):
+            return [server.jobs.status(job.id)]
+    return []
 
 
 @router.post("/v1/jobs/{job_id}/delivered", status_code=204)

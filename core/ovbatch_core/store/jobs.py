@@ -48,6 +48,21 @@ class NewShard:
     size: int
 
 
+@dataclass(frozen=True)
+class LostShard:
+    id: int
+    rows: Sequence[int]  # those that no newer shard has
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A job's recorded shards, parted by whether their result files can still be read."""
+
+    lost: Sequence[LostShard]
+    sound: set[int]
+    sound_tally: Tally
+
+
 class Jobs:
     def __init__(self, database: Database, lease_seconds: float) -> None:
         self._database = database
@@ -127,15 +142,23 @@ class Jobs:
                 job = update_job(connection, job_id, status=Status.CANCELLING.value, cancelling_at=self._now)
             return settle(connection, job, self._now)
 
-    def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Job:
-        """Runs an ended job's unfinished rows, and again those that failed in a worker, with new options."""
+    def fail(self, job_id: str, error: str) -> None:
+        """Ends a job that cannot go on. Its finished rows are kept."""
+        running = jobs.update().where(jobs.c.id == job_id, jobs.c.status == Status.IN_PROGRESS.value)
+        self._database.change(running.values(self._failure(error)))
+
+    def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None, loss: Loss | None = None) -> Job:
+        """Runs an ended job's unfinished rows, and again those that failed in a worker or were lost."""
         with self._database.writing() as connection:
             job = lock_job(connection, job_id)
             if not job.status.is_final:
                 raise UsageError(f"{job_id} is still {job.status.value}; wait for it or cancel it first")
             if job.published_at is None:
                 raise UsageError(f"the input of {job_id} was never read to the end; submit it again")
-            tally = replace(job.tally, failures=job.tally.failures - _reopen_failures(connection, job_id))
+            reopened = _reopen_lost(connection, job_id, loss) if loss else Counter[str]()
+            reopened += _reopen_failures(connection, job_id)
+            # Only failed rows are ever superseded, so every success in a sound file still counts.
+            tally = replace(loss.sound_tally if loss else job.tally, failures=job.tally.failures - reopened)
             options = job.options.model_copy(update={"overrides": {**job.options.overrides, **(overrides or {})}})
             connection.execute(files.delete().where(files.c.job_id == job_id))
             connection.execute(tickets.update().where(tickets.c.job_id == job_id).values(expires_at=None))
@@ -187,8 +210,25 @@ def _reopen_failures(connection: sa.Connection, job_id: str) -> Counter[str]:
     codes: Counter[str] = Counter()
     for shard in connection.execute(sa.select(shards).where(*with_failures)).all():
         codes.update(shard.failures.values())
-        rows = [int(row) for row in shard.failures]
-        place = {"job_id": job_id, "window": shard.window, "row_group": shard.row_group}
-        connection.execute(shards.insert().values(**place, rows=rows, size=len(rows), state="waiting"))
+        _reopen(connection, shard, [int(row) for row in shard.failures])
     connection.execute(shards.update().where(*with_failures).values(failures=None))
     return codes
+
+
+def _reopen_lost(connection: sa.Connection, job_id: str, loss: Loss) -> Counter[str]:
+    """Replaces the lost shards by new ones, and returns how many of their rows had failed with each error code."""
+    recorded = connection.scalars(sa.select(shards.c.id).where(shards.c.job_id == job_id, shards.c.state == "done"))
+    if set(recorded) != loss.sound | {lost.id for lost in loss.lost}:
+        raise OvbatchError(f"the results of {job_id} changed while they were checked; try again")
+    codes: Counter[str] = Counter()
+    for lost in loss.lost:
+        shard = connection.execute(shards.delete().where(shards.c.id == lost.id).returning(shards)).one()
+        codes.update((shard.failures or {}).values())
+        if lost.rows:
+            _reopen(connection, shard, lost.rows)
+    return codes
+
+
+def _reopen(connection: sa.Connection, shard: sa.Row[Any], rows: Sequence[int]) -> None:
+    place = {"job_id": shard.job_id, "window": shard.window, "row_group": shard.row_group}
+    connection.execute(shards.insert().values(**place, rows=rows, size=len(rows), state="waiting"))

@@ -1,9 +1,9 @@
 """The life of a shard: claimed under a lease, then recorded, handed back, or split after a crash."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import sqlalchemy as sa
@@ -32,13 +32,25 @@ class Commit:
     unfinished: Sequence[int] = ()
 
 
+@dataclass(frozen=True)
+class Shard:
+    id: int
+    window: int
+    row_group: int
+    rows: Sequence[int] | None  # None for the whole row group
+    size: int  # once it is recorded, the rows in its file
+    result_name: str | None
+
+
 class Shards:
     def __init__(self, database: Database, lease_seconds: float) -> None:
         self._database = database
         self._now = database.now
         self._expiry = database.now + lease_seconds
 
-    def claim(self, owner: str, offers: Sequence[Offer], *, job_id: str | None = None) -> Lease | None:
+    def claim(
+        self, owner: str, offers: Sequence[Offer], *, job_id: str | None = None, passing_over: Collection[str] = ()
+    ) -> Lease | None:
         """A shard of the job with the highest priority; among equals, of the one that has waited longest."""
         servable = (
             (jobs.c.model == offer.model)
@@ -51,6 +63,7 @@ class Shards:
             .where(jobs.c.status == Status.IN_PROGRESS.value, sa.or_(*servable))
             .where(sa.exists().where(shards.c.job_id == jobs.c.id, shards.c.state == "waiting"))
             .where(jobs.c.id == job_id if job_id else sa.true())
+            .where(jobs.c.id.not_in(list(passing_over)) if passing_over else sa.true())
             .order_by(jobs.c.priority.desc(), jobs.c.last_claimed_at, jobs.c.created_at)
             .limit(1)
             .with_for_update(of=jobs)
@@ -133,6 +146,18 @@ class Shards:
         recorded = (shards.c.job_id == job_id, shards.c.state == "done", shards.c.window == window)
         with self._database.reading() as connection:
             return list(connection.scalars(sa.select(shards.c.result_name).where(*recorded).order_by(shards.c.id)))
+
+    def of_window(self, job_id: str, window: int) -> list[Shard]:
+        """In every state, oldest first."""
+        query = sa.select(*(shards.c[field.name] for field in fields(Shard))).order_by(shards.c.id)
+        # With the states named, the index reaches the window without passing all of the job's shards.
+        place = (
+            shards.c.job_id == job_id,
+            shards.c.state.in_(("waiting", "leased", "done")),
+            shards.c.window == window,
+        )
+        with self._database.reading() as connection:
+            return [Shard(*row) for row in connection.execute(query.where(*place))]
 
     def live_tokens(self, job_id: str) -> list[tuple[int, int]]:
         """Each (shard, token) whose file is recorded, or may still be."""
