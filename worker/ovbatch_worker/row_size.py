@@ -2,7 +2,7 @@
 
 from ovbatch_core.errors import ErrorCode, RowError
 
-# Each comes to less than a gigabyte, in the worker and in the export.
+# Each is meant to keep a run under 2 GB, which benchmarks/heavy_rows.py checks.
 MAX_TOKENS = 50_000_000
 MAX_ECHOED_CHARACTERS = 128_000_000
 MAX_ECHOED_LOGPROBS = 1_000_000

@@ -58,6 +58,8 @@ def convert(
         if ADAPTER_CONFIG in files:
             merge_adapter(name, source, progress)
         config, kind, recipe, tokenizer, is_corrected = _settings(name, source, progress, trust_remote_code)
+        if is_corrected:
+            progress.note("transformers would give other tokens than its tokenizer.json does, so the file is followed")
         if replaces_wrong or is_corrected or (recipe and not recipe.is_plain):
             fingerprint = hashlib.sha256(f"{fingerprint} corrected".encode()).hexdigest()[: len(fingerprint)]
         task_lengths = recipe.task_lengths if recipe else {}
@@ -116,8 +118,6 @@ def _settings(name: str, source: Path, progress: Progress, trust_remote_code: bo
     tokenizer, is_corrected = tokenizer_files.read_tokenizer(
         name, source, progress.note, trust_remote_code=trust_remote_code
     )
-    if is_corrected:
-        progress.note("transformers would give other tokens than its tokenizer.json does, so the file is followed")
     if recipe and recipe.chat and not tokenizer.chat_template:
         raise ModelError(f"{name} has message in its modality_config and no chat template; download it again")
     return _Settings(config, kind, recipe, tokenizer, is_corrected)
