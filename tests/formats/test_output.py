@@ -45,6 +45,14 @@ def test_pandas_polars_and_duckdb_read_the_parquet_also_with_a_failed_row_in_it(
     }
 
 
+def test_a_row_of_another_kind_can_be_the_only_gap_among_embeddings(desk):
+    table = parquet_of(desk, desk.run([{"text": "a"}, {"prompt": "b"}]))
+    assert table["error_code"].to_pylist() == [None, None]
+    assert table["embedding"].to_pylist() == [vector_of("a").tolist(), None]
+    field = table.schema.field("embedding")
+    assert (field.type, field.metadata[b"ovbatch.width"]) == (pa.list_(pa.float32()), b"4")
+
+
 def test_vectors_lose_no_bit_in_jsonl_or_csv(desk):
     job = desk.run([{"text": "a"}])
     for vector in (desk.results(job)[0]["embedding"], json.loads(csv_of(desk, job)[0]["embedding"])):

@@ -76,7 +76,8 @@ class ResultTables:
             has_gaps |= sum(vector is not None for vector in answers.get("embedding", ())) < len(answered)
         # Only rows that ask for different `dimensions` keep the vectors from having one fixed size.
         expected = job.options.defaults.get("dimensions") or job.embedding_width or -1
-        vector = pa.list_(pa.float32(), -1 if len(widths) > 1 else next(iter(widths), expected))
+        width = -1 if len(widths) > 1 else next(iter(widths), expected)
+        vector = pa.list_(pa.float32(), width)
         chunk = pa.struct({"start": pa.int64(), "end": pa.int64(), "embedding": vector})
         types = {"embedding": vector, "embeddings": pa.list_(vector), "chunks": pa.list_(chunk), **_TYPES}
         types["parsed"] = parsed.settled()
@@ -84,8 +85,12 @@ class ResultTables:
         response = ["response"] if job.shape == "openai" else []
         names = [*FIRST_FIELDS, *self._flat.answer_fields, *optional, *LAST_FIELDS, *response]
         columns = {name: types[name] for name in names} | {name: kind.settled() for name, kind in carried.items()}
-        schema = pa.schema(columns | self._stated_types(input_names, set(carried)), metadata=self._export.provenance())
-        return _allowing_gaps(schema) if has_gaps and "embedding" in names else schema
+        columns |= self._stated_types(input_names, set(carried))
+        fields = {name: pa.field(name, kind) for name, kind in columns.items()}
+        if has_gaps and "embedding" in names:
+            # pyarrow 25, the last for Python 3.10, cannot read a column of fixed-size lists that holds a null.
+            fields["embedding"] = pa.field("embedding", pa.list_(pa.float32()), metadata={_WIDTH: str(max(width, 0))})
+        return pa.schema(fields.values(), metadata=self._export.provenance())
 
     def _stated_types(self, input_names: set[str], carried: set[str]) -> dict[str, pa.DataType]:
         stated = self._export.typed_schema()
@@ -105,13 +110,6 @@ class ResultTables:
 def vector_width(field: pa.Field) -> int:
     """Zero where the vectors have no one width."""
     return int(getattr(field.type, "list_size", 0) or (field.metadata or {}).get(_WIDTH, 0))
-
-
-def _allowing_gaps(schema: pa.Schema) -> pa.Schema:
-    """pyarrow 25, the last for Python 3.10, cannot read a column of fixed-size lists that holds a null."""
-    width = vector_width(schema.field("embedding"))
-    field = pa.field("embedding", pa.list_(pa.float32()), metadata={_WIDTH: str(width)})
-    return schema.set(schema.get_field_index("embedding"), field)
 
 
 def _vectors(values: list[Any], kind: pa.DataType) -> pa.Array:
