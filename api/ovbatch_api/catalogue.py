@@ -10,7 +10,7 @@ from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.literals import Precision
 from ovbatch_core.rows import Fields
 from ovbatch_core.rows.values import shown
-from ovbatch_core.store.workers import Sighting
+from ovbatch_core.store.workers import Registration, Sighting
 
 _MAY_HOLD_TOKENS = ("prompt", "input", "context", "continuation", "choices", "stop_token_ids")
 
@@ -53,11 +53,18 @@ class Catalogue:
         choices = [served for served in self.served if served.model == model and precision in (None, served.precision)]
         if not choices:
             raise self._not_served(name, precision if model in self.models else None)
-        return next((served for served in choices if self.worker_count(served)), choices[0])
+        return max(choices, key=lambda served: (self.able_worker_count(served) > 0, self.worker_count(served) > 0))
 
     def worker_count(self, served: Served) -> int:
+        """With those that have a problem, since one that cannot use the storage still answers direct requests."""
+        return len(self._living(served))
+
+    def able_worker_count(self, served: Served) -> int:
+        return sum(one.problem is None for one in self._living(served))
+
+    def _living(self, served: Served) -> list[Registration]:
         living = (seen.registration for seen in self._sightings if seen.is_alive)
-        return sum(Served(one.model, one.precision) == served for one in living)
+        return [one for one in living if Served(one.model, one.precision) == served]
 
     def _not_served(self, name: str, precision: Precision | None) -> ApiError:
         names = [s.model if s.precision == "exact" else f"{s.model} at {s.precision}" for s in self.served]

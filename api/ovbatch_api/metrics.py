@@ -22,13 +22,13 @@ class ClusterState(Collector):
         backend, catalogue = self._services.backend, self._services.catalogue()
         backlogs = {(backlog.model, backlog.precision): backlog for backlog in backend.workers.backlogs()}
         workers: Counter[tuple[str, str]] = Counter(
-            {(served.model, served.precision): catalogue.worker_count(served) for served in catalogue.served}
+            {(served.model, served.precision): catalogue.able_worker_count(served) for served in catalogue.served}
         )
         gauges = [
             ("waiting_rows", "Rows that no worker holds.", Counter({k: b.rows for k, b in backlogs.items()})),
             ("waiting_shards", "Shards that no worker holds.", Counter({k: b.shards for k, b in backlogs.items()})),
             ("waiting_requests", "Direct requests with no answer yet.", backend.calls.unanswered()),
-            ("workers", "Living workers.", workers),
+            ("workers", "Living workers that report no problem.", workers),
         ]
         for name, meaning, counts in gauges:
             gauge = GaugeMetricFamily(f"ovbatch_{name}", meaning, labels=("model", "precision"))

@@ -1,0 +1,19 @@
+from types import SimpleNamespace
+
+from ovbatch_api.catalogue import Catalogue
+from ovbatch_api.metrics import ClusterState
+from ovbatch_core.store.workers import Registration
+
+
+def test_a_worker_that_cannot_work_is_not_counted(cli):
+    with cli.backend() as backend:
+        for name, precision, problem in [("a", "exact", "no room"), ("b", "int8", "no room"), ("c", "int8", None)]:
+            worker = Registration(
+                id=name, model="m", precision=precision, fingerprint="f", device="CPU", problem=problem
+            )
+            backend.workers.announce(name, [worker])
+        catalogue = Catalogue([], [], backend.workers.sightings())
+        gauges = ClusterState(SimpleNamespace(backend=backend, catalogue=lambda: catalogue)).collect()
+        (workers,) = (gauge for gauge in gauges if gauge.name == "ovbatch_workers")
+    assert {sample.labels["precision"]: sample.value for sample in workers.samples} == {"exact": 0, "int8": 1}
+    assert catalogue.find("m").precision == "int8"
