@@ -81,23 +81,31 @@ class Connection(ABC):
 
     def finish(self, job_id: str, on_progress: OnProgress) -> Batch:
         """Sees the job to its end: by working on it where no other worker will, else by waiting."""
-        self._own_worker.launcher.close()
-        if self._own_worker != OwnWorker() and not self.status(job_id).status.is_final:
-            log.warning("Another worker runs %s, so its own flags for the device and the model apply.", job_id)
+        self._leave_to_others(job_id)
         return self.wait(job_id, on_progress)
 
-    def wait(self, job_id: str, on_progress: OnProgress) -> Batch:
-        """Until the job ends, through any outage after the first answer."""
-        batch = self.status(job_id)
+    def wait(self, job_id: str, on_progress: OnProgress, *, until: Callable[[], bool] = lambda: False) -> Batch:
+        """Until the job ends or the condition holds, through any outage after the first answer."""
+        batch = self._poll(job_id)
         while not batch.status.is_final:
             on_progress(JobProgress(batch))
             time.sleep(_POLL_SECONDS)
             try:
-                batch = self.status(job_id)
+                batch = self._poll(job_id)
+                if until():
+                    return batch
             except UnavailableError as error:
                 batch = batch.model_copy(update={"waiting_reason": str(error)})
         on_progress(JobProgress(batch))
         return batch
+
+    def _poll(self, job_id: str) -> Batch:
+        return self.status(job_id)
+
+    def _leave_to_others(self, job_id: str) -> None:
+        self._own_worker.launcher.close()
+        if self._own_worker != OwnWorker() and not self.status(job_id).status.is_final:
+            log.warning("Another worker runs %s, so its own flags for the device and the model apply.", job_id)
 
 
 def announce_resumption(batch: Batch, submission: Submission) -> Batch:

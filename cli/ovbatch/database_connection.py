@@ -10,17 +10,19 @@ from typing import Any
 from ovbatch.connection import Connection, JobProgress, OnProgress, OwnWorker, announce_resumption
 from ovbatch.submission import Submission
 from ovbatch_core.backend import Backend
-from ovbatch_core.errors import ModelError, UnavailableError
+from ovbatch_core.errors import ModelError, OvbatchError, UnavailableError
 from ovbatch_core.export import Export
-from ovbatch_core.jobs import Job
+from ovbatch_core.jobs import Job, Status
 from ovbatch_core.literals import Precision
 from ovbatch_core.rows.openai_batch import Batch
 from ovbatch_core.service import JobService
-from ovbatch_core.waiting import can_go_on, served_fingerprints
+from ovbatch_core.store.workers import Sighting
+from ovbatch_core.waiting import can_go_on, has_able_worker, served_fingerprints
 from ovbatch_core.writers.output import Output
 from ovbatch_worker.assignment import ServedModel, assignment_for
 from ovbatch_worker.local_worker import LocalWorker
 from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.supervisor import sign_off_dead_neighbours
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +67,11 @@ class DatabaseConnection(Connection):
         self._backend.jobs.mark_delivered(job_id)
 
     def status(self, job_id: str) -> Batch:
-        return self._service.status(job_id)
+        batch = self._service.status(job_id)
+        if batch.status is Status.VALIDATING:
+            self._backend.jobs.fail_abandoned_intakes()  # if its submitter has died, there may be no other to notice
+            return self._service.status(job_id)
+        return batch
 
     def newest(self, limit: int | None) -> list[Batch]:
         return self._service.describe(self._backend.jobs.newest(limit))
@@ -74,6 +80,7 @@ class DatabaseConnection(Connection):
         return self._service.cancel(job_id)
 
     def retry(self, job_id: str, overrides: Mapping[str, Any]) -> Batch:
+        sign_off_dead_neighbours(self._backend)  # it ends a cancel that waits for one of them
         return self._service.retry(job_id, overrides)
 
     def delete(self, job_id: str) -> None:
@@ -84,16 +91,18 @@ class DatabaseConnection(Connection):
 
     def can_work_on(self, batch: Batch) -> bool:
         job = self._backend.jobs.get(batch.id)
-        with suppress(ModelError):
-            return self._is_ours(job) and can_go_on(job, self._own_fingerprints(job))
-        return False
+        return self._is_ours(job) and self._obstacle(job) is None
 
     def finish(self, job_id: str, on_progress: OnProgress) -> Batch:
+        if not self._is_ours(self._backend.jobs.get(job_id)):
+            self._leave_to_others(job_id)
+            batch = self._wait_for_takeover(job_id, on_progress)
+            if batch.status.is_final:
+                return batch
+            log.info("No other worker can run %s, so it goes on here.", job_id)
         job = self._backend.jobs.get(job_id)
-        if not self._is_ours(job):
-            return super().finish(job_id, on_progress)
-        if not can_go_on(job, self._own_fingerprints(job)):
-            raise ModelError(f"{job.model} has changed since {job.id} began; submit the rows again")
+        if obstacle := self._obstacle(job):
+            raise obstacle
         try:
             self._work_on(job, on_progress)
         except BaseException:
@@ -104,6 +113,26 @@ class DatabaseConnection(Connection):
     def close(self) -> None:
         self._kept.clear()
         self._worker_life.close()
+
+    def _poll(self, job_id: str) -> Batch:
+        sign_off_dead_neighbours(self._backend)
+        return self.status(job_id)
+
+    def _wait_for_takeover(self, job_id: str, on_progress: OnProgress) -> Batch:
+        """Where this process cannot run the model, a worker that is being restarted gets one lease to come back."""
+        served_at, obstacle = time.monotonic(), None
+
+        def can_take_over() -> bool:
+            nonlocal served_at, obstacle
+            if not self._is_ours(job := self._backend.jobs.get(job_id)):
+                served_at = time.monotonic()
+                return False
+            obstacle = obstacle or self._obstacle(job)
+            if obstacle and time.monotonic() - served_at > self._backend.settings.lease_seconds:
+                raise OvbatchError(f"{job_id} is kept, but no worker can run it, nor can this process: {obstacle}")
+            return obstacle is None
+
+        return self.wait(job_id, on_progress, until=can_take_over)
 
     def _work_on(self, job: Job, on_progress: OnProgress) -> None:
         worker = self._worker_for(job)
@@ -131,13 +160,26 @@ class DatabaseConnection(Connection):
 
     def _is_ours(self, job: Job) -> bool:
         """Whether it has work left that no other worker will do."""
-        if job.status.is_final or job.published_at is None or self._backend.broker:
+        if job.status is not Status.IN_PROGRESS or self._backend.broker:
             return False
-        return not served_fingerprints(job, self._backend.workers.sightings())
+        return not has_able_worker(job, self._sightings())
+
+    def _obstacle(self, job: Job) -> ModelError | None:
+        """What keeps this process from running the job."""
+        try:
+            if can_go_on(job, self._own_fingerprints(job)):
+                return None
+        except ModelError as error:
+            return error
+        return ModelError(f"{job.model} has changed since {job.id} began; submit the rows again")
+
+    def _sightings(self) -> list[Sighting]:
+        sign_off_dead_neighbours(self._backend)
+        return self._backend.workers.sightings()
 
     def _fingerprints(self, job: Job) -> set[str]:
         """Of the job's model, as whoever would run it has it."""
-        served = served_fingerprints(job, self._backend.workers.sightings())
+        served = served_fingerprints(job, self._sightings())
         return served if served or self._backend.broker else self._own_fingerprints(job)
 
     def _own_fingerprints(self, job: Job) -> set[str]:

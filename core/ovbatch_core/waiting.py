@@ -12,6 +12,13 @@ def served_fingerprints(job: Job, sightings: Sequence[Sighting]) -> set[str]:
     return {each.fingerprint for each in alive if _serves(each, job) and each.fingerprint}
 
 
+def has_able_worker(job: Job, sightings: Sequence[Sighting]) -> bool:
+    """Whether a worker that takes any job is well, and has the model that this one began on."""
+    well = [seen for seen in sightings if seen.registration.problem is None]
+    fingerprints = served_fingerprints(job, well)
+    return bool(fingerprints) and can_go_on(job, fingerprints)
+
+
 def can_go_on(job: Job, fingerprints: set[str]) -> bool:
     """Whether the model may still be the one that the job began on. No job mixes two models' answers."""
     return job.fingerprint is None or not fingerprints or job.fingerprint in fingerprints

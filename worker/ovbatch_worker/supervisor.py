@@ -11,7 +11,7 @@ from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ModelError, OvbatchError, UnavailableError
 from ovbatch_core.store.workers import Registration
 from ovbatch_worker.assignment import Assignment
-from ovbatch_worker.presence import Presence
+from ovbatch_worker.presence import Presence, dead_neighbours
 from ovbatch_worker.pulse import Phase, Pulse
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,13 @@ def make_rounds(backend: Backend, worker_id: str, registrations: Sequence[Regist
     backend.calls.sweep()
     backend.jobs.fail_abandoned_intakes()
     backend.workers.forget_the_dead()
+
+
+def sign_off_dead_neighbours(backend: Backend) -> None:
+    """Frees the work of each worker that died on this host, without waiting for its lease to end."""
+    for worker_id in dead_neighbours(backend.settings.home):
+        _release(backend, worker_id)
+        backend.workers.announce(worker_id, [])
 
 
 class Supervisor:
@@ -69,7 +76,7 @@ class Supervisor:
     def sign_off(self) -> None:
         """Hands back what the runner, which has ended, still holds. A problem stays on record, for `status`."""
         with suppress(OvbatchError):
-            self._release(self._assignment.worker_id)
+            _release(self._backend, self._assignment.worker_id)
             registrations = self._registrations() if self.pulse.shared.has_given_up else []
             self._backend.workers.announce(self._assignment.worker_id, registrations)
         self._presence.end()
@@ -104,7 +111,7 @@ class Supervisor:
             self._backend.shards.release_after_crash(worker_id, had_other_work=had_calls)
             log.warning("the engine died; its rows run again in smaller groups, to find any that is the cause")
         else:
-            self._release(worker_id)
+            _release(self._backend, worker_id)
         self._deaths_while_loading = self._deaths_while_loading + 1 if shared.phase == Phase.LOADING else 0
         if self._deaths_while_loading == _MAX_DEATHS_WHILE_LOADING:
             self.pulse.problem = "the engine dies each time that it loads the model; memory may be short"
@@ -116,19 +123,13 @@ class Supervisor:
         backend, now = self._backend, time.monotonic()
         if now < self._look_due_at:
             return
-        for dead in self._presence.dead_neighbours():
-            self._release(dead)
-            backend.workers.announce(dead, [])
+        sign_off_dead_neighbours(backend)
         registrations = self._registrations()
         if now >= self._rounds_due_at or registrations != self._announced:
             make_rounds(backend, self._assignment.worker_id, registrations)
             self._announced, self._outage = registrations, None
             self._rounds_due_at = now + self._assignment.settings.lease_seconds / 4
         self._look_due_at = now + _LOOK_SECONDS
-
-    def _release(self, worker_id: str) -> None:
-        self._backend.shards.release_all(worker_id)
-        self._backend.calls.release(worker_id)
 
     def _registrations(self) -> list[Registration]:
         assignment = self._assignment
@@ -144,6 +145,11 @@ class Supervisor:
             )
             for model in assignment.models
         ]
+
+
+def _release(backend: Backend, worker_id: str) -> None:
+    backend.shards.release_all(worker_id)
+    backend.calls.release(worker_id)
 
 
 def _living_process(pid: int) -> psutil.Process | None:
