@@ -15,11 +15,6 @@ from tests.formats.desk import answer_in_pieces, vector_of
 from tests.formats.test_parquet_input import typed_table
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def url(request, tmp_path):
-    return f"sqlite:///{tmp_path}/app.db" if request.param == "sqlite" else request.getfixturevalue("postgres_url")
-
-
 def query(url, statement):
     is_file = url.startswith("sqlite")
     connection = sqlite3.connect(url.removeprefix("sqlite:///")) if is_file else psycopg.connect(url)

@@ -27,6 +27,13 @@ def results(
         str | None,
         typer.Option(metavar="URL", help="The table's database, postgresql:// or sqlite:///. Default: ovbatch's own."),
     ] = None,
+    mix_models: Annotated[
+        bool, typer.Option("--mix-models", help="Load vectors even if another model's stay in the table.")
+    ] = False,
+    keep_column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Do not load this column of the input into the table. Repeat it for more."),
+    ] = None,
 ) -> None:
     """Write a job's results, in input order.
 
@@ -38,8 +45,9 @@ def results(
     from ovbatch.display import progress_display
     from ovbatch_core.writers.output import Output
 
-    if to_table is None and to_url is not None:
-        raise UsageError("--to-url needs --to-table")
+    for flag, value in {"--to-url": to_url, "--mix-models": mix_models, "--keep-column": keep_column}.items():
+        if value and to_table is None:
+            raise UsageError(f"{flag} needs --to-table")
     if to_table is not None and output is not None:
         raise UsageError("-o and --to-table both say where the results go; give one of them")
     if to_table is None:
@@ -47,7 +55,13 @@ def results(
     else:
         from ovbatch_core.writers.sql_table import TableOutput
 
-        destination = TableOutput(to_table, to_url or _own_database(), changed_only=changed_only)
+        destination = TableOutput(
+            to_table,
+            to_url or _own_database(),
+            changed_only=changed_only,
+            mix_models=mix_models,
+            kept_columns=keep_column or (),
+        )
     with connect() as jobs:
         batch = jobs.status(job_id)
         destination.spare(batch.input_name)

@@ -6,6 +6,7 @@ import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,13 @@ _MAX_VECTOR_WIDTH = 16_000  # pgvector's
 _ESCAPED_NUL = re.compile(r"(\\\\)|\\u0000")
 
 
+@dataclass(frozen=True)
+class Column:
+    type: str
+    default: str | None  # an expression
+    is_required: bool  # a new row must give it a value
+
+
 class Target(ABC):
     """One transaction."""
 
@@ -36,12 +44,19 @@ class Target(ABC):
     def execute(self, statement: str) -> int:
         return int(self._connection.execute(statement).rowcount)
 
+    def query(self, statement: str) -> list[tuple[Any, ...]]:
+        return list(self._connection.execute(statement))
+
     def table(self, name: str) -> str:
         return ".".join(map(quoted, name.split(".", 1)))
 
     @abstractmethod
-    def columns_of(self, name: str) -> dict[str, str]:
-        """The type of each, and none where there is no such table."""
+    def columns_of(self, name: str) -> dict[str, Column]:
+        """None where there is no such table."""
+
+    @abstractmethod
+    def lock(self, name: str) -> None:
+        """Keeps other loads out of the table until the transaction ends. Call it before the table is changed."""
 
     @abstractmethod
     def type_of(self, field: pa.Field) -> str: ...
@@ -61,6 +76,7 @@ def open_target(text: str) -> Iterator[Target]:
     try:
         if url.get_backend_name() == "sqlite":
             with closing(sqlite3.connect(url.database, timeout=60, isolation_level=None)) as file, file:
+                file.execute("PRAGMA foreign_keys = ON")  # without it a deleted chunk would leave orphans
                 file.execute("BEGIN")
                 yield _Sqlite(file, location)
         else:
@@ -74,7 +90,9 @@ def open_target(text: str) -> Iterator[Target]:
                 yield _Postgres(connection, location)
     except (sqlite3.Error, psycopg.Error) as error:
         reason = str(error).partition("\n")[0]
-        remedy = "; give the table a unique index on custom_id" * ("ON CONFLICT" in reason)
+        remedy = "; give the table a unique index on custom_id, or for chunks on (custom_id, chunk)" * (
+            "ON CONFLICT" in reason
+        )
         raise OvbatchError(f"cannot load into {location}: {reason}{remedy}") from None
 
 
@@ -111,8 +129,15 @@ class _Sqlite(Target):
     def table(self, name: str) -> str:
         return f"main.{quoted(name)}"
 
-    def columns_of(self, name: str) -> dict[str, str]:
-        return dict(self._connection.execute("SELECT name, type FROM pragma_table_info(?, 'main')", (name,)))
+    def columns_of(self, name: str) -> dict[str, Column]:
+        is_required = "[notnull] AND dflt_value IS NULL AND NOT (pk AND upper(type) = 'INTEGER')"
+        query = f"SELECT name, type, dflt_value, {is_required} FROM pragma_table_info(?, 'main')"
+        return {column: Column(*facts) for column, *facts in self._connection.execute(query, (name,))}
+
+    def lock(self, name: str) -> None:
+        # A transaction that has read the file cannot wait for its lock, and what is staged is in a file of its own.
+        self.execute("COMMIT")
+        self.execute("BEGIN IMMEDIATE")
 
     def type_of(self, field: pa.Field) -> str:
         kind = field.type
@@ -126,21 +151,24 @@ class _Sqlite(Target):
         """A vector is its float32 bytes, as sqlite-vec reads them."""
         rows = (row for batch in batches for row in _rows(batch))
         count = self._connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(types))})", rows)
-        # A transaction that has read the file cannot wait for its lock, and what is staged is in a file of its own.
-        self.execute("COMMIT")
-        self.execute("BEGIN IMMEDIATE")
         return max(int(count.rowcount), 0)
 
 
 class _Postgres(Target):
     _has_replaced_nul = False
 
-    def columns_of(self, name: str) -> dict[str, str]:
+    def columns_of(self, name: str) -> dict[str, Column]:
         query = (
-            "SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute "
+            "SELECT attname, format_type(atttypid, atttypmod), pg_get_expr(adbin, adrelid), "
+            "attnotnull AND NOT atthasdef AND attidentity = '' "
+            "FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum) "
             "WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped"
         )
-        return dict(self._connection.execute(query, (self.table(name),)).fetchall())
+        return {column: Column(*facts) for column, *facts in self._connection.execute(query, (self.table(name),))}
+
+    def lock(self, name: str) -> None:
+        # A lock on the table would stop the user's own writes, and the table may not exist yet.
+        self._connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", (f"ovbatch.{name.split('.')[-1]}",))
 
     def type_of(self, field: pa.Field) -> str:
         kind = field.type
