@@ -20,18 +20,22 @@ _TYPES_OF_FRAGILE_KEYWORDS = {
 }
 # A model that wants 7 where a multiple of 6 is due goes on with 70, 700, 7000, until a bound makes it choose.
 _BOUNDS_OF_MULTIPLES = {"minimum": -999_999_999_999_999, "maximum": 999_999_999_999_999}
+_LARGEST_BOUNDED_MULTIPLE = 10_000  # with a much larger one, any bounds take the matcher past its limits
 
 
 def compile_grammar(schema: Schema, draft: str) -> tuple[str, list[str]]:
     """The right side of a Lark rule, and warnings. Raises ValueError for a schema that no grammar can follow."""
     schema = deepcopy(schema) | {"$schema": draft}
-    for part in subschemas(schema):
-        if "multipleOf" in part:
-            part |= _BOUNDS_OF_MULTIPLES | part
     warnings = []
+    for part in subschemas(schema):
+        if 0 < part.get("multipleOf", 0) <= _LARGEST_BOUNDED_MULTIPLE:
+            part |= _BOUNDS_OF_MULTIPLES | part
+        elif "multipleOf" in part and part.keys() & {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}:
+            del part["multipleOf"]
+            warnings.append(_unenforced('"multipleOf"'))
     is_refused, messages = _try(schema)
     if is_refused:
-        warnings = [_unenforced(f'"{keyword}"') for part in subschemas(schema) for keyword in _loosen(part)]
+        warnings += [_unenforced(f'"{keyword}"') for part in subschemas(schema) for keyword in _loosen(part)]
         is_refused, messages = _try(schema)
     if is_refused:
         raise ValueError(messages[0])
