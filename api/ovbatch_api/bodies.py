@@ -11,8 +11,7 @@ from fastapi import Depends, Request
 from pydantic import BaseModel
 
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.json_text import is_deeper
-from ovbatch_core.readers import MAX_NESTING
+from ovbatch_core.json_text import MAX_NESTING, is_deeper
 from ovbatch_core.rows import Fields
 from ovbatch_core.rows.values import shown
 

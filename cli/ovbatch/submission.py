@@ -52,11 +52,12 @@ class Submission:
 
     def new_job(self, resume_key: str | None = None) -> NewJob:
         kind = self.reading.kind
+        chosen = {"text_kind": kind} if kind in ("embed", "score") else {}
         return NewJob(
             input_name=self.name,
             model=self.model,
             precision=self.precision,
-            options=self.options.model_copy(update={"text_kind": kind} if kind in ("embed", "score") else {}),
+            options=self.options.model_copy(update=chosen | {"text_column": self.reading.text_column}),
             priority=self.priority,
             resume_key=resume_key,
         )

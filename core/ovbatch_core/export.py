@@ -29,6 +29,7 @@ class Export:
         Inspection(backend, self.job).require_sound()
         self._changed_only = changed_only
         self._arithmetic: set[str] = set()
+        self.formats: set[str] = set()  # of the result files that have been read
 
     def windows(self) -> Iterator[Answered]:
         if len(self._recorded) == 1:
@@ -70,6 +71,7 @@ class Export:
 
     def _results_in(self, name: str) -> list[Result]:
         results, provenance = self._files.read_results(name)
+        self.formats.add(provenance["ovbatch.format"])
         if _ARITHMETIC in provenance:
             self._arithmetic.add(provenance[_ARITHMETIC])
         return results

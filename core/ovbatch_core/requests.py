@@ -41,6 +41,7 @@ class Complete:
     prompts: tuple[Prompt, ...]
     sampling: Sampling
     echo: bool = False
+    input_field: str = field(default="prompt", repr=False, compare=False)  # as the row names it, for errors
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Chat:
     messages: tuple[Mapping[str, str], ...]
     sampling: Sampling
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    input_field: str = field(default="messages", repr=False, compare=False)  # as the row names it, for errors
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Text:
 
     text: str
     dimensions: int | None = None
+    input_field: str = field(default="text", repr=False, compare=False)  # as the row names it, for errors
 
 
 Request = Complete | Chat | Score | Embed | Text

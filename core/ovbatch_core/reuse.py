@@ -8,7 +8,8 @@ from ovbatch_core.errors import RowError
 from ovbatch_core.export import Export
 from ovbatch_core.jobs import Job, JobOptions
 from ovbatch_core.requests import Request, request_key
-from ovbatch_core.rows import Earlier, Row, shapes
+from ovbatch_core.results import Result
+from ovbatch_core.rows import Earlier, Row, generation, messages, sampling_params, shapes
 from ovbatch_core.scratch import ScratchMap
 
 # These change an answer and are no part of a request. --truncate does too, but only the answers that it marks.
@@ -34,6 +35,8 @@ class EarlierResults:
         cuts_alike = earlier.options.truncate == job.options.truncate
         for answered in export.windows():
             for row, result in answered:
+                if "1" in export.formats and _was_misread_in_format_1(earlier, row, result):
+                    continue
                 if not result.error_code and (cuts_alike or not result.truncated) and (key := _key(earlier, row)):
                     self._results.add(key, pickle.dumps(result))
 
@@ -52,6 +55,16 @@ def _obstacle(earlier: Job, job: Job) -> str | None:
         return "it ran on another kind of model"
     differing = [flag for name, flag in _FLAGS.items() if getattr(earlier.options, name) != getattr(job.options, name)]
     return f"it ran with another {' and '.join(differing)}" if differing else None
+
+
+def _was_misread_in_format_1(job: Job, row: Row, result: Result) -> bool:
+    """Its writers took no notice of these settings, so the result answers another request than the row makes."""
+    if not result.generations:
+        return bool(result.vectors and result.truncated and job.options.truncate)
+    fields = row.fields["body"] if job.shape == "openai" else row.fields
+    chat = fields.get("messages")
+    is_prefix = isinstance(chat, list) and isinstance(chat[-1], dict) and messages.is_prefix(chat[-1])
+    return is_prefix or any(fields.get(name) is not None for name in (sampling_params.FIELD, *generation.TURN_OPTIONS))
 
 
 def _key(job: Job, row: Row) -> bytes | None:

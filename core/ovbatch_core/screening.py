@@ -10,7 +10,7 @@ from ovbatch_core.json_schemas import grammar_of
 from ovbatch_core.readers import Record
 from ovbatch_core.requests import Request, Score, schema_of
 from ovbatch_core.rows import Fields, shapes
-from ovbatch_core.rows.values import shown
+from ovbatch_core.rows.values import respelt, shown
 from ovbatch_core.scratch import ScratchMap
 
 _SHAPE_NAMES = {"openai": "OpenAI's batch line", "plain": "a plain row"}
@@ -68,9 +68,10 @@ class Screening:
         try:
             return self._request(record)
         except RowError as error:
-            self.count_failure(record.line, error)
-            # Without its traceback, which would keep the whole row alive.
-            return error.with_traceback(None)
+            # A new error has no traceback, which would keep the whole row alive.
+            refusal = respelt(error, record.renamed)
+            self.count_failure(record.line, refusal)
+            return refusal
 
     def count_failure(self, line: int, error: RowError) -> None:
         self.failures[error.code.value] += 1

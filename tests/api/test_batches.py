@@ -81,6 +81,18 @@ def test_a_file_written_for_openai_runs_unedited_under_an_alias(server):
     assert 'line 3: "logit_bias" has token ids' in server.lines(done.error_file_id)[0]["error"]["message"]
 
 
+def test_a_batch_written_for_azure_runs_unedited(server):
+    done = server.run([line("a", "/embeddings", model=MINILM, input="one")], endpoint="/embeddings")
+    assert (done.endpoint, done.request_counts.completed) == ("/v1/embeddings", 1)
+    assert CreateEmbeddingResponse.model_validate(server.lines(done.output_file_id)[0]["response"]["body"]).data
+
+
+def test_an_alias_refuses_token_ids_among_nested_options(server):
+    row = {"model": "gpt-4o", "prompt": "Hi", "max_tokens": 1}
+    (failed,) = server.lines(server.run([row, row | {"sampling_params": {"logit_bias": {"5": 1}}}]).error_file_id)
+    assert "has token ids" in json.dumps(failed)
+
+
 def test_a_bad_value_fails_only_its_row_as_with_openai(server):
     done = server.run([line("a", model="gpt2", prompt="Hi", temperature=5), *completions(1)])
     assert (done.status, done.request_counts.completed) == ("completed", 1)

@@ -117,7 +117,10 @@ def test_a_client_that_disconnects_cancels_its_work(server):
     assert server.sdk.completions.create(model="gpt2", prompt="Hi", max_tokens=1).choices
 
 
-@pytest.mark.parametrize("path", ["/completions", "/v3/completions", "/v1/completions/", "/v1/v1//completions"])
+@pytest.mark.parametrize(
+    "path",
+    ["/completions", "/v3/completions", "/v1/completions/", "/v1/v1//completions", "/openai/deployments/a/completions"],
+)
 def test_the_base_urls_that_people_get_wrong_work(server, path):
     as_curl_sends_it = {"content-type": "application/x-www-form-urlencoded"}
     response = server.http.post(

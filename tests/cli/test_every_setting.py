@@ -113,11 +113,11 @@ FLAGS = {
     "json_schema": Trial("HH .... HH..", {"enum": [True]}),
     "thinking": Trial(".H .... .H..", "on"),
     "dimensions": Trial("RR RRRH RRHH", 4),
-    "prefix": Trial("RR RRRH RRH.", "query: "),
-    "prompt_name": Trial("RR RRRH RRH.", "query"),
+    "prefix": Trial("RR RRRH RRHR", "query: "),
+    "prompt_name": Trial("RR RRRH RRHR", "query"),
     "chunk": Trial("RR RRRH RRRR", 8),
     "overlap": Trial("RR RRRR RRRR", 2),  # without --chunk
-    "truncate": Trial("HH HH.. HH.H", "left", text=" ".join(map(str, range(60)))),
+    "truncate": Trial("HH HH.H HHHH", "left", text=" ".join(map(str, range(60)))),
     "text_column": Trial("HH HHHH RRRR", "other"),
     "template": Trial("HH HHHR RRRR", "Say {other}"),
     "system": Trial("HH RRHR RRRR", "Be brief"),
@@ -218,15 +218,10 @@ def verdict(name, without, tried):
     """A question mark stands for what must never be."""
     (before, _), (after, said) = without, tried
     if isinstance(after, Exception):
-        return "R" if name in str(after) or is_for_other_model(after) else "?"
+        return "R" if name in str(after) else "?"
     if after != before:
         return "H"
     return "W" if any(name in warning for warning in said) else "."
-
-
-def is_for_other_model(error):
-    """--template and --system make a prompt or a chat, and that is what an embedding model then refuses."""
-    return getattr(error, "code", None) is ErrorCode.UNSUPPORTED_BY_MODEL and "embeddings only" in str(error)
 
 
 def test_every_field_and_flag_has_an_entry():

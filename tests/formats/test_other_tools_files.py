@@ -194,6 +194,8 @@ def test_a_folders_files_may_differ_beside_a_null_field(desk):
         ({"messages": [QUESTION], "sampling_params": {"logprobs": 99}}, {}, '"sampling_params.logprobs" is 99'),
         ({"conversations": [*SHAREGPT, {"from": "tool"}]}, {}, '"conversations[1].from" is "tool"'),
         ({"conversations": [{"from": "human"}]}, {"system": "a"}, '"conversations[0].value" is null'),
+        ({"prompt": "a", "Max Tokens": -1}, {}, '"Max Tokens" is -1'),
+        ({"Conversations": [{"from": "x"}]}, {}, '"Conversations[0].from"'),
         ({"body": 5}, {"text_column": "body"}, '"body" is 5'),
         ({"ask": 5}, {"text_column": "ask", "kind": "chat"}, '"ask" is 5'),
         ({"ask": [{"role": "x"}]}, {"text_column": "ask", "system": "a"}, '"ask[0].role"'),
@@ -205,6 +207,21 @@ def test_a_folders_files_may_differ_beside_a_null_field(desk):
 def test_an_error_names_what_the_user_wrote(desk, row, reading, named):
     with pytest.raises(RowError, match=re.escape(named)):
         request(desk, row, **reading)
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "named"),
+    [
+        ({"conversations": [{"from": "human", "value": "a " * 9000}]}, {}, '"conversations" has'),
+        ({"body": "a " * 9000}, {"text_column": "body", "kind": "complete"}, '"body" has'),
+        ({"body": "a " * 9000}, {"text_column": "body", "kind": "chat"}, '"body" has'),
+    ],
+    ids=range(3),
+)
+def test_a_row_that_is_too_long_names_the_users_column(desk, smollm, row, flags, named):
+    options = desk.submit([row], reading=flags).options
+    with pytest.raises(RowError, match=named):
+        smollm.plan(request(desk, row, options.model_dump(), **flags))
 
 
 @pytest.mark.parametrize(

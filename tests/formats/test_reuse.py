@@ -1,6 +1,7 @@
 import pytest
 
 from benchmarks.made_up_results import FINGERPRINT, finish
+from ovbatch_core import job_files
 from ovbatch_core.errors import ErrorCode, NotFoundError, RowError
 from ovbatch_core.results import Result
 from ovbatch_core.service import JobService
@@ -27,6 +28,13 @@ def test_unchanged_rows_get_their_results_wherever_they_moved_and_outlive_the_ea
     JobService(desk.backend).delete(earlier.id)
     copies = [copy and (copy.fingerprint, copy.result.vectors[0]) for copy in offered(desk, job)]
     assert copies == [text and (FINGERPRINT, vector_of(text).tobytes()) for text in ("g", None, "a", "d", "a")]
+
+
+def test_a_row_whose_options_format_1_took_no_notice_of_is_not_reused(desk, monkeypatch):
+    monkeypatch.setitem(job_files._FORMAT, "ovbatch.format", "1")
+    rows = [{"prompt": "a"}, {"prompt": "b", "sampling_params": {"max_tokens": 3}}]
+    job = desk.submit(rows, options={"reuse": desk.run(rows).id})
+    assert [bool(copy) for copy in offered(desk, job)] == [True, False]
 
 
 def test_failures_unseeded_samples_and_changed_options_are_not_reused(desk):

@@ -76,17 +76,21 @@ class Planner:
             case Text(text, dimensions) if is_embedder and self._options.chunk:
                 return self._chunks(text, dimensions)
             case Text(text, dimensions) if is_embedder:
-                return [self._to_embed("text", text, dimensions)]
+                return [self._to_embed(request.input_field, text, dimensions)]
             case _ if self._options.chunk:
                 raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
             case _ if not is_embedder and (self._options.prefix or self._options.prompt_name):
                 raise _wrong_model("--prefix and --prompt-name apply only to an embedding model; use --template")
             case _ if not is_embedder and self._options.defaults.get("dimensions"):
                 raise _wrong_model("--dimensions applies only to an embedding model; name one, or leave it out")
+            case Embed(inputs) if (self._options.prefix or self._options.prompt_name) and tuple in map(type, inputs):
+                message = '"input" has token ids, and --prefix and --prompt-name go only before text; send text'
+                raise RowError(ErrorCode.UNSUPPORTED_FIELD, message)
             case Embed(inputs, dimensions) if is_embedder:
                 return [self._to_embed("input", source, dimensions) for source in inputs]
             case _ if is_embedder:
-                raise _wrong_model('the model gives embeddings only; send "text" rows, or use /v1/embeddings')
+                rows = '"text" rows (--template makes them with --kind embed, and --system never)'
+                raise _wrong_model(f"the model gives embeddings only; send {rows}, or use /v1/embeddings")
             case Embed():
                 raise _wrong_model("the model is a language model and gives no embeddings; use /v1/completions")
             case Text(text):
@@ -94,12 +98,12 @@ class Planner:
             case Score(context, continuations):
                 return self._continuations(context, continuations)
             case Complete(prompts, sampling, echo):
-                return self._completions(prompts, sampling, row_key, echo)
+                return self._completions(request.input_field, prompts, sampling, row_key, echo)
             case Chat(messages, sampling, template_arguments):
                 text = self._tokenizer.render_chat(messages, **template_arguments)
                 # The template writes the special tokens itself.
                 tokens = self._tokenizer.excerpt(text, self._model.max_length, self._side, special_tokens=False)
-                return [self._to_continue("messages", text, tokens, sampling, row_key, echo=False)]
+                return [self._to_continue(request.input_field, text, tokens, sampling, row_key, echo=False)]
 
     def _chunks(self, text: str, dimensions: int | None) -> Iterator[Part]:
         most = min(row_size.MAX_CHUNKS, row_size.MAX_CHUNK_VALUES // (dimensions or self._model.width))
@@ -107,11 +111,13 @@ class Planner:
         row_size.check_size(len(spans), most, "chunks")
         return (replace(self._to_embed("text", text[slice(*span)], dimensions), span=span) for span in spans)
 
-    def _completions(self, prompts: Sequence[Prompt], sampling: Sampling, key: str, echo: bool) -> Iterator[Part]:
+    def _completions(
+        self, name: str, prompts: Sequence[Prompt], sampling: Sampling, key: str, echo: bool
+    ) -> Iterator[Part]:
         characters = logprobs = 0
         for index, prompt in enumerate(prompts):
-            whole = self._encode("prompt", prompt, self._side)
-            part = self._to_continue("prompt", prompt, whole, sampling, f"{key}/{index}", echo)
+            whole = self._encode(name, prompt, self._side)
+            part = self._to_continue(name, prompt, whole, sampling, f"{key}/{index}", echo)
             if echo:
                 characters += sampling.n * sum(len(self._tokenizer.token_bytes(token)) for token in part.tokens)
                 row_size.check_size(characters, row_size.MAX_ECHOED_CHARACTERS, "echoed characters")
@@ -125,7 +131,7 @@ class Planner:
             message = f'"dimensions" is {dimensions:,} and the model\'s vectors have {self._model.width:,}'
             raise RowError(ErrorCode.INVALID_VALUE, message)
         if isinstance(source, str):
-            tokens, is_cut = self._text_encoder.encode(source)
+            tokens, is_cut = self._text_encoder.encode(source, self._truncate)
             _check_not_empty(name, tokens)
         else:
             tokens = self._fitted(name, self._encode(name, source, self._side), self._model.max_length)

@@ -4,7 +4,7 @@ import hashlib
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ovbatch_api.bodies import JsonBody, described_by
 from ovbatch_api.downloads import Format, attachment, rendered
@@ -17,12 +17,14 @@ from ovbatch_core.literals import MAX_PRIORITY, Precision, Side
 from ovbatch_core.rows import values
 from ovbatch_core.rows.generation import check_defaults
 from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.rows.openai_requests import endpoint_of
 from ovbatch_core.store.jobs import NewJob
 from ovbatch_core.tickets import Ticket
 
 router = APIRouter(tags=["batches"])
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_Endpoint = Literal["/v1/completions", "/v1/chat/completions", "/v1/embeddings"]
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
@@ -35,7 +37,7 @@ class BatchRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     input_file_id: str
-    endpoint: Literal["/v1/completions", "/v1/chat/completions", "/v1/embeddings"] | None = None
+    endpoint: Annotated[_Endpoint, BeforeValidator(lambda url: endpoint_of(url) or url)] | None = None
     completion_window: str = Field("24h", pattern=r"^[1-9][0-9]{0,5}[smhd]$")
     metadata: _Metadata | None = Field(None, max_length=16)
     output_expires_after: Lifetime | None = None

@@ -1,12 +1,11 @@
 """Users' files, read into a stream of records."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ovbatch_core.errors import RowError
-from ovbatch_core.json_text import MAX_NESTING as MAX_NESTING
 from ovbatch_core.literals import InputFormat, RowKind
 from ovbatch_core.rows import Fields
 
@@ -24,6 +23,7 @@ class Record(NamedTuple):
     fields: Fields
     error: RowError | None = None
     typed: tuple[Any, int] | None = None  # an Arrow batch of the columns that JSON cannot hold, and its row in it
+    renamed: Mapping[str, str] = {}  # the file's own name for each field that has another here
 
 
 class Reading(BaseModel):

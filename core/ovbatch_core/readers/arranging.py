@@ -64,7 +64,7 @@ class Arranger:
         return layout
 
     def _rearranged(self, record: Record, layout: Layout) -> Record:
-        if layout.target is None and layout.keeps_names:
+        if layout.target is None and not layout.renamed:
             return record
         error, given = record.error, record.fields
         # Like `prompt`, a column that is the input as it stands is not carried through. A template's columns are.
@@ -80,7 +80,8 @@ class Arranger:
                 flag = "--template" if self._columns.template else "--text-column, --kind or --system"
                 message = f'{flag} makes plain rows, and this is OpenAI\'s batch line, whose input is in "body"'
                 error = RowError(ErrorCode.INVALID_ROW, message)
-        return Record(record.line, fields, error, record.typed and self._retyped(record.typed, layout, spent))
+        typed = record.typed and self._retyped(record.typed, layout, spent)
+        return Record(record.line, fields, error, typed, layout.renamed)
 
     def _input(self, cells: list[Any], layout: Layout) -> Any:
         """A column is checked here, where an error can still give its own name and its own indexes."""

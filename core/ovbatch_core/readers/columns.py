@@ -31,8 +31,8 @@ class Layout:
         return name == "messages" or (name == messages.SHAREGPT and self.target == "messages")
 
     @cached_property
-    def keeps_names(self) -> bool:
-        return all(old == new for old, new in self.names.items())
+    def renamed(self) -> dict[str, str]:
+        return {new: old for old, new in self.names.items() if old != new}
 
 
 class Columns:

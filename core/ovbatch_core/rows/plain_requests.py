@@ -53,7 +53,8 @@ def parse_row(fields: Fields, job: JobOptions) -> Request:
         case "choices":
             return _score(fields, values.prompt_list("choices", fields["choices"]))
         case "text":
-            return Text(values.text("text", fields["text"]), (job.defaults | job.overrides).get("dimensions"))
+            dimensions = (job.defaults | job.overrides).get("dimensions")
+            return Text(values.text("text", fields["text"]), dimensions, job.text_column or "text")
     message = f"the row has the fields {values.shown(list(fields))} and needs {EXPECTED}"
     raise RowError(ErrorCode.INVALID_ROW, message)
 

@@ -15,13 +15,13 @@ _READ = OPTIONS | generation.REFUSED.keys()
 
 def complete(prompts: tuple[Prompt, ...], fields: Fields, job: JobOptions, defaults: Fields) -> Complete:
     alike = _complete(_key(fields, job, defaults))
-    return Complete(prompts, alike.sampling, alike.echo)
+    return Complete(prompts, alike.sampling, alike.echo, job.text_column or "prompt")
 
 
 def chat(name: str, fields: Fields, job: JobOptions, defaults: Fields) -> Chat:
     conversation, prefix_mark = messages.parse(name, fields.get(name))
     alike = _chat(_key(fields, job, defaults), prefix_mark)
-    return Chat(conversation, alike.sampling, alike.template_arguments)
+    return Chat(conversation, alike.sampling, alike.template_arguments, job.text_column or name)
 
 
 def _key(fields: Fields, job: JobOptions, defaults: Fields) -> bytes:

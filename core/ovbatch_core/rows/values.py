@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -33,6 +34,12 @@ def advice(name: str, known: Collection[str]) -> str:
     """What to do about a field that is not among the known ones."""
     likely = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0.82)
     return f'did you mean "{likely[0]}"?' if likely else "remove it"
+
+
+def respelt(error: RowError, renamed: Mapping[str, str]) -> RowError:
+    """The error with the field that it begins with under the file's own name."""
+    message = re.sub(r'(?<=^")\w+', lambda field: renamed.get(field[0], field[0]), error.message)
+    return RowError(error.code, message)
 
 
 def given(fields: Mapping[str, Any]) -> dict[str, Any]:

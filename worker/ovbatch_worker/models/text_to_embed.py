@@ -6,7 +6,7 @@ from typing import Any
 
 from ovbatch_core.requests import Tokens
 from ovbatch_worker.models.prepared import PreparedModel
-from ovbatch_worker.models.tokenizer import Tokenizer
+from ovbatch_worker.models.tokenizer import Side, Tokenizer
 
 # The prompts that `encode_query` and `encode_document` choose.
 _TASKS = {"query": "query", "document": "document", "passage": "document", "corpus": "document"}
@@ -18,11 +18,11 @@ class TextEncoder:
         self._task = _TASKS.get(prompt_name or "")
         self.max_length = model.task_lengths.get(self._task or "", model.max_length)
 
-    def encode(self, text: str) -> tuple[Tokens, bool]:
+    def encode(self, text: str, side: Side | None = None) -> tuple[Tokens, bool]:
         """The tokens, and whether the text was cut."""
         if not self._chat:
-            return self._tokenizer.encode_to_embed(self._prompt + text, self.max_length)
-        side = self._tokenizer.truncation_side
+            return self._tokenizer.encode_to_embed(self._prompt + text, self.max_length, side)
+        side = side or self._tokenizer.truncation_side
         whole = self._tokenizer.excerpt(self._render(self._chat, text), self.max_length, side, special_tokens=False)
         tokens = whole.cut_to(self.max_length, side)
         is_cut = len(tokens) < len(whole.tokens)

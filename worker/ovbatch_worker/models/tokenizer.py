@@ -104,11 +104,14 @@ class Tokenizer:
         """The character at which each token of `encode(text)` starts."""
         return [*[0] * len(self._opening), *self.starts(text), *[len(text)] * len(self._closing)]
 
-    def encode_to_embed(self, text: str, max_length: int | None = None) -> tuple[Tokens, bool]:
+    def encode_to_embed(
+        self, text: str, max_length: int | None = None, side: Side | None = None
+    ) -> tuple[Tokens, bool]:
         """The text's tokens, cut to fit between the special ones, and whether any were lost."""
         room = max((max_length or self._model.max_length) - len(self._opening) - len(self._closing), 0)
-        excerpt = self.excerpt(text, room, self.truncation_side, special_tokens=False)
-        return self._opening + excerpt.cut_to(room, self.truncation_side) + self._closing, len(excerpt.tokens) > room
+        side = side or self.truncation_side
+        excerpt = self.excerpt(text, room, side, special_tokens=False)
+        return self._opening + excerpt.cut_to(room, side) + self._closing, len(excerpt.tokens) > room
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be a part of a character."""
