@@ -111,7 +111,7 @@ class Client:
         return self._jobs.cancel(_id_of(job))
 
     def retry(self, job: Batch | str, **overrides: Any) -> Batch:
-        """Runs the failed and unfinished rows again, with `overrides` above the rows' own options."""
+        """Runs the failed, unfinished and lost rows again, with `overrides` above the rows' own options."""
         return self._jobs.retry(_id_of(job), overrides)
 
     def delete(self, job: Batch | str) -> None:

@@ -50,9 +50,10 @@ class DatabaseConnection(Connection):
         with submission.as_file() as file:
             key = submission.resume_key(file)
             for job in self._backend.jobs.resumable(key):
-                if can_go_on(job, self._fingerprints(job)):
+                if not can_go_on(job, self._fingerprints(job)):
+                    log.info("%s has changed since %s began, so the rows run anew.", job.model, job.id)
+                elif self._service.resume(job):
                     return announce_resumption(self.status(job.id), submission)
-                log.info("%s has changed since %s began, so the rows run anew.", job.model, job.id)
             job = self._service.submit(submission.new_job(key), submission.records(file), strict=submission.strict)
         if self._is_ours(job):
             # After intake, so that a bad file is reported before a long download.

@@ -2,6 +2,8 @@
 
 import pytest
 
+from ovbatch.submission import Submission
+from ovbatch_core.store import tables
 from tests.api.serving import Server
 from tests.cluster.cluster import score_rows
 from tests.commandline import parse_jsonl, wait_until
@@ -80,3 +82,18 @@ def test_lost_results_are_named_over_rest_and_mended_with_the_same_sums(cli, tin
         batch = server.http.post("/v1/batches", json={"input_file_id": upload.id, "model": "tiny"}).json()
         errors = wait_until(lambda: cli.status(batch["id"])["errors"])
         assert "upload rows.jsonl again" in errors["data"][0]["message"]
+
+
+def test_the_same_command_gets_past_a_lost_result_and_a_lost_input(cli, tiny_model):
+    command = ("run", cli.write(score_rows(3)), "--model", tiny_model)
+    whole = [result["logprob"] for result in parse_jsonl(cli(*command).stdout)]
+    with cli.backend() as backend:
+        (job,) = backend.jobs.newest()
+        key = Submission(command[1], model=tiny_model).resume_key(command[1])
+        for pattern, job_count in (("result-*", 1), ("input-*", 2)):
+            backend.database.change(tables.jobs.update().values(resume_key=key))  # as if nothing had been delivered
+            files_of(cli, job.id, pattern)[0].unlink()
+            again = cli(*command)
+            assert "damaged" in again.stderr
+            assert [result["logprob"] for result in parse_jsonl(again.stdout)] == pytest.approx(whole, abs=1e-3)
+            assert len(backend.jobs.newest()) == job_count

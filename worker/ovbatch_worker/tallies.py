@@ -1,41 +1,23 @@
-"""What one finished row adds to its job's sums."""
+"""What one finished row adds to its job's sums, with the work that it took."""
 
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ovbatch_core.jobs import Tally
-from ovbatch_core.requests import Prompt, Request, Score, Text
+from ovbatch_core.requests import Request
 from ovbatch_core.results import Result
+from ovbatch_core.tallies import row_tally
 from ovbatch_worker.engines.tasks import Outcome
 
 
 def tally_of(request: Request | None, result: Result, outcomes: Sequence[Outcome] = ()) -> Tally:
     """A row that was copied from another has no outcomes, since nothing was computed for it."""
+    tally = row_tally(request, result)
     if result.error_code:
-        return Tally(failures=Counter([result.error_code]))
-    tally = Tally(
-        succeeded=1,
-        truncated=int(result.truncated),
-        reused=int(result.reused),
-        prompt_tokens=result.prompt_tokens,
-        completion_tokens=result.completion_tokens,
+        return tally
+    return replace(
+        tally,
         computed_tokens=sum(outcome.computed_tokens for outcome in outcomes),
         estimated_tokens=sum(outcome.computed_tokens for outcome in outcomes if outcome.is_estimate),
         shared_tokens=sum(outcome.shared_tokens for outcome in outcomes),
     )
-    if isinstance(request, Score) and request.gold is not None:
-        logprobs = [likelihood.logprob for likelihood in result.likelihoods]
-        normalised = [
-            logprob / _length(choice) for logprob, choice in zip(logprobs, request.continuations, strict=True)
-        ]
-        tally.graded = 1
-        tally.correct = int(logprobs.index(max(logprobs)) == request.gold)
-        tally.correct_normalized = int(normalised.index(max(normalised)) == request.gold)
-    elif isinstance(request, Text) and result.likelihoods:
-        tally.text_tokens, tally.text_logprob = result.likelihoods[0].tokens, result.likelihoods[0].logprob
-    return tally
-
-
-def _length(choice: Prompt) -> int:
-    """In characters, as lm-eval's acc_norm counts them: without the space that joins a choice to its context."""
-    return max(len(choice.removeprefix(" ") if isinstance(choice, str) else choice), 1)

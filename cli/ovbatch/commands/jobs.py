@@ -63,7 +63,7 @@ def cancel(job_id: JobId) -> None:
 @app.command()
 @with_groups
 def retry(job_id: JobId, overrides: DefaultFlags, source: SourceFlags, device: DeviceFlags) -> None:
-    """Run a job's failed and unfinished rows again, with any options given here put above the rows' own.
+    """Run a job's failed, unfinished and lost rows again, with any options given here put above the rows' own.
 
     With no broker and no worker for the job's model, the rows run here and now.
     """
