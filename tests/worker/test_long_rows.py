@@ -116,3 +116,16 @@ def test_a_row_whose_parts_multiply_past_a_limit_fails_by_name(tiny, minilm, mon
     assert "more than 3 chunks" in minilm.answer(Text("a b c d"), chunk=1)[0].message
     for error in tiny.answer(Text("a" * 101), Score("a" * 50, ("b", "c"))):
         assert "more than 100 tokens" in error.message
+
+
+def test_a_large_request_goes_into_its_engine_a_part_at_a_time(tiny, monkeypatch):
+    text = Text("The keeper counted 12 ships. " * 40)
+    (at_once,) = tiny.answer(text)
+    monkeypatch.setattr("ovbatch_worker.flights._MOST_PENDING_TOKENS", 200)
+    answers = {}
+    flight = tiny.launch(tiny.plan(text), answers, "text")
+    assert len(flight.pending) == 2 < len(flight.plan.tasks)
+    tiny.finish()
+    assert answers["text"].likelihoods[0].tokens == at_once.prompt_tokens
+    assert answers["text"].likelihoods[0].logprob == pytest.approx(at_once.likelihoods[0].logprob, abs=1e-2)
+    assert not any(outcome.scores for outcome in flight.outcomes.values())

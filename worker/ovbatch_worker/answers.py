@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_schemas import check_answer
@@ -11,6 +12,14 @@ from ovbatch_worker.engines.tasks import Outcome, Task, TokenScore
 from ovbatch_worker.models.tokenizer import Tokenizer
 from ovbatch_worker.plans import Part, Plan
 from ovbatch_worker.reasoning import drops_leading_space, split_reasoning
+
+
+def summed(plan: Plan, outcome: Outcome) -> Outcome:
+    """What is kept of an outcome until its row is done. A long text's scores would take 100 bytes a token."""
+    if isinstance(plan.request, Complete | Chat) or not (scores := outcome.scores):
+        return outcome
+    total, is_greedy = sum(score.logprob for score in scores), all(score.is_greedy for score in scores)
+    return replace(outcome, scores=(), likelihood=Likelihood(total, is_greedy, len(scores)))
 
 
 def assemble(plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer) -> Result:
@@ -27,9 +36,9 @@ def assemble(plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer)
         elif own[0].vector:
             vectors.append(own[0].vector)
         else:
-            scores = [score for outcome in own for score in outcome.scores]
-            total = sum(score.logprob for score in scores)
-            likelihoods.append(Likelihood(total, all(score.is_greedy for score in scores), len(scores)))
+            sums = [outcome.likelihood for outcome in own if outcome.likelihood]
+            total, count = sum(each.logprob for each in sums), sum(each.tokens for each in sums)
+            likelihoods.append(Likelihood(total, all(each.is_greedy for each in sums), count))
     return Result(
         row=0,
         generations=tuple(generations),

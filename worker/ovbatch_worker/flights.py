@@ -1,20 +1,24 @@
 """Requests in flight: each goes into the engines as tasks, and comes back as one answer."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ovbatch_core.errors import RowError
 from ovbatch_core.results import Result
-from ovbatch_worker.answers import assemble
+from ovbatch_worker.answers import assemble, summed
 from ovbatch_worker.engines.model_engines import ModelEngines, engine_kind
-from ovbatch_worker.engines.tasks import Engine, Finished, Outcome, Task
+from ovbatch_worker.engines.tasks import Engine, Outcome, Task
 from ovbatch_worker.plans import Plan
 from ovbatch_worker.pulse import Phase, Pulse
 from ovbatch_worker.reasoning import with_preamble
 
 # While one engine has urgent tasks, the others get one step in this many.
 _URGENT_SHARE = 32
+# An engine keeps up to 100 bytes for each token of each task, so a large request goes in a part at a time.
+_MOST_PENDING_TOKENS = 1_000_000
+_MOST_PENDING_TASKS = 2048
 
 
 @dataclass(eq=False)
@@ -22,6 +26,7 @@ class Flight:
     plan: Plan
     engines: ModelEngines
     land: Callable[[Result | RowError, Sequence[Outcome]], None]
+    unsent: deque[Task] = field(default_factory=deque)
     pending: dict[Task, Engine[Any]] = field(default_factory=dict)
     outcomes: dict[Task, Outcome] = field(default_factory=dict)
 
@@ -55,8 +60,15 @@ class Flights:
         if engine is None:
             self._grounded.append(flight)
             return
+        flight.unsent = deque(tasks)
+        self._send(flight, engine)
+
+    def _send(self, flight: Flight, engine: Engine[Any]) -> None:
+        tokens = sum(len(task.tokens) for task in flight.pending)
         try:
-            for task in tasks:
+            while flight.unsent and tokens < _MOST_PENDING_TOKENS and len(flight.pending) < _MOST_PENDING_TASKS:
+                task = flight.unsent.popleft()
+                tokens += len(task.tokens)
                 engine.add(task)
                 flight.pending[task] = engine
                 self._by_task[task] = flight
@@ -85,24 +97,26 @@ class Flights:
         hurried = set(self._urgent.values()) if self._steps % _URGENT_SHARE else set()
         for engine in list(self._engines):
             if engine.is_busy and (not hurried or engine in hurried):
-                self._collect(engine.step())
+                self._collect(engine)
                 self._pulse.beat()
             if not engine.is_busy:
                 self._engines.pop(engine, None)
 
-    def _collect(self, finished: Finished) -> None:
+    def _collect(self, engine: Engine[Any]) -> None:
         # All are taken off the books first, because a failed task cancels what remains of its flight.
         errors: dict[Flight, RowError | None] = {}
-        for task, outcome in finished:
+        for task, outcome in engine.step():
             flight = self._forget(task)
             if isinstance(outcome, RowError):
                 errors[flight] = outcome
             else:
-                flight.outcomes[task] = outcome
+                flight.outcomes[task] = summed(flight.plan, outcome)
                 errors.setdefault(flight)
         for flight, error in errors.items():
             if error:
                 self._fail(flight, error)
+            elif flight.unsent:
+                self._send(flight, engine)
             else:
                 self._land_if_complete(flight)
 

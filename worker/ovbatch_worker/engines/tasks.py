@@ -5,7 +5,7 @@ from typing import Literal, Protocol, TypeVar
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.requests import Sampling, Tokens
-from ovbatch_core.results import FinishReason
+from ovbatch_core.results import FinishReason, Likelihood
 
 Preamble = Literal["nothing", "space", "optional_reasoning", "open_reasoning"]
 """What may stand before an answer that has a schema. Open reasoning is that which the prompt has begun."""
@@ -49,6 +49,7 @@ class TokenScore:
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     scores: tuple[TokenScore, ...] = ()  # from `score_from` on, and then the generated tokens' if asked for
+    likelihood: Likelihood | None = None  # stands for `scores` where only their sum is wanted
     generated: Tokens = ()
     text: str = ""
     finish_reason: FinishReason = "length"
