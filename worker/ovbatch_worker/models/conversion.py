@@ -94,7 +94,7 @@ def convert(
         shutil.copyfile(source / "config.json", folder / "config.json")
         tokenizer_files.write_tokenizer(tokenizer, folder, lower_case=bool(recipe and recipe.lower_case))
         if kind == "language":
-            write_pipeline_files(model, tokenizer)
+            write_pipeline_files(model)
 
 
 def is_right(name: str, files: dict[str, Path], folder: Path, progress: Progress, *, trust_remote_code: bool) -> bool:
