@@ -66,7 +66,9 @@ def idle(options: argparse.Namespace) -> None:
     for cluster in (False, True):
         with serving(MINILM, cluster=cluster) as server:
             embed = server.lenient_sdk.embeddings.create
-            seconds = latencies(lambda number, embed=embed: embed(model=MINILM, input=f"Text {number}"), options.calls)
+            seconds = latencies(
+                lambda number, embed=embed: embed(model=MINILM, input=f"Text {number}"), options.direct_requests
+            )
             print(f"one embedding, {'cluster' if cluster else 'embedded'}, idle worker: {spread(seconds)}", flush=True)
 
 
@@ -83,7 +85,7 @@ def busy(options: argparse.Namespace) -> None:
         server.reach(batch, "in_progress")
         started = time.perf_counter()
         with ThreadPoolExecutor() as threads:
-            beside = threads.submit(latencies, score, options.calls // 10)
+            beside = threads.submit(latencies, score, options.direct_requests // 10)
             tokens = wait_until(lambda: server.sdk.batches.retrieve(batch.id).computed_tokens, "a commit")
             step = (time.perf_counter() - started) * full_step / tokens
         print(f"one score beside a scoring job: {spread(beside.result())}")

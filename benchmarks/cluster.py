@@ -16,11 +16,11 @@ from pathlib import Path
 from benchmarks.jobs import job_seconds
 from benchmarks.timing import first_rows, side_by_side
 from ovbatch_core.backend import Backend
-from ovbatch_core.jobs import Offer, Tally
+from ovbatch_core.db.jobs import Contents, NewShard
+from ovbatch_core.db.shards import Commit
+from ovbatch_core.domain.jobs import JobCounts, ModelVersion, NewJob
+from ovbatch_core.domain.workers import Registration
 from ovbatch_core.settings import Settings
-from ovbatch_core.store.jobs import Contents, NewJob, NewShard
-from ovbatch_core.store.shards import Commit
-from ovbatch_core.store.workers import Registration
 from ovbatch_worker.supervisor import make_rounds
 from tests.commandline import CommandLine, wait_until
 from tests.models import MINILM, SMOLLM
@@ -28,7 +28,7 @@ from tests.servers import Postgres, Redis
 
 CLAIMERS, PROCESSES, SECONDS = 100, 2, 15
 WARM_UP_SECONDS = 20  # for a hundred to connect and compile their statements
-OFFER = Offer("none", "exact", "none", None)
+OFFER = ModelVersion("none", "exact", "none", None)
 
 
 def scaling(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> None:
@@ -61,11 +61,11 @@ def claim_and_commit(settings: Settings, until: float, with_upkeep: bool, owner:
             if with_upkeep:  # all else that a worker asks of the database during a shard of 15 s
                 for _ in range(15):
                     backend.shards.held_by(owner)
-                    backend.calls.open_to(owner, [OFFER])
+                    backend.direct_requests.open_to(owner, [OFFER])
                 for _ in range(2):
                     make_rounds(backend, owner, registrations)
             backend.broker.wake(owner, "exact")
-            assert backend.shards.commit(lease, Commit(result_name="none", tally=Tally(succeeded=1), failures={}))
+            assert backend.shards.commit(lease, Commit(result_name="none", tally=JobCounts(succeeded=1), failures={}))
             commits += until - SECONDS < time.time() < until
     return commits
 
@@ -83,7 +83,7 @@ def commits(_options: argparse.Namespace, postgres: Postgres, redis: Redis) -> N
             with Backend(settings) as backend:
                 job = backend.jobs.create(NewJob(input_name="none"))
                 shards = [NewShard(number // 100, number % 100, 1) for number in range(20_000)]
-                backend.jobs.publish(job.id, Contents("none", "plain", (), len(shards), 200, Tally()), shards)
+                backend.jobs.publish(job.id, Contents("none", "plain", (), len(shards), 200, JobCounts()), shards)
             until = time.time() + WARM_UP_SECONDS + SECONDS
             with ProcessPoolExecutor(PROCESSES) as pool:
                 done = sum(pool.map(partial(claimers, settings, until, with_upkeep), range(PROCESSES)))
@@ -110,7 +110,7 @@ def reactions(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> 
             wait_until(lambda: backend.jobs.get(huge).status.is_final)
             print(f"cancel stops the work after {time.perf_counter() - started:.1f} s")
             backend.jobs.retry(huge)
-            wait_until(lambda: backend.workers.sightings()[0].shards_held)
+            wait_until(lambda: backend.workers.statuses()[0].shards_held)
             time.sleep(3)
             started = time.perf_counter()
             worker.terminate()

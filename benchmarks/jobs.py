@@ -16,7 +16,7 @@ import psutil
 from ovbatch.connection import connect
 from ovbatch.submission import Submission
 from ovbatch_core.settings import Settings
-from ovbatch_core.writers.output import Output
+from ovbatch_core.writers.destination import Output
 
 Rows = Sequence[Mapping[str, Any]]
 

@@ -4,21 +4,21 @@ from collections import Counter
 from collections.abc import Callable
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.job_files import JobFiles
-from ovbatch_core.jobs import Job, Offer, Tally
-from ovbatch_core.results import Result
-from ovbatch_core.rows import Row
-from ovbatch_core.store.shards import Commit
+from ovbatch_core.db.shards import Commit
+from ovbatch_core.domain.jobs import Job, JobCounts, ModelVersion
+from ovbatch_core.domain.results import Result
+from ovbatch_core.domain.rows import Row
+from ovbatch_core.storage.job_files import JobFiles
 
 FINGERPRINT = "made-up"
 
 
 def finish(backend: Backend, job: Job, answer: Callable[[Row], Result], width: int | None = None) -> Job:
-    files, offer = JobFiles(backend.storage, job.id), Offer(job.model, job.precision, FINGERPRINT, width)
-    while lease := backend.shards.claim("made-up", [offer], job_id=job.id):
+    files, version = JobFiles(backend.storage, job.id), ModelVersion(job.model, job.precision, FINGERPRINT, width)
+    while lease := backend.shards.claim("made-up", [version], job_id=job.id):
         results = [answer(row) for row in files.read_shard(lease)]
         failures = {result.row: result.error_code for result in results if result.error_code}
-        tally = Tally(succeeded=len(results) - len(failures), failures=Counter(failures.values()))
+        tally = JobCounts(succeeded=len(results) - len(failures), failures=Counter(failures.values()))
         name = files.write_results(lease, results, tally, {"ovbatch.arithmetic": "f32"})
         backend.shards.commit(lease, Commit(result_name=name, tally=tally, failures=failures))
     return backend.jobs.get(job.id)

@@ -54,7 +54,7 @@ def make_up_embeddings(home: Path, job_id: str) -> None:
 
     from benchmarks.made_up_results import finish
     from ovbatch_core.backend import Backend
-    from ovbatch_core.results import Result
+    from ovbatch_core.domain.results import Result
     from ovbatch_core.settings import Settings
 
     numbers = np.random.default_rng(0)

@@ -21,7 +21,7 @@ import psutil
 from ovbatch.connection import Connection, connect
 from ovbatch.submission import Submission
 from ovbatch_core.settings import Settings
-from ovbatch_core.writers.output import Output
+from ovbatch_core.writers.destination import Output
 from ovbatch_worker.models.cache import prepare
 
 ALTERNATIVES = 20

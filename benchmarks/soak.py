@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from ovbatch_core.errors import OvbatchError
-from ovbatch_core.garbage import collect_garbage
+from ovbatch_core.jobs.cleanup import collect_garbage
 from tests.cluster.cluster import Cluster, score_rows
 from tests.cluster.faulty import CRASH, PACE
 from tests.commandline import CommandLine, wait_until

@@ -10,10 +10,10 @@ import orjson
 from fastapi import Depends, Request
 from pydantic import BaseModel
 
+from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.json_text import MAX_NESTING, is_deeper
-from ovbatch_core.rows import Fields
-from ovbatch_core.rows.values import shown
+from ovbatch_core.json_codec import MAX_NESTING, is_deeper
+from ovbatch_core.protocol.fields import quote_value
 
 Outcome = TypeVar("Outcome")
 
@@ -29,7 +29,7 @@ def _parse_object(content: bytes) -> Fields:
     if is_deeper(value, MAX_NESTING):
         raise RowError(ErrorCode.INVALID_JSON, f"the body is nested more than {MAX_NESTING} deep")
     if not isinstance(value, dict):
-        raise RowError(ErrorCode.INVALID_JSON, f"the body must be a JSON object, and this is {shown(value)}")
+        raise RowError(ErrorCode.INVALID_JSON, f"the body must be a JSON object, and this is {quote_value(value)}")
     # But it rounds integers that are wider than 64 bits.
     return dict(json.loads(content))
 

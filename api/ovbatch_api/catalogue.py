@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from typing import Any, get_args
 
 from ovbatch_api.errors import ApiError
+from ovbatch_core.constants import Precision
+from ovbatch_core.domain.rows import Fields
+from ovbatch_core.domain.workers import Registration, WorkerStatus
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.literals import Precision
-from ovbatch_core.rows import Fields
-from ovbatch_core.rows.values import shown
-from ovbatch_core.store.workers import Registration, Sighting
+from ovbatch_core.protocol.fields import quote_value
 
 _MAY_HOLD_TOKENS = ("prompt", "input", "context", "continuation", "choices", "stop_token_ids")
 
@@ -30,13 +30,13 @@ class Alias:
 class Catalogue:
     """What is served at one moment: the models that the server was given, and those of the workers."""
 
-    def __init__(self, declared: Sequence[Served], aliases: Sequence[Alias], sightings: Sequence[Sighting]) -> None:
+    def __init__(self, declared: Sequence[Served], aliases: Sequence[Alias], statuses: Sequence[WorkerStatus]) -> None:
         self.aliases = aliases
         # The worker of an `ovbatch run` takes no other work, and a model that failed to prepare has no fingerprint.
-        self._sightings = [
-            seen for seen in sightings if seen.registration.job_id is None and seen.registration.fingerprint
+        self._statuses = [
+            seen for seen in statuses if seen.registration.job_id is None and seen.registration.fingerprint
         ]
-        offered = {(seen.registration.model, seen.registration.precision) for seen in self._sightings}
+        offered = {(seen.registration.model, seen.registration.precision) for seen in self._statuses}
         offered |= {(served.model, served.precision) for served in declared}
         self.models = sorted({model for model, _ in offered})
         self.served = [
@@ -63,15 +63,15 @@ class Catalogue:
         return sum(one.problem is None for one in self._living(served))
 
     def _living(self, served: Served) -> list[Registration]:
-        living = (seen.registration for seen in self._sightings if seen.is_alive)
+        living = (seen.registration for seen in self._statuses if seen.is_alive)
         return [one for one in living if Served(one.model, one.precision) == served]
 
     def _not_served(self, name: str, precision: Precision | None) -> ApiError:
         names = [s.model if s.precision == "exact" else f"{s.model} at {s.precision}" for s in self.served]
         names += [f"{alias.pattern} (an alias of {alias.model})" for alias in self.aliases]
-        offer = f"the served models are {', '.join(names)}" if names else "no worker serves any model yet"
+        version = f"the served models are {', '.join(names)}" if names else "no worker serves any model yet"
         at_precision = f" at the precision {precision}" if precision else ""
-        message = f"the model {shown(name)} is not served here{at_precision}; {offer}"
+        message = f"the model {quote_value(name)} is not served here{at_precision}; {version}"
         if names and not precision:
             message += "; `ovbatch serve --alias PATTERN=MODEL` answers to other names"
         return ApiError(404, "model_not_found", message, param="model")
@@ -83,7 +83,7 @@ def refuse_foreign_tokens(request: Fields, name: str, served: Served) -> None:
         return
     for field in ("logit_bias", *_MAY_HOLD_TOKENS):
         if request.get(field) and (field == "logit_bias" or _holds_tokens(request[field])):
-            message = f'"{field}" has token ids, and {shown(name)} is an alias of a model with other tokens'
+            message = f'"{field}" has token ids, and {quote_value(name)} is an alias of a model with other tokens'
             raise RowError(ErrorCode.UNSUPPORTED_FIELD, f"{message}; send text, or name {served.model} itself")
 
 

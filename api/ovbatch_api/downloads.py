@@ -11,11 +11,11 @@ from fastapi.responses import StreamingResponse
 from starlette.background import BackgroundTask
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.export import Answered, Export
-from ovbatch_core.job_files import JobFiles
-from ovbatch_core.results import Result
-from ovbatch_core.store.files import StoredFile
-from ovbatch_core.writers.output import WRITERS
+from ovbatch_core.db.files import StoredFile
+from ovbatch_core.domain.results import Result
+from ovbatch_core.jobs.export import Answered, Export
+from ovbatch_core.storage.job_files import JobFiles
+from ovbatch_core.writers.destination import WRITERS
 
 Format = Literal["jsonl", "parquet", "csv"]
 
@@ -28,10 +28,10 @@ class ResultFile(Export):
     def __init__(self, backend: Backend, file: StoredFile) -> None:
         assert file.job_id is not None
         super().__init__(backend, backend.jobs.get(file.job_id))
-        ticket = backend.tickets.of([file.job_id]).get(file.job_id)
+        params = backend.batch_requests.of([file.job_id]).get(file.job_id)
         self._inputs = JobFiles(backend.storage, file.job_id)
         self._wants_errors = file.id.endswith("-error")
-        self._has_expired = ticket is not None and ticket.has_expired(self.job)
+        self._has_expired = params is not None and params.has_expired(self.job)
 
     def windows(self) -> Iterator[Answered]:
         for window, answered in enumerate(super().windows()):

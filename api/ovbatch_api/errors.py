@@ -18,8 +18,8 @@ from ovbatch_core.errors import (
     UnavailableError,
     UsageError,
 )
-from ovbatch_core.rows.openai_replies import status_code
-from ovbatch_core.rows.values import shown
+from ovbatch_core.protocol.fields import quote_value
+from ovbatch_core.protocol.openai.responses import status_code
 
 NO_RETRY = {"x-should-retry": "false"}
 
@@ -91,7 +91,7 @@ def _translated(request: Request, error: Exception) -> ApiError:
         case RequestValidationError():
             fault = error.errors()[0]
             name = str(fault["loc"][-1])
-            message = f'"{name}" is {shown(fault.get("input"))}: {fault["msg"][0].lower()}{fault["msg"][1:]}'
+            message = f'"{name}" is {quote_value(fault.get("input"))}: {fault["msg"][0].lower()}{fault["msg"][1:]}'
             return ApiError(400, ErrorCode.INVALID_VALUE.value, message, param=name)
         case HTTPException(status_code=404 | 405):
             return _unknown_route(request, error)
@@ -105,5 +105,5 @@ def _translated(request: Request, error: Exception) -> ApiError:
 def _unknown_route(request: Request, error: HTTPException) -> ApiError:
     paths = request.app.openapi()["paths"]
     routes = ", ".join(f"{method.upper()} {path}" for path, methods in paths.items() for method in methods)
-    message = f"there is no route {request.method} {shown(request.scope['path'])}; the routes are: {routes}"
+    message = f"there is no route {request.method} {quote_value(request.scope['path'])}; the routes are: {routes}"
     return ApiError(error.status_code, "unknown_route", message, headers=error.headers)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from ovbatch_core.rows import Fields
+from ovbatch_core.domain.rows import Fields
 
 
 def as_events(reply: Fields, *, include_usage: bool) -> str:

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from ovbatch_core.jobs import Job
-from ovbatch_core.service import JobService
+from ovbatch_core.domain.jobs import Job
+from ovbatch_core.jobs.service import JobService
 
 # How old a batch's time left and its reason for waiting may be.
 _FRESH_SECONDS = 0.5

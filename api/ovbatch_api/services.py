@@ -17,7 +17,7 @@ from ovbatch_api.uploads import Uploads, remove_stale_copies
 from ovbatch_api.validation import Validator
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import NotFoundError
-from ovbatch_core.service import JobService
+from ovbatch_core.jobs.service import JobService
 
 _VALIDATORS = 2  # so that a small batch need not wait behind a huge one
 _STOP_SECONDS = 1.0
@@ -37,7 +37,7 @@ class Services:
         self._validator_bells = [threading.Event() for _ in range(_VALIDATORS)]
 
     def catalogue(self) -> Catalogue:
-        return Catalogue(self._declared, self._aliases, self.backend.workers.sightings())
+        return Catalogue(self._declared, self._aliases, self.backend.workers.statuses())
 
     def wake_validators(self) -> None:
         for bell in self._validator_bells:
@@ -65,8 +65,8 @@ class Services:
         # Workers do these as well, but there may be none.
         backend.shards.release_expired()
         backend.jobs.fail_abandoned_intakes()
-        backend.calls.sweep()
-        for job_id in backend.tickets.overdue() if backend.settings.expire_batches else ():
+        backend.direct_requests.sweep()
+        for job_id in backend.batch_requests.overdue() if backend.settings.expire_batches else ():
             with suppress(NotFoundError):
                 backend.jobs.cancel(job_id)
         return min(backend.settings.lease_seconds / 4, 2)

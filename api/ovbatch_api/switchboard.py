@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from ovbatch_api.catalogue import Catalogue, Served
 from ovbatch_api.errors import NO_RETRY, ApiError
 from ovbatch_core.backend import Backend
+from ovbatch_core.domain.results import Result
+from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import UnavailableError
-from ovbatch_core.results import Result
-from ovbatch_core.rows import Fields
 
 # Looking costs the engines processor time, so a call that has waited long is looked for less often.
 _SHARE_OF_WAIT = 0.03
@@ -46,31 +46,31 @@ class Switchboard:
             message = f"the direct requests that wait are at this server's limit of {limit}; send fewer, or a batch"
             raise ApiError(429, "rate_limit_exceeded", message, headers={"retry-after": "1"})
         try:
-            call_id = backend.calls.place(served.model, served.precision, url, body)
+            request_id = backend.direct_requests.place(served.model, served.precision, url, body)
         except BaseException:
             self._free_lines.release()
             raise
-        self._lines[call_id] = line
+        self._lines[request_id] = line
         self.bell.set()
         if backend.broker:
             with suppress(UnavailableError):  # a busy worker finds the call without a message
                 backend.broker.wake(served.model, served.precision)
-        return call_id
+        return request_id
 
     def tend(self) -> float | None:
         """One round. Returns the seconds until the next, or None to wait for the bell."""
         lines = self._lines.copy()
         if not lines:
             return None
-        answers = self._backend.calls.answers(lines)
-        for call_id, line in lines.items():
-            if call_id not in answers:
+        answers = self._backend.direct_requests.answers(lines)
+        for request_id, line in lines.items():
+            if request_id not in answers:
                 _settle(line, UnavailableError("the request expired while the server stalled; send it again"))
-            elif answer := answers[call_id]:
+            elif answer := answers[request_id]:
                 _settle(line, answer)
-        for call_id in [call_id for call_id, line in lines.items() if line.answer.done()]:
-            self._backend.calls.remove(call_id)
-            del self._lines[call_id]
+        for request_id in [request_id for request_id, line in lines.items() if line.answer.done()]:
+            self._backend.direct_requests.remove(request_id)
+            del self._lines[request_id]
             self._free_lines.release()
         now = time.monotonic()
         if now >= self._renew_at:
@@ -79,7 +79,7 @@ class Switchboard:
         return min(max(waited * _SHARE_OF_WAIT, _QUICKEST_SECONDS), _SLOWEST_SECONDS)
 
     def _renew(self, lines: dict[str, Line]) -> None:
-        self._backend.calls.renew(lines)
+        self._backend.direct_requests.renew(lines)
         catalogue = self._catalogue()
         for line in lines.values():
             if not catalogue.worker_count(line.served):

@@ -13,10 +13,11 @@ import psutil
 import pyarrow as pa
 
 from ovbatch_core.backend import Backend
+from ovbatch_core.db.files import StoredFile
+from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import DamagedError, UnavailableError, UsageError
-from ovbatch_core.readers import Reading, Record
-from ovbatch_core.readers.formats import read_rows
-from ovbatch_core.store.files import StoredFile
+from ovbatch_core.readers.detect import read_rows
 
 _PART_BYTES = 8 * 2**20
 _COPY_PREFIX = "ovbatch-upload-"
@@ -85,7 +86,7 @@ class Uploads:
         except DamagedError as error:
             raise DamagedError(f"{error}; upload {file.name} again") from error
 
-    def records(self, file: StoredFile, reading: Reading, warn: Callable[[str], None]) -> Iterator[Record]:
+    def records(self, file: StoredFile, reading: ReadOptions, warn: Callable[[str], None]) -> Iterator[Record]:
         """The readers want a whole local file. It is made at the first record, while intake renews its lease."""
         try:
             with tempfile.TemporaryDirectory(prefix=f"{_COPY_PREFIX}{os.getpid()}-") as folder:

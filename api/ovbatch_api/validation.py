@@ -8,14 +8,14 @@ from ovbatch_api.catalogue import Catalogue, Served
 from ovbatch_api.uploads import Uploads
 from ovbatch_api.vetting import vetted
 from ovbatch_core.backend import Backend
+from ovbatch_core.domain.batch_requests import BatchParams
+from ovbatch_core.domain.jobs import Job
+from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError
-from ovbatch_core.intake import take_in
-from ovbatch_core.job_files import job_folder
-from ovbatch_core.jobs import Job
-from ovbatch_core.readers import Reading
-from ovbatch_core.screening import MALFORMED, RefusedInputError
-from ovbatch_core.service import JobService
-from ovbatch_core.tickets import Ticket
+from ovbatch_core.jobs.ingest import ingest
+from ovbatch_core.jobs.service import JobService
+from ovbatch_core.jobs.validation import MALFORMED, RefusedInputError
+from ovbatch_core.storage.job_files import job_folder
 
 log = logging.getLogger(__name__)
 
@@ -32,36 +32,36 @@ class Validator:
 
     def validate_next(self) -> float:
         """Returns the seconds until it is worth looking again."""
-        claimed = self._backend.tickets.claim_validation()
+        claimed = self._backend.batch_requests.claim_validation()
         if claimed is None:
             return _IDLE_SECONDS
-        job, ticket = claimed
+        job, params = claimed
         try:
-            JobService(self._backend).wake_workers(self._take_in(job, ticket))
+            JobService(self._backend).wake_workers(self._ingest(job, params))
         except UnavailableError:
             raise  # the lease runs out, and the validation begins again
         except OvbatchError as error:
             faults = error.faults if isinstance(error, RefusedInputError) else ()
             with suppress(NotFoundError):
-                self._backend.tickets.refuse(job.id, str(error), faults)
+                self._backend.batch_requests.refuse(job.id, str(error), faults)
             if self._is_unpublished(job.id):
                 self._backend.storage.remove_folder(job_folder(job.id))
         return 0
 
-    def _take_in(self, job: Job, ticket: Ticket) -> Job:
-        if ticket.validations > _MAX_ATTEMPTS:
+    def _ingest(self, job: Job, params: BatchParams) -> Job:
+        if params.validations > _MAX_ATTEMPTS:
             raise OvbatchError(f"reading {job.input_name} broke off {_MAX_ATTEMPTS} times; see the server's log")
 
         def use_precision(served: Served) -> None:
-            self._backend.tickets.set_precision(job.id, served.precision)
+            self._backend.batch_requests.set_precision(job.id, served.precision)
 
         def warn(text: str) -> None:
             log.warning("%s: %s", job.id, text)
 
-        file = self._backend.files.get(ticket.input_file_id, even_deleted=True)
-        records = self._uploads.records(file, Reading(), warn)
-        records = vetted(records, self._catalogue(), ticket.model, ticket.precision, use_precision)
-        return take_in(self._backend, job, records, fatal=MALFORMED if ticket.strict else (), warn=warn)
+        file = self._backend.files.get(params.input_file_id, even_deleted=True)
+        records = self._uploads.records(file, ReadOptions(), warn)
+        records = vetted(records, self._catalogue(), params.model, params.precision, use_precision)
+        return ingest(self._backend, job, records, fatal=MALFORMED if params.strict else (), warn=warn)
 
     def _is_unpublished(self, job_id: str) -> bool:
         with suppress(NotFoundError):

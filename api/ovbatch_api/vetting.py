@@ -5,11 +5,11 @@ from functools import lru_cache
 
 from ovbatch_api.catalogue import Catalogue, Served, refuse_foreign_tokens
 from ovbatch_api.errors import ApiError
+from ovbatch_core.constants import Precision
+from ovbatch_core.domain.rows import Fault, Record
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.literals import Precision
-from ovbatch_core.readers import Record
-from ovbatch_core.rows import sampling_params, shapes
-from ovbatch_core.screening import Fault, RefusedInputError
+from ovbatch_core.jobs.validation import RefusedInputError
+from ovbatch_core.protocol import sampling_params, shapes
 
 
 def vetted(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ovbatch.client import Client
     from ovbatch_core.errors import OvbatchError
-    from ovbatch_core.rows.openai_batch import Batch
+    from ovbatch_core.protocol.openai.batch import Batch
 
 __all__ = ["Batch", "Client", "OvbatchError"]
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from ovbatch.connection import connect
 from ovbatch_core.backend import Backend
+from ovbatch_core.domain.jobs import Status
 from ovbatch_core.errors import OvbatchError
-from ovbatch_core.jobs import Status
-from ovbatch_core.service import JobService
+from ovbatch_core.jobs.service import JobService
 from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device, present_devices, why_no_gpu
 from ovbatch_worker.engines.free_memory import free_host_memory
@@ -127,13 +127,13 @@ def _broker(backend: Backend) -> Finding:
 
 
 def _workers(backend: Backend) -> Iterator[Finding]:
-    sightings = backend.workers.sightings()
-    alive = {seen.registration.id for seen in sightings if seen.is_alive and not seen.registration.problem}
+    statuses = backend.workers.statuses()
+    alive = {seen.registration.id for seen in statuses if seen.is_alive and not seen.registration.problem}
     if backend.broker and not alive:
         yield Finding("FAIL", "workers", "none can work", "start one with: ovbatch worker --model MODEL")
     else:
         yield Finding("ok", "workers", f"{len(alive)} can work")
-    for seen in sightings:
+    for seen in statuses:
         if seen.registration.problem:
             text = f"{seen.registration.id}: {seen.registration.problem}"
             yield Finding("FAIL" if seen.is_alive else "note", "workers", text)

@@ -14,15 +14,15 @@ from pydantic import SecretStr
 
 from ovbatch.connection import JobProgress, OwnWorker, connect
 from ovbatch.submission import Submission
+from ovbatch_core.constants import Precision
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import OvbatchError, RowError, UsageError
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.json_text import dump_json
-from ovbatch_core.literals import Precision
-from ovbatch_core.readers import Reading
-from ovbatch_core.rows.openai_batch import Batch
-from ovbatch_core.rows.values import validated
+from ovbatch_core.json_codec import dump_json
+from ovbatch_core.protocol.fields import validated
+from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.settings import read_settings
-from ovbatch_core.writers.output import Output
+from ovbatch_core.writers.destination import Output
 from ovbatch_worker.engines.device import Device
 
 Rows: TypeAlias = str | os.PathLike[str] | pa.Table | Iterable[Mapping[str, Any]]
@@ -66,9 +66,12 @@ class Client:
     ) -> Batch:
         """`rows` is a path, an Arrow table or dicts. `options` are `ovbatch submit`'s, such as max_tokens or prefix."""
         of_job = {name: options.pop(name) for name in _OF_THE_JOB if name in options}
-        of_input = {name: options.pop(name) for name in Reading.model_fields if name in options}
+        of_input = {name: options.pop(name) for name in ReadOptions.model_fields if name in options}
         try:
-            job_options, reading = validated(JobOptions, of_job | {"defaults": options}), validated(Reading, of_input)
+            job_options, reading = (
+                validated(JobOptions, of_job | {"defaults": options}),
+                validated(ReadOptions, of_input),
+            )
         except RowError as error:
             raise UsageError(f"the option {error.message}") from None
         with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:

@@ -10,9 +10,9 @@ from typing import Any
 
 from ovbatch.submission import Submission
 from ovbatch_core.errors import UnavailableError
-from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.settings import Settings, read_settings
-from ovbatch_core.writers.output import Output
+from ovbatch_core.writers.destination import Output
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.launcher import Launcher
 

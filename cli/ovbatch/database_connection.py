@@ -10,15 +10,15 @@ from typing import Any
 from ovbatch.connection import Connection, JobProgress, OnProgress, OwnWorker, announce_resumption
 from ovbatch.submission import Submission
 from ovbatch_core.backend import Backend
+from ovbatch_core.constants import Precision
+from ovbatch_core.domain.jobs import Job, Status
+from ovbatch_core.domain.workers import WorkerStatus
 from ovbatch_core.errors import ModelError, OvbatchError, UnavailableError
-from ovbatch_core.export import Export
-from ovbatch_core.jobs import Job, Status
-from ovbatch_core.literals import Precision
-from ovbatch_core.rows.openai_batch import Batch
-from ovbatch_core.service import JobService
-from ovbatch_core.store.workers import Sighting
-from ovbatch_core.waiting import can_go_on, has_able_worker, served_fingerprints
-from ovbatch_core.writers.output import Output
+from ovbatch_core.jobs.export import Export
+from ovbatch_core.jobs.service import JobService
+from ovbatch_core.jobs.status import can_go_on, has_able_worker, served_fingerprints
+from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.writers.destination import Output
 from ovbatch_worker.assignment import ServedModel, assignment_for
 from ovbatch_worker.local_worker import LocalWorker
 from ovbatch_worker.models.cache import prepare
@@ -163,7 +163,7 @@ class DatabaseConnection(Connection):
         """Whether it has work left that no other worker will do."""
         if job.status is not Status.IN_PROGRESS or self._backend.broker:
             return False
-        return not has_able_worker(job, self._sightings())
+        return not has_able_worker(job, self._statuses())
 
     def _obstacle(self, job: Job) -> ModelError | None:
         """What keeps this process from running the job."""
@@ -174,13 +174,13 @@ class DatabaseConnection(Connection):
             return error
         return ModelError(f"{job.model} has changed since {job.id} began; submit the rows again")
 
-    def _sightings(self) -> list[Sighting]:
+    def _statuses(self) -> list[WorkerStatus]:
         sign_off_dead_neighbours(self._backend)
-        return self._backend.workers.sightings()
+        return self._backend.workers.statuses()
 
     def _fingerprints(self, job: Job) -> set[str]:
         """Of the job's model, as whoever would run it has it."""
-        served = served_fingerprints(job, self._sightings())
+        served = served_fingerprints(job, self._statuses())
         return served if served or self._backend.broker else self._own_fingerprints(job)
 
     def _own_fingerprints(self, job: Job) -> set[str]:

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ovbatch_core.rows.openai_batch import Batch
+    from ovbatch_core.protocol.openai.batch import Batch
 
 
 class ExitCode(IntEnum):

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from ovbatch.submission import Submission
 from ovbatch.summary import table
+from ovbatch_core.domain.requests import Request
+from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.json_text import as_text
-from ovbatch_core.readers import Record
-from ovbatch_core.requests import Request
-from ovbatch_core.rows import shapes
-from ovbatch_core.rows.shared_options import OPTIONS
-from ovbatch_core.screening import Screening
+from ovbatch_core.jobs.validation import RowValidator
+from ovbatch_core.json_codec import as_text
+from ovbatch_core.protocol import shapes
+from ovbatch_core.protocol.shared_options import OPTIONS
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.tasks import LanguageTask
 from ovbatch_worker.models.cache import prepare
@@ -54,7 +54,7 @@ class TokenCount:
 
 class InputCheck:
     def __init__(self, submission: Submission, model: PreparedModel | None) -> None:
-        self.screening = Screening(submission.model, submission.options)
+        self.validator = RowValidator(submission.model, submission.options)
         self._name = submission.name
         self._tokens = TokenCount(submission, model) if model else None
         self._kinds: Counter[str] = Counter()
@@ -62,26 +62,26 @@ class InputCheck:
         self._example: Record | None = None
 
     def add(self, record: Record) -> None:
-        request = self.screening.judge(record)
+        request = self.validator.judge(record)
         if isinstance(request, RowError):
             return
         try:
             if self._tokens:
                 self._tokens.add(request)
         except RowError as error:
-            self.screening.count_failure(record.line, error)
+            self.validator.count_failure(record.line, error)
         else:
             self._example = self._example or record
-            self._kinds[shapes.kind_of(self.screening.shape, record.fields) or ""] += 1
-            self._carried |= dict.fromkeys(shapes.other_columns(self.screening.shape, record.fields))
+            self._kinds[shapes.kind_of(self.validator.shape, record.fields) or ""] += 1
+            self._carried |= dict.fromkeys(shapes.other_columns(self.validator.shape, record.fields))
 
     def report(self) -> str:
-        screening = self.screening
+        validator = self.validator
         lines = [
-            f"{self._name}: {self._kinds.total():,} of {screening.total:,} rows can run",
+            f"{self._name}: {self._kinds.total():,} of {validator.total:,} rows can run",
             table(("", *fact) for fact in self._facts()),
-            screening.report(_FAULTS_SHOWN) if screening.failures else "",
-            *screening.warnings(),
+            validator.report(_FAULTS_SHOWN) if validator.failures else "",
+            *validator.warnings(),
         ]
         return "\n".join(filter(None, lines))
 
@@ -89,16 +89,16 @@ class InputCheck:
         if self._example:
             yield "rows", ", ".join(f'{count:,} with "{kind}"' for kind, count in self._kinds.most_common())
             fields = self._example.fields
-            carried = shapes.other_columns(self.screening.shape, fields)
+            carried = shapes.other_columns(self.validator.shape, fields)
             text = as_text({name: value for name, value in fields.items() if name not in carried})
             yield f"line {self._example.line}", text[:_EXAMPLE_CHARACTERS] + "..." * (len(text) > _EXAMPLE_CHARACTERS)
-        generates = self.screening.shape == "plain" and self._kinds.keys() & {"prompt", "messages"}
+        generates = self.validator.shape == "plain" and self._kinds.keys() & {"prompt", "messages"}
         if options := [name for name in self._carried if generates and name in OPTIONS]:
             yield "options", ", ".join(options)
         if others := [name for name in self._carried if name not in options]:
             yield "carried", ", ".join(others)
-        if self.screening.failures:
-            yield "failures", ", ".join(f"{count:,} {code}" for code, count in self.screening.failures.most_common())
+        if self.validator.failures:
+            yield "failures", ", ".join(f"{count:,} {code}" for code, count in self.validator.failures.most_common())
         yield from self._tokens.facts() if self._tokens else [("tokens", "not counted; pass --model")]
 
 
@@ -109,5 +109,5 @@ def check_rows(submission: Submission, *, base: str | None = None, trust_remote_
         checked = InputCheck(submission, model)
         for record in submission.records(file):
             checked.add(record)
-    checked.screening.conclude(submission.name, tuple(ErrorCode) if submission.strict else ())
+    checked.validator.conclude(submission.name, tuple(ErrorCode) if submission.strict else ())
     return checked

@@ -14,9 +14,9 @@ from pydantic import SecretStr
 from ovbatch.connection import Connection, OwnWorker, announce_resumption
 from ovbatch.submission import Submission
 from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError, UsageError, no_such_job
-from ovbatch_core.orders import Order, Receipt
-from ovbatch_core.rows.openai_batch import Batch
-from ovbatch_core.writers.output import Output
+from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.protocol.submit import SubmitRequest, SubmitResponse
+from ovbatch_core.writers.destination import Output
 
 log = logging.getLogger(__name__)
 
@@ -86,12 +86,14 @@ class RemoteConnection(Connection):
         with file.open("rb") as stream:
             file_id = self._call("POST", "v1/files", data=form, files={"file": (new.input_name, stream)})["id"]
         try:
-            order = Order(input_file_id=file_id, reading=submission.reading, strict=submission.strict, **vars(new))
+            order = SubmitRequest(
+                input_file_id=file_id, reading=submission.reading, strict=submission.strict, **vars(new)
+            )
             reply = self._call("POST", "v1/jobs", content=order.model_dump_json(), timeout=_PATIENCE)
         finally:
             with suppress(OvbatchError):
                 self._call("DELETE", f"v1/files/{file_id}")
-        receipt = Receipt.model_validate(reply)
+        receipt = SubmitResponse.model_validate(reply)
         for warning in receipt.warnings:
             log.warning("%s", warning)
         return receipt.batch

@@ -8,16 +8,16 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import get_args
 
+from ovbatch_core.constants import MAX_PRIORITY, Precision
+from ovbatch_core.domain.jobs import JobOptions, NewJob
+from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import UsageError
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.json_text import storable
-from ovbatch_core.literals import MAX_PRIORITY, Precision
+from ovbatch_core.json_codec import storable
 from ovbatch_core.locations import locate
-from ovbatch_core.readers import Reading, Record
-from ovbatch_core.readers.formats import read_rows
-from ovbatch_core.readers.local_file import local_file
-from ovbatch_core.rows.generation import check_defaults
-from ovbatch_core.store.jobs import NewJob
+from ovbatch_core.protocol.sampling import check_defaults
+from ovbatch_core.readers.detect import read_rows
+from ovbatch_core.readers.fetch import local_file
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Submission:
     model: str | None = None
     precision: Precision = "exact"
     options: JobOptions = JobOptions()  # noqa: RUF009 (it is frozen)
-    reading: Reading = Reading()  # noqa: RUF009 (it is frozen)
+    reading: ReadOptions = ReadOptions()  # noqa: RUF009 (it is frozen)
     priority: int = 0
     strict: bool = False
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
 from ovbatch.display import Speed, duration
-from ovbatch_core.rows.openai_batch import Batch, Estimate
-from ovbatch_core.rows.openai_requests import EMBEDDINGS
-from ovbatch_core.store.workers import Sighting
+from ovbatch_core.domain.workers import WorkerStatus
+from ovbatch_core.protocol.openai.batch import Batch, Estimate
+from ovbatch_core.protocol.openai.endpoints import EMBEDDINGS
 
 
 def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None = None) -> str:
@@ -37,7 +37,7 @@ def job_table(batches: Sequence[Batch]) -> str:
     return table([("JOB", "STATUS", "ROWS", "FAILED", "CREATED", "MODEL", "INPUT"), *rows])
 
 
-def worker_table(sightings: Sequence[Sighting]) -> str:
+def worker_table(statuses: Sequence[WorkerStatus]) -> str:
     rows = [
         (
             seen.registration.id,
@@ -49,12 +49,12 @@ def worker_table(sightings: Sequence[Sighting]) -> str:
             f"{duration(max(seen.silent_seconds, 0))} ago",
             _state(seen),
         )
-        for seen in sightings
+        for seen in statuses
     ]
     return table([("WORKER", "MODEL", "PRECISION", "FINGERPRINT", "DEVICE", "SHARDS", "HEARD", "STATE"), *rows])
 
 
-def _state(seen: Sighting) -> str:
+def _state(seen: WorkerStatus) -> str:
     problem = seen.registration.problem
     if not seen.is_alive:
         return f"silent after: {problem}" if problem else "silent"

@@ -3,18 +3,18 @@
 from types import TracebackType
 
 from ovbatch_core.broker import Broker
+from ovbatch_core.db.batch_requests import BatchRequests
+from ovbatch_core.db.connection import Database
+from ovbatch_core.db.direct_requests import DirectRequests
+from ovbatch_core.db.files import Files
+from ovbatch_core.db.jobs import Jobs
+from ovbatch_core.db.migrate import require_current_schema
+from ovbatch_core.db.shards import Shards
+from ovbatch_core.db.throughput import Throughput
+from ovbatch_core.db.workers import Workers
 from ovbatch_core.errors import UsageError
 from ovbatch_core.settings import Settings
-from ovbatch_core.storage import Storage
-from ovbatch_core.store.calls import Calls
-from ovbatch_core.store.database import Database
-from ovbatch_core.store.files import Files
-from ovbatch_core.store.jobs import Jobs
-from ovbatch_core.store.pace import Pace
-from ovbatch_core.store.schema import require_current_schema
-from ovbatch_core.store.shards import Shards
-from ovbatch_core.store.tickets import Tickets
-from ovbatch_core.store.workers import Workers
+from ovbatch_core.storage.blobs import Storage
 
 
 def open_database(settings: Settings) -> Database:
@@ -42,11 +42,11 @@ class Backend:
             raise
         self.jobs = Jobs(self.database, settings.lease_seconds)
         self.shards = Shards(self.database, settings.lease_seconds)
-        self.calls = Calls(self.database, settings.lease_seconds)
+        self.direct_requests = DirectRequests(self.database, settings.lease_seconds)
         self.workers = Workers(self.database, settings.lease_seconds)
-        self.tickets = Tickets(self.database, settings.lease_seconds)
+        self.batch_requests = BatchRequests(self.database, settings.lease_seconds)
         self.files = Files(self.database, settings.lease_seconds)
-        self.pace = Pace(self.database)
+        self.throughput = Throughput(self.database)
 
     def __enter__(self) -> "Backend":
         return self

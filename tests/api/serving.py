@@ -8,7 +8,7 @@ import openai
 import pytest
 import sqlalchemy as sa
 
-from ovbatch_core.store.workers import Registration
+from ovbatch_core.domain.workers import Registration
 from tests.commandline import parse_jsonl, wait_until
 
 ENDINGS = ("completed", "failed", "cancelled", "expired")

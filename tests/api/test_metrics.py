@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from ovbatch_api.catalogue import Catalogue
 from ovbatch_api.metrics import ClusterState
-from ovbatch_core.store.workers import Registration
+from ovbatch_core.domain.workers import Registration
 
 
 def test_a_worker_that_cannot_work_is_not_counted(cli):
@@ -12,7 +12,7 @@ def test_a_worker_that_cannot_work_is_not_counted(cli):
                 id=name, model="m", precision=precision, fingerprint="f", device="CPU", problem=problem
             )
             backend.workers.announce(name, [worker])
-        catalogue = Catalogue([], [], backend.workers.sightings())
+        catalogue = Catalogue([], [], backend.workers.statuses())
         gauges = ClusterState(SimpleNamespace(backend=backend, catalogue=lambda: catalogue)).collect()
         (workers,) = (gauge for gauge in gauges if gauge.name == "ovbatch_workers")
     assert {sample.labels["precision"]: sample.value for sample in workers.samples} == {"exact": 0, "int8": 1}

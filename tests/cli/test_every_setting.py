@@ -17,12 +17,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
-from ovbatch_core.readers.formats import read_rows
-from ovbatch_core.readers.names import INPUTS
-from ovbatch_core.rows import generation, openai_requests
-from ovbatch_core.rows.openai_replies import response_body
-from ovbatch_core.rows.shared_options import OPTIONS
-from ovbatch_core.screening import Screening
+from ovbatch_core.jobs.validation import RowValidator
+from ovbatch_core.protocol import sampling
+from ovbatch_core.protocol.openai import endpoints
+from ovbatch_core.protocol.openai.responses import response_body
+from ovbatch_core.protocol.shared_options import OPTIONS
+from ovbatch_core.readers.columns import INPUTS
+from ovbatch_core.readers.detect import read_rows
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.models import layers
 from ovbatch_worker.models.inventory import remove_prepared
@@ -99,8 +100,8 @@ FIELDS = {
     "sampling_params": Trial("HH .... RRRR", {"max_tokens": 2}),
     "dimensions": Trial(".. ..WW RRHH", 4),
     "encoding_format": Trial(".. .... RRHH", "base64"),
-    **dict.fromkeys(generation.REFUSED, Trial(UNSUPPORTED, "some")),
-    **dict.fromkeys(openai_requests.IGNORED, Trial(".. .... ....", "some")),
+    **dict.fromkeys(sampling.REFUSED, Trial(UNSUPPORTED, "some")),
+    **dict.fromkeys(endpoints.IGNORED, Trial(".. .... ....", "some")),
     **dict.fromkeys(("guided_json", "min_tokens", "bad_words", "max_new_tokens", "system"), Trial(OF_OTHER_TOOLS, 1)),
     "truncate_prompt_tokens": Trial("WW WWWW RRRR", 1),
 }
@@ -196,7 +197,7 @@ def run(tmp_path_factory):
         options = submission.new_job().options
         defaults = {"max_tokens": 8, "temperature": 1, "seed": 1} | beside | options.defaults
         options = options.model_copy(update={"defaults": defaults})
-        answer = Screening("model", options).judge(record)
+        answer = RowValidator("model", options).judge(record)
         if not isinstance(answer, RowError):
             (answer,) = benches[model].answer(answer, **options.model_dump())
         return answer if isinstance(answer, RowError) else comparable(answer, url, row), said
@@ -225,7 +226,7 @@ def verdict(name, without, tried):
 
 
 def test_every_field_and_flag_has_an_entry():
-    fields = set().union(OPTIONS, *openai_requests.KNOWN_FIELDS.values()) - {*INPUTS, "input"}
+    fields = set().union(OPTIONS, *endpoints.KNOWN_FIELDS.values()) - {*INPUTS, "input"}
     assert fields - FIELDS.keys() == set()
     flags = set().union(*map(names_in, (JobFlags, *GROUPS.values()))) - GROUPS.keys()
     assert flags == {*FLAGS, *FILE_FLAGS, *JOB_FLAGS, "strict"}

@@ -2,7 +2,7 @@
 
 import json
 
-from ovbatch_core.jobs import Offer
+from ovbatch_core.domain.jobs import ModelVersion
 from tests.commandline import wait_until
 
 
@@ -31,7 +31,7 @@ def test_a_cancel_ends_though_the_only_worker_has_died(cli):
     cli.environment["OVBATCH_LEASE_SECONDS"] = "1"
     job = cli("submit", cli.write([{"prompt": "a"}]), "-m", "any").stdout.strip()
     with cli.backend() as backend:
-        assert backend.shards.claim("dead", [Offer("any", "exact", "print", None)])
+        assert backend.shards.claim("dead", [ModelVersion("any", "exact", "print", None)])
         assert backend.jobs.cancel(job).status == "cancelling"
     assert "is cancelled" in cli("status", job, "--watch", status=1).stdout
 
@@ -39,7 +39,7 @@ def test_a_cancel_ends_though_the_only_worker_has_died(cli):
 def test_run_leaves_a_job_to_the_worker_that_serves_its_name(cli, tiny_model):
     cli.start("worker", "--model", f"tuned={tiny_model}")
     with cli.backend() as backend:
-        wait_until(backend.workers.sightings, "the worker")
+        wait_until(backend.workers.statuses, "the worker")
     done = cli("run", cli.write([{"text": "some words"}]), "--model", "tuned", "--threads", 1)
     assert "1 of 1 succeeded" in done.stderr
     assert "its own flags for the device and the model apply" in done.stderr

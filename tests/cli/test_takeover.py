@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from ovbatch_core.store.workers import Registration
+from ovbatch_core.domain.workers import Registration
 from tests.cluster.cluster import score_rows
 from tests.commandline import parse_jsonl, wait_until
 
@@ -24,14 +24,14 @@ def backend(cli):
 
 def start_worker(cli, backend, model):
     worker = cli.start("worker", "--model", model)
-    wait_until(backend.workers.sightings, "the worker")
+    wait_until(backend.workers.statuses, "the worker")
     return worker
 
 
 def stop_engine_midway(backend, worker):
     """Freezes it with rows in hand, between two transactions. Returns their job."""
     (engine,) = psutil.Process(worker.pid).children()
-    wait_until(lambda: any(seen.rows_held for seen in backend.workers.sightings()), "a claim")
+    wait_until(lambda: any(seen.rows_held for seen in backend.workers.statuses()), "a claim")
     with backend.database.writing():
         engine.suspend()
     (job,) = backend.jobs.newest()
@@ -111,7 +111,7 @@ def test_a_model_that_only_the_dead_worker_had_ends_the_wait_and_keeps_the_job(c
 def test_a_wait_for_a_job_whose_submitter_was_killed_ends(cli, backend):
     code = (
         "import os; from ovbatch_core.backend import Backend; from ovbatch_core.settings import read_settings;"
-        "from ovbatch_core.store.jobs import NewJob;"
+        "from ovbatch_core.domain.jobs import NewJob;"
         "Backend(read_settings()).jobs.create(NewJob(input_name='rows')); os.kill(os.getpid(), 9)"
     )
     cli.environment["OVBATCH_LEASE_SECONDS"] = "2"

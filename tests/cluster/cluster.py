@@ -11,12 +11,12 @@ import psutil
 import pytest
 import sqlalchemy as sa
 
+from ovbatch_core.db.tables import shards
+from ovbatch_core.domain.jobs import NewJob
+from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import UnavailableError
-from ovbatch_core.export import Export
-from ovbatch_core.readers import Record
-from ovbatch_core.service import JobService
-from ovbatch_core.store.jobs import NewJob
-from ovbatch_core.store.tables import shards
+from ovbatch_core.jobs.export import Export
+from ovbatch_core.jobs.service import JobService
 from tests.cluster.faulty import HOLD
 from tests.commandline import wait_until
 from tests.reference import TOLERANCE

@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ovbatch_core.store.shards import Shards
+from ovbatch_core.db.shards import Shards
 from ovbatch_worker.engines.model_engines import ModelEngines
 
 CRASH, HANG, HOLD = "#", "%", "~"

@@ -3,7 +3,7 @@
 import pytest
 
 from ovbatch.submission import Submission
-from ovbatch_core.store import tables
+from ovbatch_core.db import tables
 from tests.api.serving import Server
 from tests.cluster.cluster import score_rows
 from tests.commandline import parse_jsonl, wait_until
@@ -46,7 +46,7 @@ def test_a_job_that_one_worker_cannot_reach_waits_and_does_not_hold_up_the_other
     wait_until(lambda: "OVBATCH_STORAGE_URL" in (cluster.service.status(elsewhere).waiting_reason or ""))
     moved.rename(folder)
     cluster.check_whole(elsewhere)
-    wait_until(lambda: not cluster.backend.workers.sightings()[0].registration.problem)
+    wait_until(lambda: not cluster.backend.workers.statuses()[0].registration.problem)
 
 
 def test_lost_results_are_named_over_rest_and_mended_with_the_same_sums(cli, tiny_model):

@@ -7,8 +7,8 @@ import signal
 import psutil
 import pytest
 
-from ovbatch_core.garbage import collect_garbage
-from ovbatch_core.job_files import job_folder
+from ovbatch_core.jobs.cleanup import collect_garbage
+from ovbatch_core.storage.job_files import job_folder
 from tests.cluster.cluster import score_rows
 from tests.cluster.faulty import CRASH, HANG
 from tests.commandline import wait_until
@@ -70,7 +70,7 @@ def test_sigterm_records_the_finished_rows_and_hands_back_the_rest_at_no_cost(re
         ("done", False, 0),
         ("waiting", False, 0),
     }
-    assert not cluster.backend.workers.sightings()
+    assert not cluster.backend.workers.statuses()
     cluster.open()
     cluster.start_worker()
     cluster.check_whole(job)

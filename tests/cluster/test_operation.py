@@ -19,7 +19,7 @@ def start(cluster, model, *flags):
 
     def is_listed():
         assert worker.poll() is None, worker.log.read_text()
-        return any(f"-{worker.pid}-" in seen.registration.id for seen in cluster.backend.workers.sightings())
+        return any(f"-{worker.pid}-" in seen.registration.id for seen in cluster.backend.workers.statuses())
 
     wait_until(is_listed, "the worker to register")
     return worker

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ovbatch_core.errors import DamagedError
-from ovbatch_core.export import Export
+from ovbatch_core.jobs.export import Export
 from tests.api.serving import Server
 from tests.commandline import parse_jsonl
 from tests.compatibility.freeze import HALF_DONE

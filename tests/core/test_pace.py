@@ -1,6 +1,6 @@
 import pytest
 
-from ovbatch_core.store.pace import working_seconds
+from ovbatch_core.db.throughput import working_seconds
 
 
 @pytest.mark.parametrize(

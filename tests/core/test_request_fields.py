@@ -7,10 +7,10 @@ import pytest
 from openai.types import CompletionCreateParams, EmbeddingCreateParams
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatCreateParams
 
+from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.rows import plain_requests
-from ovbatch_core.rows.openai_requests import CHAT, COMPLETIONS, KNOWN_FIELDS, parse_body
+from ovbatch_core.protocol import kinds
+from ovbatch_core.protocol.openai.endpoints import CHAT, COMPLETIONS, KNOWN_FIELDS, parse_body
 
 HELLO = [{"role": "user", "content": "Hello"}]
 JSON = {"response_format": {"type": "json_object"}}
@@ -94,7 +94,7 @@ def test_a_retry_outranks_the_row_and_the_row_the_job_and_the_job_the_shape():
     assert limit({"defaults": {"max_tokens": 5}}, max_tokens=3, max_completion_tokens=7) == 7
     assert limit({"overrides": {"max_tokens": 9}}, max_completion_tokens=7) == 9
     openai = parse_body(COMPLETIONS, {"prompt": "a"}, JobOptions()).sampling
-    plain = plain_requests.parse_row({"prompt": "a"}, JobOptions()).sampling
+    plain = kinds.parse_row({"prompt": "a"}, JobOptions()).sampling
     assert [(each.max_tokens, each.temperature) for each in (openai, plain)] == [(16, 1), (256, 0)]
 
 

@@ -12,16 +12,16 @@ from alembic.script import ScriptDirectory
 
 import ovbatch_migrations
 from ovbatch_core.backend import Backend
+from ovbatch_core.db import tables
+from ovbatch_core.db.jobs import Contents, NewShard
+from ovbatch_core.db.shards import MAX_CRASH_STREAK, Commit
+from ovbatch_core.domain.jobs import JobCounts, ModelVersion, NewJob
+from ovbatch_core.domain.results import Result
+from ovbatch_core.domain.workers import Registration
 from ovbatch_core.errors import NotFoundError, OvbatchError, UsageError
-from ovbatch_core.jobs import Offer, Tally
-from ovbatch_core.results import Result
 from ovbatch_core.settings import Settings
-from ovbatch_core.store import tables
-from ovbatch_core.store.jobs import Contents, NewJob, NewShard
-from ovbatch_core.store.shards import MAX_CRASH_STREAK, Commit
-from ovbatch_core.store.workers import Registration
 
-OFFER = Offer("model", "exact", "abc", None)
+OFFER = ModelVersion("model", "exact", "abc", None)
 SIZE = 4
 
 
@@ -34,7 +34,7 @@ def store(request, tmp_path):
 
 def publish(store, shards=1, size=SIZE, **job):
     job_id = store.jobs.create(NewJob(input_name="rows", **job)).id
-    contents = Contents("model", "plain", ("text",), shards * size, 1, Tally())
+    contents = Contents("model", "plain", ("text",), shards * size, 1, JobCounts())
     store.jobs.publish(job_id, contents, [NewShard(0, group, size) for group in range(shards)])
     return job_id
 
@@ -44,7 +44,7 @@ def claim(store, owner="a"):
 
 
 def commit(store, lease, succeeded=SIZE, failures=None, unfinished=()):
-    tally = Tally(succeeded=succeeded, failures=Counter((failures or {}).values()))
+    tally = JobCounts(succeeded=succeeded, failures=Counter((failures or {}).values()))
     name = f"{lease.shard}-{lease.token}"
     return store.shards.commit(
         lease, Commit(result_name=name, tally=tally, failures=failures or {}, unfinished=unfinished)
@@ -130,9 +130,9 @@ def test_jobs_take_turns_and_a_higher_priority_goes_first(store):
 
 def test_a_job_is_pinned_to_the_fingerprint_and_precision_that_it_began_on(store):
     publish(store, shards=3)
-    assert store.shards.claim("a", [Offer("model", "int8", "abc", None)]) is None
+    assert store.shards.claim("a", [ModelVersion("model", "int8", "abc", None)]) is None
     assert claim(store).job.fingerprint == "abc"
-    assert store.shards.claim("b", [Offer("model", "exact", "retrained", None)]) is None
+    assert store.shards.claim("b", [ModelVersion("model", "exact", "retrained", None)]) is None
 
 
 def test_a_cancelled_job_waits_for_its_workers_and_keeps_their_rows(store):
@@ -146,7 +146,7 @@ def test_a_cancelled_job_waits_for_its_workers_and_keeps_their_rows(store):
     commit(store, lease, 1, {1: "invalid_token"}, unfinished=[2, 3])
     assert store.jobs.get(job).status == "cancelled"
 
-    assert store.jobs.retry(job, {"max_tokens": 9}).tally == Tally(succeeded=1)
+    assert store.jobs.retry(job, {"max_tokens": 9}).tally == JobCounts(succeeded=1)
     leases = list(iter(lambda: claim(store), None))
     assert [lease.rows for lease in leases] == [(1,), (2, 3), None]
     assert leases[0].job.options.overrides == {"max_tokens": 9}
@@ -200,26 +200,26 @@ def test_a_job_cancelled_during_intake_is_never_published(store):
     job = store.jobs.create(NewJob(input_name="rows")).id
     store.jobs.cancel(job)
     with pytest.raises(OvbatchError, match="cancelled"):
-        store.jobs.publish(job, Contents("model", "plain", ("text",), 1, 1, Tally()), [NewShard(0, 0, 1)])
+        store.jobs.publish(job, Contents("model", "plain", ("text",), 1, 1, JobCounts()), [NewShard(0, 0, 1)])
     assert claim(store) is None
 
 
 def test_a_direct_call_has_one_owner_until_that_worker_goes_silent(store):
-    call = store.calls.place("model", "exact", "/v1/completions", {"prompt": "nul\0"})
+    call = store.direct_requests.place("model", "exact", "/v1/completions", {"prompt": "nul\0"})
     store.workers.announce(
         "a", [Registration(id="a", model="model", precision="exact", fingerprint="abc", device="CPU")]
     )
-    assert [taken.body for taken in store.calls.claim("a", [call])] == [{"prompt": "nul\0"}]
-    store.calls.sweep()
-    assert (store.calls.claim("b", [call]), store.calls.open_to("b", [OFFER])) == ([], {})
+    assert [taken.body for taken in store.direct_requests.claim("a", [call])] == [{"prompt": "nul\0"}]
+    store.direct_requests.sweep()
+    assert (store.direct_requests.claim("b", [call]), store.direct_requests.open_to("b", [OFFER])) == ([], {})
     store.workers.announce("a", [])
-    store.calls.sweep()
-    assert len(store.calls.claim("b", [call])) == 1
-    store.calls.answer("a", call, Result(row=0))
-    assert store.calls.answers([call]) == {call: None}
+    store.direct_requests.sweep()
+    assert len(store.direct_requests.claim("b", [call])) == 1
+    store.direct_requests.answer("a", call, Result(row=0))
+    assert store.direct_requests.answers([call]) == {call: None}
     answer = Result(row=0, vectors=(b"\xff\0\x80\x01",))
-    store.calls.answer("b", call, answer)
-    assert store.calls.answers([call]) == {call: answer}
+    store.direct_requests.answer("b", call, answer)
+    assert store.direct_requests.answers([call]) == {call: answer}
 
 
 def test_the_last_shards_are_shared_out_among_the_workers(store):

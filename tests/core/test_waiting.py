@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ovbatch_core.jobs import Status
-from ovbatch_core.store.workers import Registration, Sighting
-from ovbatch_core.waiting import activity, waiting_reason
+from ovbatch_core.domain.jobs import Status
+from ovbatch_core.domain.workers import Registration, WorkerStatus
+from ovbatch_core.jobs.status import activity, waiting_reason
 
 
 def job(model="org/Small", precision="exact"):
@@ -13,7 +13,7 @@ def job(model="org/Small", precision="exact"):
 
 def worker(name, *, is_alive=True, problem=None, **rows):
     served = Registration(id=name, model="org/Small", precision="exact", fingerprint="f", device="CPU", problem=problem)
-    return Sighting(registration=served, silent_seconds=0, is_alive=is_alive, shards_held=len(rows), rows_held=rows)
+    return WorkerStatus(registration=served, silent_seconds=0, is_alive=is_alive, shards_held=len(rows), rows_held=rows)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from ovbatch_core import intake
+from ovbatch_core.jobs import ingest
 from tests.formats.desk import Desk
 
 
@@ -14,7 +14,7 @@ def desk(cli):
 @pytest.fixture
 def small_windows(monkeypatch):
     """So that a few rows cross the edges that a large file does."""
-    monkeypatch.setattr(intake, "WINDOW_ROWS", 3)
+    monkeypatch.setattr(ingest, "WINDOW_ROWS", 3)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from benchmarks.made_up_results import finish
 from ovbatch.submission import Submission
-from ovbatch_core.export import Export
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.readers import Reading
-from ovbatch_core.readers.formats import read_rows
-from ovbatch_core.results import Generation, Likelihood, Result
-from ovbatch_core.service import JobService
-from ovbatch_core.writers.output import Output
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.domain.results import Generation, Likelihood, Result
+from ovbatch_core.jobs.export import Export
+from ovbatch_core.jobs.service import JobService
+from ovbatch_core.readers.detect import read_rows
+from ovbatch_core.writers.destination import Output
 
 WIDTH = 4
 
@@ -65,7 +65,7 @@ class Desk:
 
     def records(self, name, content, **reading):
         self.warnings = []
-        return list(read_rows(self.save(name, content), Reading(**reading), warn=self.warnings.append))
+        return list(read_rows(self.save(name, content), ReadOptions(**reading), warn=self.warnings.append))
 
     def rows(self, name, content, **reading):
         records = self.records(name, content, **reading)
@@ -74,7 +74,7 @@ class Desk:
 
     def submit(self, source, *, options=None, reading=None, model="model", **choices):
         path = self.save("rows.jsonl", source) if isinstance(source, list) else source
-        options, reading = JobOptions(**options or {}), Reading(**reading or {})
+        options, reading = JobOptions(**options or {}), ReadOptions(**reading or {})
         submission = Submission(path, model=model, options=options, reading=reading, **choices)
         with submission.as_file() as file:
             service = JobService(self.backend)

@@ -13,21 +13,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 with atheris.instrument_imports(include=["ovbatch_core"]):
+    from ovbatch_core.domain.jobs import JobOptions
+    from ovbatch_core.domain.read_options import ReadOptions
     from ovbatch_core.errors import RowError, UsageError
-    from ovbatch_core.jobs import JobOptions
-    from ovbatch_core.json_text import DECODER, dump_json
-    from ovbatch_core.readers import Reading
-    from ovbatch_core.readers.formats import read_rows
-    from ovbatch_core.screening import Screening
-    from ovbatch_core.sharding import estimate, result_bytes
+    from ovbatch_core.jobs.sharding import estimate, result_bytes
+    from ovbatch_core.jobs.validation import RowValidator
+    from ovbatch_core.json_codec import DECODER, dump_json
+    from ovbatch_core.readers.detect import read_rows
 
 NAMES = ["rows.jsonl", "rows.json", "rows.csv", "rows.tsv", "rows.txt", "rows.parquet", "standard input"]
 READINGS = [
-    Reading(),
-    Reading(text_column="body", id_column="id"),
-    Reading(template="{id}: {body}", system="Be brief."),
-    Reading(kind="chat", encoding="shift_jis"),
-    Reading(columns=("id", "text"), quotes=False),
+    ReadOptions(),
+    ReadOptions(text_column="body", id_column="id"),
+    ReadOptions(template="{id}: {body}", system="Be brief."),
+    ReadOptions(kind="chat", encoding="shift_jis"),
+    ReadOptions(columns=("id", "text"), quotes=False),
 ]
 
 
@@ -58,12 +58,12 @@ def take_in(path, data):
     if len(data) < 2:
         return
     path.write_bytes(data[2:])
-    screening, options = Screening(None, JobOptions()), JobOptions()
+    validator, options = RowValidator(None, JobOptions()), JobOptions()
     name, reading = NAMES[data[0] % len(NAMES)], READINGS[data[1] % len(READINGS)]
     with suppress(UsageError):
         for record in read_rows(path, reading, name=name, warn=str.encode):
             assert DECODER.decode(dump_json(record.fields).decode()) == record.fields
-            verdict = screening.judge(record)
+            verdict = validator.judge(record)
             verdict.message.encode() if isinstance(verdict, RowError) else result_bytes(estimate(verdict), options)
 
 

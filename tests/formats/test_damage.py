@@ -13,18 +13,18 @@ import pytest
 from benchmarks.made_up_results import finish
 from ovbatch_api.uploads import Uploads
 from ovbatch_core.backend import Backend
-from ovbatch_core.damage import Inspection
+from ovbatch_core.domain.jobs import JobCounts
+from ovbatch_core.domain.results import Result
 from ovbatch_core.errors import DamagedError, OvbatchError, UnavailableError
-from ovbatch_core.export import Export
-from ovbatch_core.garbage import collect_garbage
-from ovbatch_core.job_files import JobFiles, StoredRow, job_folder
-from ovbatch_core.jobs import Tally
-from ovbatch_core.results import Result
-from ovbatch_core.service import JobService
+from ovbatch_core.jobs.cleanup import collect_garbage
+from ovbatch_core.jobs.damage import Inspection
+from ovbatch_core.jobs.export import Export
+from ovbatch_core.jobs.service import JobService
 from ovbatch_core.settings import Settings
-from ovbatch_core.storage import Storage
-from ovbatch_core.stored_parquet import open_parquet, write_parquet
-from ovbatch_core.writers.output import WRITERS
+from ovbatch_core.storage.blobs import Storage
+from ovbatch_core.storage.job_files import JobFiles, StoredRow, job_folder
+from ovbatch_core.storage.parquet import open_parquet, write_parquet
+from ovbatch_core.writers.destination import WRITERS
 from tests.damage import BREAKAGES, damage, damaged, every_damage, flipped
 from tests.formats.desk import WIDTH, Desk, answer
 
@@ -148,9 +148,9 @@ def test_a_lost_file_that_supersedes_or_is_superseded_costs_only_the_rows_that_c
             with pytest.raises(DamagedError):
                 desk.results(job)
             assert retry(desk, job, failing(2)) == rows
-            assert backend.jobs.get(job.id).tally == Tally(succeeded=2, failures=Counter(numerical_error=1))
+            assert backend.jobs.get(job.id).tally == JobCounts(succeeded=2, failures=Counter(numerical_error=1))
             assert retry(desk, job) == [2]
-            assert (desk.results(job), backend.jobs.get(job.id).tally) == (whole, Tally(succeeded=3))
+            assert (desk.results(job), backend.jobs.get(job.id).tally) == (whole, JobCounts(succeeded=3))
 
 
 def test_a_lost_file_whose_rows_have_all_run_since_costs_none(desk):

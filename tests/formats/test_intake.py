@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreRequest, TextRequest
 from ovbatch_core.errors import ErrorCode, UsageError
-from ovbatch_core.job_files import JOBS_FOLDER
-from ovbatch_core.requests import Complete, Sampling, Score, Text
-from ovbatch_core.screening import RefusedInputError
-from ovbatch_core.sharding import estimate, plan_shards
+from ovbatch_core.jobs.sharding import estimate, plan_shards
+from ovbatch_core.jobs.validation import RefusedInputError
+from ovbatch_core.storage.job_files import JOBS_FOLDER
 from tests.formats.desk import jsonl
 
 
@@ -108,9 +108,9 @@ def shards_of(requests, budget):
 
 TEXTS = st.text("ab ", min_size=1, max_size=4)
 REQUESTS = (
-    st.builds(Text, TEXTS, st.none())
-    | st.builds(Score, TEXTS, st.tuples(TEXTS), st.none())
-    | st.builds(Complete, st.tuples(TEXTS), st.sampled_from([Sampling(max_tokens=2), Sampling(max_tokens=9)]))
+    st.builds(TextRequest, TEXTS, st.none())
+    | st.builds(ScoreRequest, TEXTS, st.tuples(TEXTS), st.none())
+    | st.builds(CompletionRequest, st.tuples(TEXTS), st.sampled_from([Sampling(max_tokens=2), Sampling(max_tokens=9)]))
 )
 
 
@@ -124,14 +124,14 @@ def test_each_request_is_in_one_shard_and_identical_ones_are_in_the_same(request
 
 def test_copies_cost_nothing_but_unseeded_samples_are_no_copies():
     def copies(**sampling):
-        return [Complete(("Hi",), Sampling(max_tokens=40, **sampling))] * 6
+        return [CompletionRequest(("Hi",), Sampling(max_tokens=40, **sampling))] * 6
 
     assert len(shards_of(copies(), 100)) == len(shards_of(copies(temperature=1, seed=1), 100)) == 1
     assert [len(shard) for shard in shards_of(copies(temperature=1), 100)] == [2, 2, 2]
 
 
 def test_a_common_prefix_shares_a_shard_and_is_paid_for_once():
-    requests = [Score(f"{passage * 400} {question}", ("?",)) for question in range(5) for passage in "ab"]
+    requests = [ScoreRequest(f"{passage * 400} {question}", ("?",)) for question in range(5) for passage in "ab"]
     assert shards_of(requests, 150) == [[0, 2, 4, 6, 8], [1, 3, 5, 7, 9]]
 
 

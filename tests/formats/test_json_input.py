@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovbatch_core.errors import UsageError
-from ovbatch_core.readers import json_stream
+from ovbatch_core.readers import json as json_stream
 from tests.formats.desk import jsonl, packed
 
 ROWS = [{"id": "007", "text": "Grüße 🙂"}, {"id": 2, "text": "two\nlines", "tags": ["a"]}]

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.results import Generation, Result
 from ovbatch_core.errors import RowError
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.results import Generation, Result
-from ovbatch_core.screening import Screening
+from ovbatch_core.jobs.validation import RowValidator
 
 QUESTION = {"role": "user", "content": "Which?"}
 BEGUN = {"role": "assistant", "content": "It is"}
@@ -19,8 +19,8 @@ JSON = {"response_format": {"type": "json_object"}}
 
 
 def judged(desk, name, content, job=None, **reading):
-    screening = Screening("model", JobOptions(**job or {}))
-    return [screening.judge(record) for record in desk.records(name, content, **reading)]
+    validator = RowValidator("model", JobOptions(**job or {}))
+    return [validator.judge(record) for record in desk.records(name, content, **reading)]
 
 
 def request(desk, row, job=None, **reading):

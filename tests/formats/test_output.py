@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ovbatch_core.errors import OvbatchError, UsageError
-from ovbatch_core.writers.output import Output
+from ovbatch_core.writers.destination import Output
 from tests.formats.desk import WIDTH, answer_in_pieces, vector_of
 
 pytestmark = pytest.mark.usefixtures("small_windows")

@@ -1,10 +1,10 @@
 import pytest
 
 from benchmarks.made_up_results import FINGERPRINT, finish
-from ovbatch_core import job_files
+from ovbatch_core.domain.results import Result
 from ovbatch_core.errors import ErrorCode, NotFoundError, RowError
-from ovbatch_core.results import Result
-from ovbatch_core.service import JobService
+from ovbatch_core.jobs.service import JobService
+from ovbatch_core.storage import job_files
 from tests.formats.desk import answer, vector_of
 
 pytestmark = pytest.mark.usefixtures("small_windows")

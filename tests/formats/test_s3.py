@@ -6,7 +6,7 @@ import pytest
 from pyarrow import fs
 
 from ovbatch_core.errors import UsageError
-from ovbatch_core.writers.output import Output
+from ovbatch_core.writers.destination import Output
 from tests.formats.desk import packed
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import made_up_results
 from ovbatch_core.errors import OvbatchError, UsageError
-from ovbatch_core.writers.sql_table import TableOutput
+from ovbatch_core.writers.sql.upsert import TableOutput
 from tests.formats.desk import answer, answer_in_pieces, vector_of
 from tests.formats.test_tables import numbers, query
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ovbatch_core.errors import OvbatchError, UsageError
-from ovbatch_core.writers.sql_table import TableOutput
+from ovbatch_core.writers.sql.upsert import TableOutput
 from tests.formats.desk import answer_in_pieces, vector_of
 from tests.formats.test_parquet_input import typed_table
 

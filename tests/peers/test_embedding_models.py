@@ -112,6 +112,6 @@ def test_saved_settings_agree(template, body_settings, settings, tmp_path):
     model = prepare(str(tmp_path / "model"), tmp_path / "cache")
     reference = SentenceTransformer(str(tmp_path / "model"), device="cpu")
     assert model.width == reference.get_embedding_dimension()
-    calls = {None: reference.encode, "query": reference.encode_query, "document": reference.encode_document}
-    for name, encode in calls.items():
+    direct_requests = {None: reference.encode, "query": reference.encode_query, "document": reference.encode_document}
+    for name, encode in direct_requests.items():
         np.testing.assert_allclose(embed(model, TEXTS, name), encode(TEXTS, batch_size=1), rtol=0, atol=1e-4)

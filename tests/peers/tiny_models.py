@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ovbatch_core.domain.requests import Sampling
 from ovbatch_core.errors import RowError
-from ovbatch_core.requests import Sampling
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.model_engines import ModelEngines, engine_kind
 from ovbatch_worker.engines.tasks import EmbeddingTask, LanguageTask, Outcome, Task

@@ -1,8 +1,9 @@
 """A model's engines in this process, with no job around them."""
 
+from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.errors import RowError
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.rows import openai_replies, openai_requests, plain_requests
+from ovbatch_core.protocol import kinds
+from ovbatch_core.protocol.openai import endpoints, responses
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.model_engines import ModelEngines
@@ -49,20 +50,20 @@ class Bench:
         return [answers[index] for index in range(len(requests))]
 
     def rows(self, *rows, **options):
-        return self.answer(*(plain_requests.parse_row(row, JobOptions(**options)) for row in rows), **options)
+        return self.answer(*(kinds.parse_row(row, JobOptions(**options)) for row in rows), **options)
 
     def post(self, url, **body):
         """OpenAI's response body."""
-        (result,) = self.answer(openai_requests.parse_body(url, body, JobOptions()))
+        (result,) = self.answer(endpoints.parse_body(url, body, JobOptions()))
         if isinstance(result, RowError):
             raise result
-        return openai_replies.response_body(url, body, result, request_id="1", model="m", created=0)
+        return responses.response_body(url, body, result, request_id="1", model="m", created=0)
 
     def complete(self, **body):
-        return self.post(openai_requests.COMPLETIONS, **body)
+        return self.post(endpoints.COMPLETIONS, **body)
 
     def chat(self, **body):
-        return self.post(openai_requests.CHAT, **body)
+        return self.post(endpoints.CHAT, **body)
 
     @property
     def computed_tokens(self):

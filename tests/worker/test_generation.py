@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from scipy.stats import chisquare
 
-from ovbatch_core.requests import Complete, Sampling
+from ovbatch_core.domain.requests import CompletionRequest, Sampling
 from ovbatch_worker.reasoning import split_reasoning
 from tests.models import SMOLLM
 from tests.reference import cases, stored_reference
@@ -66,10 +66,12 @@ def test_prompts_and_choices_come_back_in_openais_order(tiny):
 
 def test_the_pipeline_computes_a_shared_prefix_once_and_answers_as_if_alone(tiny):
     shared, sampling = tuple(range(20, 116)), Sampling(max_tokens=6, ignore_eos=True)
-    requests = [Complete(((*shared, token),), sampling) for token in range(200, 208)]
+    requests = [CompletionRequest(((*shared, token),), sampling) for token in range(200, 208)]
     together = tiny.answer(*requests)
     assert tiny.computed_tokens == len(shared) + 8 * 6
-    on_tree = tiny.answer(*(Complete(r.prompts, Sampling(max_tokens=6, ignore_eos=True, logprobs=0)) for r in requests))
+    on_tree = tiny.answer(
+        *(CompletionRequest(r.prompts, Sampling(max_tokens=6, ignore_eos=True, logprobs=0)) for r in requests)
+    )
     assert [result.generations[0].text for result in together] == [result.generations[0].text for result in on_tree]
 
 
@@ -77,10 +79,10 @@ def test_the_pipeline_computes_a_shared_prefix_once_and_answers_as_if_alone(tiny
 def test_an_urgent_request_passes_a_long_queue(tiny, route):
     answers = {}
     for number in range(300):
-        request = Complete(((number, *range(90)),), Sampling(max_tokens=30, ignore_eos=True, **route))
+        request = CompletionRequest(((number, *range(90)),), Sampling(max_tokens=30, ignore_eos=True, **route))
         tiny.launch(tiny.plan(request), answers, number)
     tiny.flights.step()
-    urgent = tiny.plan(Complete(("now",), Sampling(max_tokens=3, ignore_eos=True, **route))).hurried()
+    urgent = tiny.plan(CompletionRequest(("now",), Sampling(max_tokens=3, ignore_eos=True, **route))).hurried()
     tiny.launch(urgent, answers, "urgent")
     for _ in range(5):
         tiny.flights.step()

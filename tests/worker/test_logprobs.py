@@ -3,8 +3,8 @@
 import pytest
 from openai.types.chat import ChatCompletion
 
-from ovbatch_core.results import Alternative, Position
-from ovbatch_core.rows.openai_logprobs import completion_logprobs
+from ovbatch_core.domain.results import Alternative, Position
+from ovbatch_core.protocol.openai.responses import completion_logprobs
 from tests.models import SMOLLM
 from tests.reference import TOLERANCE, cases, stored_reference
 

@@ -5,9 +5,16 @@ import random
 import pytest
 import tokenizers
 
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.requests import (
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    Sampling,
+    ScoreRequest,
+    TextRequest,
+)
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.requests import Chat, Complete, Embed, Sampling, Score, Text
 from ovbatch_worker import row_size
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.long_text import PIECE_CHARACTERS
@@ -57,7 +64,7 @@ def test_pieces_and_ends_have_the_tokens_of_the_whole_text(model, name):
 def test_choices_after_a_long_context_are_split_as_in_the_whole_text(smollm, side, name):
     context, choices, theirs = TEXTS[name] + " ", ("yes", " not he"), whole_tokenizer(smollm.engines.model)
     head = theirs.encode(context.rstrip()).ids
-    for part, choice in zip(smollm.plan(Score(context, choices), truncate=side).parts, choices, strict=True):
+    for part, choice in zip(smollm.plan(ScoreRequest(context, choices), truncate=side).parts, choices, strict=True):
         tail = theirs.encode(context + choice).ids[len(head) :]
         room = smollm.engines.model.max_length + 1 - len(tail)
         assert list(part.tokens) == (head[-room:] if side == "left" else head[:room]) + tail
@@ -86,10 +93,10 @@ BRIEF = Sampling(max_tokens=1)
 @pytest.mark.parametrize(
     ("bench", "make"),
     [
-        ("minilm", lambda: Embed((LARGEST,))),
-        ("smollm", lambda: Complete((LARGEST,), BRIEF)),
-        ("smollm", lambda: Chat(({"role": "user", "content": LARGEST},), BRIEF)),
-        ("smollm", lambda: Score(LARGEST, ("a", "b"))),
+        ("minilm", lambda: EmbeddingRequest((LARGEST,))),
+        ("smollm", lambda: CompletionRequest((LARGEST,), BRIEF)),
+        ("smollm", lambda: ChatRequest(({"role": "user", "content": LARGEST},), BRIEF)),
+        ("smollm", lambda: ScoreRequest(LARGEST, ("a", "b"))),
     ],
     ids=["embedding", "prompt", "chat", "choices"],
 )
@@ -108,18 +115,18 @@ def test_little_of_the_largest_row_is_tokenised(request, bench, make, side):
 
 
 def test_a_row_whose_parts_multiply_past_a_limit_fails_by_name(tiny, minilm, monkeypatch):
-    (error,) = tiny.answer(Complete(("a" * 100,) * 4, Sampling(max_tokens=1, n=128, logprobs=20), echo=True))
+    (error,) = tiny.answer(CompletionRequest(("a" * 100,) * 4, Sampling(max_tokens=1, n=128, logprobs=20), echo=True))
     assert (error.code, "1,000,000 echoed logprobs" in error.message) == (ErrorCode.INVALID_VALUE, True)
     monkeypatch.setattr(row_size, "MAX_CHUNKS", 3)
     monkeypatch.setattr(row_size, "MAX_TOKENS", 100)
-    assert len(minilm.plan(Text("a b c"), chunk=1).parts) == 3
-    assert "more than 3 chunks" in minilm.answer(Text("a b c d"), chunk=1)[0].message
-    for error in tiny.answer(Text("a" * 101), Score("a" * 50, ("b", "c"))):
+    assert len(minilm.plan(TextRequest("a b c"), chunk=1).parts) == 3
+    assert "more than 3 chunks" in minilm.answer(TextRequest("a b c d"), chunk=1)[0].message
+    for error in tiny.answer(TextRequest("a" * 101), ScoreRequest("a" * 50, ("b", "c"))):
         assert "more than 100 tokens" in error.message
 
 
 def test_a_large_request_goes_into_its_engine_a_part_at_a_time(tiny, monkeypatch):
-    text = Text("The keeper counted 12 ships. " * 40)
+    text = TextRequest("The keeper counted 12 ships. " * 40)
     (at_once,) = tiny.answer(text)
     monkeypatch.setattr("ovbatch_worker.flights._MOST_PENDING_TOKENS", 200)
     answers = {}

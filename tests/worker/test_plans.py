@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from ovbatch_core.domain.requests import CompletionRequest, EmbeddingRequest, Sampling
 from ovbatch_core.errors import ErrorCode
-from ovbatch_core.requests import Complete, Embed, Sampling
-from ovbatch_core.rows.openai_requests import EMBEDDINGS
+from ovbatch_core.protocol.openai.endpoints import EMBEDDINGS
 
 LONG = list(range(10, 210))  # the tiny model has 128 positions
 
@@ -54,7 +54,7 @@ def test_truncation_cuts_the_side_that_is_named_and_marks_the_row(tiny, side, ke
 
 
 def test_the_wrong_kind_of_model_names_what_would_work(tiny, minilm):
-    assert "/v1/completions" in tiny.answer(Embed(("a",)))[0].message
+    assert "/v1/completions" in tiny.answer(EmbeddingRequest(("a",)))[0].message
     assert "/v1/embeddings" in minilm.rows({"prompt": "a"})[0].message
     assert "--dimensions" in tiny.rows({"text": "a"}, defaults={"dimensions": 8})[0].message
 
@@ -74,13 +74,13 @@ def test_token_ids_a_prefix_and_dimensions_do_what_they_say(minilm):
     assert vectors(minilm.rows({"text": "a cat"}, prefix="query: "))[0] == pytest.approx(whole, abs=1e-6)
     body = minilm.post(EMBEDDINGS, input=[minilm.tokenizer.encode("query: a cat")], dimensions=10)
     assert body["data"][0]["embedding"] == pytest.approx(whole[:10] / np.linalg.norm(whole[:10]), abs=1e-5)
-    assert "384" in minilm.answer(Embed(("a",), dimensions=385))[0].message
+    assert "384" in minilm.answer(EmbeddingRequest(("a",), dimensions=385))[0].message
     assert "--prefix" in minilm.rows({"text": "a"}, prompt_name="query")[0].message
 
 
 def test_an_error_names_the_limit_as_the_row_did(tiny):
     (error,) = tiny.answer(
-        Complete((tuple(LONG[:100]),), Sampling(max_tokens=29, max_tokens_field="max_completion_tokens"))
+        CompletionRequest((tuple(LONG[:100]),), Sampling(max_tokens=29, max_tokens_field="max_completion_tokens"))
     )
     assert '"max_completion_tokens" is 29' in error.message
     assert "lower max_completion_tokens to 28" in error.message

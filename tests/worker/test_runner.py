@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from ovbatch_core.domain.jobs import NewJob
+from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import ModelError
-from ovbatch_core.readers import Record
-from ovbatch_core.service import JobService
+from ovbatch_core.jobs.service import JobService
 from ovbatch_core.settings import read_settings
-from ovbatch_core.store.jobs import NewJob
 from ovbatch_worker.assignment import ServedModel, assignment_for
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.local_worker import LocalWorker

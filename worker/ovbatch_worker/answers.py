@@ -4,10 +4,10 @@ import codecs
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, Sampling, Tokens
+from ovbatch_core.domain.results import Alternative, Generation, Likelihood, Position, Result
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_schemas import check_answer
-from ovbatch_core.requests import Chat, Complete, Sampling, Tokens
-from ovbatch_core.results import Alternative, Generation, Likelihood, Position, Result
 from ovbatch_worker.engines.tasks import Outcome, Task, TokenScore
 from ovbatch_worker.models.tokenizer import Tokenizer
 from ovbatch_worker.plans import Part, Plan
@@ -16,7 +16,7 @@ from ovbatch_worker.reasoning import drops_leading_space, split_reasoning
 
 def summed(plan: Plan, outcome: Outcome) -> Outcome:
     """What is kept of an outcome until its row is done. A long text's scores would take 100 bytes a token."""
-    if isinstance(plan.request, Complete | Chat) or not (scores := outcome.scores):
+    if isinstance(plan.request, CompletionRequest | ChatRequest) or not (scores := outcome.scores):
         return outcome
     total, is_greedy = sum(score.logprob for score in scores), all(score.is_greedy for score in scores)
     return replace(outcome, scores=(), likelihood=Likelihood(total, is_greedy, len(scores)))
@@ -29,7 +29,7 @@ def assemble(plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer)
     vectors: list[bytes] = []
     for part in plan.parts:
         own = [outcomes[task] for task in part.tasks]
-        if isinstance(plan.request, Complete | Chat):
+        if isinstance(plan.request, CompletionRequest | ChatRequest):
             # With nothing to generate, all choices are the same one.
             choices = own if len(own) == plan.request.sampling.n else (own or [Outcome()]) * plan.request.sampling.n
             generations += [_generation(plan.request, part, outcome, tokenizer) for outcome in choices]
@@ -51,8 +51,10 @@ def assemble(plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer)
     )
 
 
-def _generation(request: Complete | Chat, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
-    if isinstance(request, Chat):
+def _generation(
+    request: CompletionRequest | ChatRequest, part: Part, outcome: Outcome, tokenizer: Tokenizer
+) -> Generation:
+    if isinstance(request, ChatRequest):
         generation = _reply(request, part, outcome, tokenizer)
     else:
         generation = _continuation(request, part, outcome, tokenizer)
@@ -60,7 +62,7 @@ def _generation(request: Complete | Chat, part: Part, outcome: Outcome, tokenize
     return generation
 
 
-def _continuation(request: Complete, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+def _continuation(request: CompletionRequest, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
     as_sent = part.source if isinstance(part.source, str) and not part.is_truncated else None
     prompt = _spelt(part.tokens, tokenizer) if as_sent is None else as_sent
     text = prompt + outcome.text if request.echo else outcome.text
@@ -88,7 +90,7 @@ def _check_json(sampling: Sampling, outcome: Outcome, answer: str) -> None:
         raise RowError(ErrorCode.INCOMPLETE_JSON, f"the JSON answer was cut off after {count:,} tokens; {remedy}")
 
 
-def _reply(request: Chat, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+def _reply(request: ChatRequest, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
     text = outcome.text.removeprefix(" ") if drops_leading_space(request, tokenizer) else outcome.text
     reasoning, text = split_reasoning(str(part.source), text)
     if request.sampling.logprobs is None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from ovbatch_core.jobs import Offer
+from ovbatch_core.domain.jobs import ModelVersion
 from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.models.prepared import PreparedModel
@@ -23,10 +23,10 @@ class ServedModel:
     prepared: PreparedModel
 
     @property
-    def offer(self) -> Offer:
+    def version(self) -> ModelVersion:
         model = self.prepared
         width = model.width if model.kind == "embedding" else None
-        return Offer(self.name, model.precision, model.fingerprint, width)
+        return ModelVersion(self.name, model.precision, model.fingerprint, width)
 
 
 class Assignment(BaseModel):

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from ovbatch_core.db.direct_requests import DirectRequest, DirectRequests
+from ovbatch_core.domain.jobs import JobOptions, ModelVersion
+from ovbatch_core.domain.results import Result
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.jobs import JobOptions, Offer
-from ovbatch_core.results import Result
-from ovbatch_core.rows.openai_requests import parse_body
-from ovbatch_core.store.calls import Call, Calls
+from ovbatch_core.protocol.openai.endpoints import parse_body
 from ovbatch_worker.engines.model_engines import ModelEngines
 from ovbatch_worker.engines.tasks import Outcome
 from ovbatch_worker.flights import Flight, Flights
@@ -35,20 +35,20 @@ class CallWork:
     def is_busy(self) -> bool:
         return bool(self._in_flight or self._unsent)
 
-    def tend(self, calls: Calls, offers: Sequence[Offer]) -> None:
+    def tend(self, direct_requests: DirectRequests, versions: Sequence[ModelVersion]) -> None:
         """Sends the answers that are ready, drops the calls whose caller has left, and starts new ones."""
-        for call_id, result in list(self._unsent.items()):
-            calls.answer(self._owner, call_id, result)
-            del self._unsent[call_id]
-        unanswered = calls.open_to(self._owner, offers)
-        for call_id in [call_id for call_id in self._in_flight if not unanswered.get(call_id)]:
-            self._flights.cancel(self._in_flight.pop(call_id))
-        if new := [call_id for call_id in unanswered if call_id not in self._in_flight]:
-            for call in calls.claim(self._owner, new[:_CLAIMED_AT_ONCE]):
+        for request_id, result in list(self._unsent.items()):
+            direct_requests.answer(self._owner, request_id, result)
+            del self._unsent[request_id]
+        unanswered = direct_requests.open_to(self._owner, versions)
+        for request_id in [request_id for request_id in self._in_flight if not unanswered.get(request_id)]:
+            self._flights.cancel(self._in_flight.pop(request_id))
+        if new := [request_id for request_id in unanswered if request_id not in self._in_flight]:
+            for call in direct_requests.claim(self._owner, new[:_CLAIMED_AT_ONCE]):
                 with self._pulse.during(Phase.COMPUTING):
                     self._launch(call)
 
-    def _launch(self, call: Call) -> None:
+    def _launch(self, call: DirectRequest) -> None:
         engines = self._engines_for(call.model, call.precision)
         try:
             if call.crashes >= _MAX_CRASHES:
@@ -61,6 +61,6 @@ class CallWork:
             flight = self._in_flight[call.id] = Flight(plan, engines, partial(self._land, call.id))
             self._flights.launch(flight)
 
-    def _land(self, call_id: str, answer: Result | RowError, _outcomes: Sequence[Outcome]) -> None:
-        self._in_flight.pop(call_id, None)
-        self._unsent[call_id] = Result.failure(0, None, answer) if isinstance(answer, RowError) else answer
+    def _land(self, request_id: str, answer: Result | RowError, _outcomes: Sequence[Outcome]) -> None:
+        self._in_flight.pop(request_id, None)
+        self._unsent[request_id] = Result.failure(0, None, answer) if isinstance(answer, RowError) else answer

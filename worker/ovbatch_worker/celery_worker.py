@@ -122,8 +122,8 @@ class _Watch(threading.Thread):
     def _reconcile(self) -> None:
         """Publishes again for work that waits while this worker is idle, so that a lost message costs a second."""
         waiting = {(backlog.model, backlog.precision) for backlog in self._backend.workers.backlogs()}
-        for offer in (model.offer for model in self._assignment.models):
-            if (offer.model, offer.precision) in waiting or self._backend.calls.open_to(
-                self._assignment.worker_id, [offer]
+        for version in (model.version for model in self._assignment.models):
+            if (version.model, version.precision) in waiting or self._backend.direct_requests.open_to(
+                self._assignment.worker_id, [version]
             ):
-                self._broker.wake(offer.model, offer.precision)
+                self._broker.wake(version.model, version.precision)

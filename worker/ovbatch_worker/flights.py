@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ovbatch_core.domain.results import Result
 from ovbatch_core.errors import RowError
-from ovbatch_core.results import Result
 from ovbatch_worker.answers import assemble, summed
 from ovbatch_worker.engines.model_engines import ModelEngines, engine_kind
 from ovbatch_worker.engines.tasks import Engine, Outcome, Task

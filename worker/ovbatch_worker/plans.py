@@ -6,9 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.requests import (
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    Prompt,
+    Request,
+    Sampling,
+    ScoreRequest,
+    TextRequest,
+    Tokens,
+)
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.requests import Chat, Complete, Embed, Prompt, Request, Sampling, Score, Text, Tokens
 from ovbatch_worker import row_size
 from ovbatch_worker.chunks import chunk_spans
 from ovbatch_worker.engines.tasks import EmbeddingTask, LanguageTask, Task
@@ -70,12 +80,12 @@ class Planner:
     def _parts(self, request: Request, row_key: str) -> Iterable[Part]:
         is_embedder = self._model.kind == "embedding"
         match request:
-            case Text() if self._options.text_kind == ("score" if is_embedder else "embed"):
+            case TextRequest() if self._options.text_kind == ("score" if is_embedder else "embed"):
                 kind = "an embedding" if is_embedder else "a language"
                 raise _wrong_model(f"--kind {self._options.text_kind} cannot be done by {kind} model; name another")
-            case Text(text, dimensions) if is_embedder and self._options.chunk:
+            case TextRequest(text, dimensions) if is_embedder and self._options.chunk:
                 return self._chunks(text, dimensions)
-            case Text(text, dimensions) if is_embedder:
+            case TextRequest(text, dimensions) if is_embedder:
                 return [self._to_embed(request.input_field, text, dimensions)]
             case _ if self._options.chunk:
                 raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
@@ -83,23 +93,25 @@ class Planner:
                 raise _wrong_model("--prefix and --prompt-name apply only to an embedding model; use --template")
             case _ if not is_embedder and self._options.defaults.get("dimensions"):
                 raise _wrong_model("--dimensions applies only to an embedding model; name one, or leave it out")
-            case Embed(inputs) if (self._options.prefix or self._options.prompt_name) and tuple in map(type, inputs):
+            case EmbeddingRequest(inputs) if (self._options.prefix or self._options.prompt_name) and tuple in map(
+                type, inputs
+            ):
                 message = '"input" has token ids, and --prefix and --prompt-name go only before text; send text'
                 raise RowError(ErrorCode.UNSUPPORTED_FIELD, message)
-            case Embed(inputs, dimensions) if is_embedder:
+            case EmbeddingRequest(inputs, dimensions) if is_embedder:
                 return [self._to_embed("input", source, dimensions) for source in inputs]
             case _ if is_embedder:
                 rows = '"text" rows (--template makes them with --kind embed, and --system never)'
                 raise _wrong_model(f"the model gives embeddings only; send {rows}, or use /v1/embeddings")
-            case Embed():
+            case EmbeddingRequest():
                 raise _wrong_model("the model is a language model and gives no embeddings; use /v1/completions")
-            case Text(text):
+            case TextRequest(text):
                 return [self._whole_text(text)]
-            case Score(context, continuations):
+            case ScoreRequest(context, continuations):
                 return self._continuations(context, continuations)
-            case Complete(prompts, sampling, echo):
+            case CompletionRequest(prompts, sampling, echo):
                 return self._completions(request.input_field, prompts, sampling, row_key, echo)
-            case Chat(messages, sampling, template_arguments):
+            case ChatRequest(messages, sampling, template_arguments):
                 text = self._tokenizer.render_chat(messages, **template_arguments)
                 # The template writes the special tokens itself.
                 tokens = self._tokenizer.excerpt(text, self._model.max_length, self._side, special_tokens=False)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ovbatch_core.requests import Chat
+from ovbatch_core.domain.requests import ChatRequest
 from ovbatch_worker.engines.tasks import LanguageTask, Preamble
 from ovbatch_worker.models.tokenizer import Tokenizer
 from ovbatch_worker.plans import Plan
@@ -16,7 +16,7 @@ def split_reasoning(prompt: str, text: str) -> tuple[str | None, str]:
     return thoughts.strip(), answer.lstrip()
 
 
-def drops_leading_space(chat: Chat, tokenizer: Tokenizer) -> bool:
+def drops_leading_space(chat: ChatRequest, tokenizer: Tokenizer) -> bool:
     """SentencePiece begins a text with a space that is no part of it. A message that is continued has begun."""
     return tokenizer.adds_leading_space and not chat.template_arguments.get("continue_final_message")
 
@@ -24,7 +24,7 @@ def drops_leading_space(chat: Chat, tokenizer: Tokenizer) -> bool:
 def with_preamble(plan: Plan, tokenizer: Tokenizer) -> Plan:
     """The plan, with what a chat model may write before an answer that has a schema."""
     chat = plan.request
-    if not isinstance(chat, Chat) or chat.sampling.json_schema is None:
+    if not isinstance(chat, ChatRequest) or chat.sampling.json_schema is None:
         return plan
     (part,) = plan.parts
     preamble: Preamble = "space" if drops_leading_space(chat, tokenizer) else "nothing"

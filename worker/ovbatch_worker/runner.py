@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from ovbatch_core.backend import Backend
+from ovbatch_core.domain.jobs import Lease, Status
+from ovbatch_core.domain.rows import Row
 from ovbatch_core.errors import DamagedError, ModelError, UnavailableError
-from ovbatch_core.job_files import JobFiles
-from ovbatch_core.jobs import Lease, Status
-from ovbatch_core.rows import Row
+from ovbatch_core.storage.job_files import JobFiles
 from ovbatch_worker.assignment import Assignment
 from ovbatch_worker.call_work import CallWork
 from ovbatch_worker.engines.comparison import check_against_cpu
@@ -39,14 +39,14 @@ class Runner:
         gc.set_threshold(50_000)
         self._assignment = assignment
         self._owner = assignment.worker_id
-        self._offers = [model.offer for model in assignment.models]
+        self._versions = [model.version for model in assignment.models]
         self._pulse = Pulse(assignment.pulse_file)
         self._pulse.attach()
         self._flights = Flights(self._pulse)
         self._engines: dict[tuple[str, str], ModelEngines] = {}
         self._budget = MemoryBudget(assignment.device.free_memory)
         self._shards: list[ShardWork] = []
-        self._calls = CallWork(self._owner, self._flights, self._pulse, self._engines_for)
+        self._direct_requests = CallWork(self._owner, self._flights, self._pulse, self._engines_for)
         self._check_due_at = self._claim_due_at = 0.0
         self._job_id: str | None = None
         self._passed_over: dict[str, float] = {}  # until when, by job
@@ -94,14 +94,14 @@ class Runner:
         with self._pulse.during(Phase.COMPUTING):
             self._flights.step()
         self._show_progress()
-        is_busy = bool(self._shards) or self._calls.is_busy
+        is_busy = bool(self._shards) or self._direct_requests.is_busy
         if self._passed_over and not is_busy:
             time.sleep(_IDLE_SECONDS)
         return is_busy or bool(self._passed_over)
 
     def _keep_books(self) -> None:
         if self._pulse.job_id is None:
-            self._calls.tend(self._backend.calls, self._offers)
+            self._direct_requests.tend(self._backend.direct_requests, self._versions)
         self._check_leases()
         self._record_closed()
         self._claim_enough()
@@ -136,7 +136,7 @@ class Runner:
             if time.monotonic() < self._claim_due_at or any(work.lease.suspect for work in self._shards):
                 return
             lease = self._backend.shards.claim(
-                self._owner, self._offers, job_id=self._job_id, passing_over=self._passed_over
+                self._owner, self._versions, job_id=self._job_id, passing_over=self._passed_over
             )
             if lease and lease.suspect and self._shards:
                 # It must run alone, or its crash would take others with it. It is still first when they are done.

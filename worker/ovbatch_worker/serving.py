@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ovbatch_core.backend import Backend
+from ovbatch_core.constants import Precision
+from ovbatch_core.domain.workers import Registration
 from ovbatch_core.errors import ModelError, UnavailableError, UsageError
-from ovbatch_core.literals import Precision
-from ovbatch_core.store.workers import Registration
 from ovbatch_worker.assignment import Assignment, ServedModel
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.local_worker import LocalWorker

@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import partial
 
 from ovbatch_core.backend import Backend
+from ovbatch_core.db.shards import Commit
+from ovbatch_core.domain.jobs import JobCounts, Lease
+from ovbatch_core.domain.requests import Request, request_key
+from ovbatch_core.domain.results import Result
+from ovbatch_core.domain.rows import Row
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.job_files import JobFiles
-from ovbatch_core.jobs import Lease, Tally
-from ovbatch_core.requests import Request, request_key
-from ovbatch_core.results import Result
-from ovbatch_core.rows import Row, shapes
-from ovbatch_core.store.shards import Commit
+from ovbatch_core.protocol import shapes
+from ovbatch_core.storage.job_files import JobFiles
 from ovbatch_worker.engines.model_engines import ModelEngines
 from ovbatch_worker.engines.tasks import Outcome
 from ovbatch_worker.flights import Flight, Flights
@@ -27,7 +28,7 @@ _Twins = list[tuple[Row, Request]]
 class ShardWork:
     def __init__(self, lease: Lease, rows: list[Row], engines: ModelEngines, flights: Flights) -> None:
         self.lease = lease
-        self.tally = Tally()
+        self.tally = JobCounts()
         self.is_closed = False  # no more results will come
         self._rows = rows
         self._engines = engines

@@ -8,8 +8,8 @@ from contextlib import suppress
 import psutil
 
 from ovbatch_core.backend import Backend
+from ovbatch_core.domain.workers import Registration
 from ovbatch_core.errors import ModelError, OvbatchError, UnavailableError
-from ovbatch_core.store.workers import Registration
 from ovbatch_worker.assignment import Assignment
 from ovbatch_worker.presence import Presence, dead_neighbours
 from ovbatch_worker.pulse import Phase, Pulse
@@ -29,7 +29,7 @@ def make_rounds(backend: Backend, worker_id: str, registrations: Sequence[Regist
     backend.shards.renew(worker_id)
     backend.workers.announce(worker_id, registrations)
     backend.shards.release_expired()
-    backend.calls.sweep()
+    backend.direct_requests.sweep()
     backend.jobs.fail_abandoned_intakes()
     backend.workers.forget_the_dead()
 
@@ -107,8 +107,8 @@ class Supervisor:
     def _after_death(self) -> None:
         shared, worker_id = self.pulse.shared, self._assignment.worker_id
         if shared.phase == Phase.COMPUTING and not shared.stop_wanted:
-            had_calls = self._backend.calls.release(worker_id, after_crash=True)
-            self._backend.shards.release_after_crash(worker_id, had_other_work=had_calls)
+            had_requests = self._backend.direct_requests.release(worker_id, after_crash=True)
+            self._backend.shards.release_after_crash(worker_id, had_other_work=had_requests)
             log.warning("the engine died; its rows run again in smaller groups, to find any that is the cause")
         else:
             _release(self._backend, worker_id)
@@ -149,7 +149,7 @@ class Supervisor:
 
 def _release(backend: Backend, worker_id: str) -> None:
     backend.shards.release_all(worker_id)
-    backend.calls.release(worker_id)
+    backend.direct_requests.release(worker_id)
 
 
 def _living_process(pid: int) -> psutil.Process | None:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ovbatch_core.jobs import Tally
-from ovbatch_core.requests import Request
-from ovbatch_core.results import Result
-from ovbatch_core.tallies import row_tally
+from ovbatch_core.domain.counts import row_counts
+from ovbatch_core.domain.jobs import JobCounts
+from ovbatch_core.domain.requests import Request
+from ovbatch_core.domain.results import Result
 from ovbatch_worker.engines.tasks import Outcome
 
 
-def tally_of(request: Request | None, result: Result, outcomes: Sequence[Outcome] = ()) -> Tally:
+def tally_of(request: Request | None, result: Result, outcomes: Sequence[Outcome] = ()) -> JobCounts:
     """A row that was copied from another has no outcomes, since nothing was computed for it."""
-    tally = row_tally(request, result)
+    tally = row_counts(request, result)
     if result.error_code:
         return tally
     return replace(

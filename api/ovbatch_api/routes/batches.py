@@ -10,16 +10,15 @@ from ovbatch_api.bodies import JsonBody, described_by
 from ovbatch_api.downloads import Format, attachment, rendered
 from ovbatch_api.services import Server
 from ovbatch_api.shapes import Deleted, Page
+from ovbatch_core.constants import MAX_PRIORITY, Precision, Side
+from ovbatch_core.domain.batch_requests import BatchParams
+from ovbatch_core.domain.jobs import JobOptions, NewJob, Status
 from ovbatch_core.errors import UsageError
-from ovbatch_core.export import Export
-from ovbatch_core.jobs import JobOptions, Status
-from ovbatch_core.literals import MAX_PRIORITY, Precision, Side
-from ovbatch_core.rows import values
-from ovbatch_core.rows.generation import check_defaults
-from ovbatch_core.rows.openai_batch import Batch
-from ovbatch_core.rows.openai_requests import endpoint_of
-from ovbatch_core.store.jobs import NewJob
-from ovbatch_core.tickets import Ticket
+from ovbatch_core.jobs.export import Export
+from ovbatch_core.protocol import fields
+from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.protocol.openai.endpoints import endpoint_of
+from ovbatch_core.protocol.sampling import check_defaults
 
 router = APIRouter(tags=["batches"])
 
@@ -61,9 +60,9 @@ def create_batch(
     body: JsonBody, server: Server, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
 ) -> Batch:
     """The batch is `validating` until its input has been read."""
-    backend, asked, key = server.backend, values.validated(BatchRequest, body), idempotency_key or None
+    backend, asked, key = server.backend, fields.validated(BatchRequest, body), idempotency_key or None
     digest = hashlib.sha256(asked.model_dump_json().encode()).hexdigest()
-    if earlier := backend.tickets.repeated(key, digest):
+    if earlier := backend.batch_requests.repeated(key, digest):
         return server.jobs.status(earlier)
     check_defaults(asked.defaults)
     file = server.uploads.get(asked.input_file_id)
@@ -75,7 +74,7 @@ def create_batch(
         options=JobOptions(defaults=asked.defaults, truncate=asked.truncate),
         priority=asked.priority,
     )
-    ticket = Ticket(
+    params = BatchParams(
         input_file_id=file.id,
         endpoint=asked.endpoint,
         completion_window=asked.completion_window,
@@ -88,7 +87,9 @@ def create_batch(
         request_digest=digest,
     )
     window = int(asked.completion_window[:-1]) * _UNIT_SECONDS[asked.completion_window[-1]]
-    job_id = backend.tickets.create(new, ticket, window_seconds=window if backend.settings.expire_batches else None)
+    job_id = backend.batch_requests.create(
+        new, params, window_seconds=window if backend.settings.expire_batches else None
+    )
     batch = server.jobs.status(job_id)
     server.wake_validators()
     return batch
@@ -117,7 +118,7 @@ def cancel_batch(batch_id: str, server: Server) -> Batch:
 @router.post("/v1/batches/{batch_id}/retry", openapi_extra=described_by(RetryRequest))
 def retry_batch(batch_id: str, body: JsonBody, server: Server) -> Batch:
     """Run the failed, unfinished and lost rows of a batch that has ended."""
-    return server.jobs.retry(batch_id, values.validated(RetryRequest, body).overrides)
+    return server.jobs.retry(batch_id, fields.validated(RetryRequest, body).overrides)
 
 
 @router.delete("/v1/batches/{batch_id}")

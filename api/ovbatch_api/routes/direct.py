@@ -14,13 +14,14 @@ from ovbatch_api.errors import ApiError
 from ovbatch_api.events import as_events
 from ovbatch_api.services import Server, Services
 from ovbatch_api.switchboard import Line, no_worker
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.results import Result
+from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.json_text import dump_json
-from ovbatch_core.results import Result
-from ovbatch_core.rows import Fields, generation, values
-from ovbatch_core.rows.openai_replies import response_body
-from ovbatch_core.rows.openai_requests import CHAT, COMPLETIONS, EMBEDDINGS, EmbeddingOptions, parse_body
+from ovbatch_core.json_codec import dump_json
+from ovbatch_core.protocol import fields, sampling
+from ovbatch_core.protocol.openai.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, EmbeddingOptions, parse_body
+from ovbatch_core.protocol.openai.responses import response_body
 
 router = APIRouter(tags=["direct"])
 
@@ -39,12 +40,12 @@ class Envelope(BaseModel):
     stream_options: StreamOptions = StreamOptions()
 
 
-class CompletionRequest(generation.CompletionOptions, Envelope):
+class CompletionRequest(sampling.CompletionOptions, Envelope):
     prompt: Prompts
     temperature: float = Field(1.0, ge=0, le=2)
 
 
-class ChatRequest(generation.ChatOptions, Envelope):
+class ChatRequest(sampling.ChatOptions, Envelope):
     messages: list[Fields] = Field(examples=[[{"role": "user", "content": "Hello"}]])
     temperature: float = Field(1.0, ge=0, le=2)
 
@@ -73,17 +74,17 @@ async def create_embeddings(request: Request, body: JsonBody, server: Server) ->
 
 
 async def _answer(url: str, request: Request, body: Fields, server: Services) -> Response:
-    envelope = values.validated(Envelope, body)
+    envelope = fields.validated(Envelope, body)
     if url != EMBEDDINGS:
         body.pop("stream", None)
-    call_id, line = await run_in_threadpool(_place, url, body, envelope, server)
+    request_id, line = await run_in_threadpool(_place, url, body, envelope, server)
     result = await _unless_abandoned(line, request)
     if result.error_code:
         raise ApiError.of_row(result.error_code, result.error_message or "")
 
     def render() -> Response:
-        reply = response_body(url, body, result, request_id=call_id, model=line.served.model, created=time.time())
-        headers = {"x-request-id": call_id}
+        reply = response_body(url, body, result, request_id=request_id, model=line.served.model, created=time.time())
+        headers = {"x-request-id": request_id}
         if envelope.stream:
             events = as_events(reply, include_usage=envelope.stream_options.include_usage)
             return Response(events, headers=headers, media_type="text/event-stream")

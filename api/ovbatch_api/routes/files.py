@@ -14,9 +14,9 @@ from ovbatch_api.downloads import ResultFile, attachment, rendered
 from ovbatch_api.services import Server, Services
 from ovbatch_api.shapes import Deleted, Page
 from ovbatch_api.upload_form import UploadForm
+from ovbatch_core.db.files import StoredFile
 from ovbatch_core.errors import DamagedError, NotFoundError, UsageError
-from ovbatch_core.rows import values
-from ovbatch_core.store.files import StoredFile
+from ovbatch_core.protocol import fields as values
 
 router = APIRouter(tags=["files"])
 

@@ -5,20 +5,20 @@ from fastapi import APIRouter
 from ovbatch_api.bodies import JsonBody, described_by
 from ovbatch_api.services import Server
 from ovbatch_api.vetting import vetted
-from ovbatch_core.orders import Order, Receipt
-from ovbatch_core.rows import values
-from ovbatch_core.rows.generation import check_defaults
-from ovbatch_core.rows.openai_batch import Batch
-from ovbatch_core.store.jobs import NewJob
-from ovbatch_core.waiting import can_go_on, served_fingerprints
+from ovbatch_core.domain.jobs import NewJob
+from ovbatch_core.jobs.status import can_go_on, served_fingerprints
+from ovbatch_core.protocol import fields
+from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.protocol.sampling import check_defaults
+from ovbatch_core.protocol.submit import SubmitRequest, SubmitResponse
 
 router = APIRouter(tags=["client"])
 
 
-@router.post("/v1/jobs", openapi_extra=described_by(Order))
-def submit_job(body: JsonBody, server: Server) -> Receipt:
+@router.post("/v1/jobs", openapi_extra=described_by(SubmitRequest))
+def submit_job(body: JsonBody, server: Server) -> SubmitResponse:
     """Make a job of an upload, as `ovbatch submit` does: the answer waits for intake, and a refusal leaves no job."""
-    order, catalogue, warnings = values.validated(Order, body), server.catalogue(), list[str]()
+    order, catalogue, warnings = fields.validated(SubmitRequest, body), server.catalogue(), list[str]()
     check_defaults(order.options.defaults)
     check_defaults(order.options.overrides)
     new = NewJob(
@@ -32,16 +32,16 @@ def submit_job(body: JsonBody, server: Server) -> Receipt:
     records = server.uploads.records(server.uploads.get(order.input_file_id), order.reading, warnings.append)
     records = vetted(records, catalogue, order.model, order.precision)
     job = server.jobs.submit(new, records, strict=order.strict, warn=warnings.append)
-    return Receipt(batch=server.jobs.status(job.id), warnings=warnings)
+    return SubmitResponse(batch=server.jobs.status(job.id), warnings=warnings)
 
 
 @router.get("/v1/jobs")
 def resumable_jobs(resume_key: str, server: Server) -> list[Batch]:
     """The job, if any, that one `ovbatch run` can go on with: its results undelivered, its model still the same."""
     jobs = server.backend.jobs.resumable(resume_key) if resume_key.isprintable() else []
-    sightings = server.backend.workers.sightings()
+    statuses = server.backend.workers.statuses()
     for job in jobs:
-        if can_go_on(job, served_fingerprints(job, sightings)) and server.jobs.resume(job):
+        if can_go_on(job, served_fingerprints(job, statuses)) and server.jobs.resume(job):
             return [server.jobs.status(job.id)]
     return []
 

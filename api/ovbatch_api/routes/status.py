@@ -10,9 +10,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 
 from ovbatch_api.services import Server
+from ovbatch_core.domain.workers import WorkerStatus
 from ovbatch_core.errors import UnavailableError
-from ovbatch_core.rows.openai_batch import Batch
-from ovbatch_core.store.workers import Sighting
+from ovbatch_core.protocol.openai.batch import Batch
 
 log = logging.getLogger(__name__)
 router = APIRouter(tags=["status"])
@@ -28,7 +28,7 @@ class Health(BaseModel):
 class Overview(BaseModel):
     batches: list[Batch]
     has_more: bool
-    workers: list[Sighting]
+    workers: list[WorkerStatus]
     rows_per_second: list[float]
 
 
@@ -49,8 +49,8 @@ def overview(
     return Overview(
         batches=server.jobs.describe(jobs[:limit]),
         has_more=len(jobs) > limit,
-        workers=backend.workers.sightings(),
-        rows_per_second=backend.pace.rows_per_second(minutes * 60, _PERIODS),
+        workers=backend.workers.statuses(),
+        rows_per_second=backend.throughput.rows_per_second(minutes * 60, _PERIODS),
     )
 
 
@@ -64,7 +64,7 @@ async def health() -> Health:
 def readiness(server: Server) -> Health:
     """The database and the storage answer too. A batch can be taken without the broker or a worker."""
     try:
-        server.backend.workers.sightings()
+        server.backend.workers.statuses()
         server.backend.storage.names_in("readiness")
     except UnavailableError as error:
         log.warning("not ready: %s", error)

@@ -24,4 +24,4 @@ def check(job: JobFlags, source: SourceFlags) -> None:
 
     checked = check_rows(job.submission(), base=source.base, trust_remote_code=source.trust_remote_code)
     typer.echo(checked.report())
-    raise typer.Exit(ExitCode.SOME_ROWS_FAILED if checked.screening.failures else ExitCode.SUCCEEDED)
+    raise typer.Exit(ExitCode.SOME_ROWS_FAILED if checked.validator.failures else ExitCode.SUCCEEDED)

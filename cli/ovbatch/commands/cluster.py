@@ -63,18 +63,18 @@ def workers(
     from ovbatch_worker.presence import is_on_this_host
 
     with Backend(_database_settings()) as backend:
-        sightings = backend.workers.sightings()
+        statuses = backend.workers.statuses()
     if health:
         well = any(
             seen.is_alive and not seen.registration.problem and is_on_this_host(seen.registration.id)
-            for seen in sightings
+            for seen in statuses
         )
         raise typer.Exit(ExitCode.SUCCEEDED if well else ExitCode.FAILED)
     if as_json:
-        entries = [asdict(seen) for seen in sightings]
+        entries = [asdict(seen) for seen in statuses]
         typer.echo(json.dumps([entry.pop("registration") | entry for entry in entries], indent=2))
     else:
-        typer.echo(worker_table(sightings) if sightings else "There are no workers.")
+        typer.echo(worker_table(statuses) if statuses else "There are no workers.")
 
 
 @app.command()
@@ -91,7 +91,7 @@ def gc(
 ) -> None:
     """Remove the files that nothing can record any more, and old jobs if asked. It is safe while jobs run."""
     from ovbatch_core.backend import Backend
-    from ovbatch_core.garbage import collect_garbage
+    from ovbatch_core.jobs.cleanup import collect_garbage
 
     with Backend(_database_settings()) as backend:
         removed = collect_garbage(
@@ -113,7 +113,7 @@ def upgrade() -> None:
     """Bring the database's schema up to this version's. Several may start at once."""
     import ovbatch_migrations
     from ovbatch_core.backend import open_database
-    from ovbatch_core.store.schema import upgrade_schema
+    from ovbatch_core.db.migrate import upgrade_schema
 
     opened = open_database(_database_settings())
     try:

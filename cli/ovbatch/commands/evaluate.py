@@ -8,8 +8,8 @@ import typer
 from ovbatch.commands.flag_groups import with_groups
 from ovbatch.commands.flags import DeviceFlags
 from ovbatch.exit_codes import ExitCode
+from ovbatch_core.constants import Precision
 from ovbatch_core.errors import UsageError
-from ovbatch_core.literals import Precision
 
 app = typer.Typer()
 

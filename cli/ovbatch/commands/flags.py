@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from ovbatch.commands.input_flags import InputFlags
+from ovbatch_core.constants import MAX_PRIORITY, Precision, Side
 from ovbatch_core.errors import UsageError
-from ovbatch_core.literals import MAX_PRIORITY, Precision, Side
 
 if TYPE_CHECKING:
     from ovbatch.commands.worker_flags import SourceFlags
@@ -114,7 +114,7 @@ class JobFlags:
 
     def submission(self) -> "Submission":
         from ovbatch.submission import Submission
-        from ovbatch_core.jobs import JobOptions
+        from ovbatch_core.domain.jobs import JobOptions
 
         embedding = dict(vars(self.embedding))
         dimensions = {"dimensions": size} if (size := embedding.pop("dimensions")) else {}

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ovbatch_core.constants import InputFormat, RowKind
 from ovbatch_core.errors import UsageError
-from ovbatch_core.literals import InputFormat, RowKind
 
 if TYPE_CHECKING:
-    from ovbatch_core.readers import Reading
+    from ovbatch_core.domain.read_options import ReadOptions
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class InputFlags:
     ] = None
     no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Read a table's quotes as text.")] = False
 
-    def reading(self) -> "Reading":
-        from ovbatch_core.readers import Reading
+    def reading(self) -> "ReadOptions":
+        from ovbatch_core.domain.read_options import ReadOptions
 
         delimiter = "\t" if self.delimiter in ("\\t", "tab") else self.delimiter
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n' or not delimiter.isascii()):
@@ -50,6 +50,6 @@ class InputFlags:
             )
         columns = None if self.columns is None else tuple(self.columns.split(","))
         given = {name: value for name, value in vars(self).items() if name != "no_quotes"}
-        return Reading.model_validate(
+        return ReadOptions.model_validate(
             given | {"delimiter": delimiter, "columns": columns, "quotes": not self.no_quotes}
         )

@@ -8,7 +8,7 @@ import typer
 from ovbatch.commands.flag_groups import with_groups
 from ovbatch.commands.flags import AsJson, DeviceFlags
 from ovbatch.commands.worker_flags import SourceFlags
-from ovbatch_core.literals import Precision
+from ovbatch_core.constants import Precision
 
 app = typer.Typer()
 models = typer.Typer(no_args_is_help=True, help="Prepare, list, check and remove models.")

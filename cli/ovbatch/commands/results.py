@@ -43,7 +43,7 @@ def results(
     """
     from ovbatch.connection import connect
     from ovbatch.display import progress_display
-    from ovbatch_core.writers.output import Output
+    from ovbatch_core.writers.destination import Output
 
     for flag, value in {"--to-url": to_url, "--mix-models": mix_models, "--keep-column": keep_column}.items():
         if value and to_table is None:
@@ -53,7 +53,7 @@ def results(
     if to_table is None:
         destination = Output(output, changed_only=changed_only)
     else:
-        from ovbatch_core.writers.sql_table import TableOutput
+        from ovbatch_core.writers.sql.upsert import TableOutput
 
         destination = TableOutput(
             to_table,

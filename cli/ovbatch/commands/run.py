@@ -35,7 +35,7 @@ def _run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: Output
     from ovbatch.connection import connect
     from ovbatch.display import progress_display
     from ovbatch.summary import summary
-    from ovbatch_core.writers.output import Output
+    from ovbatch_core.writers.destination import Output
 
     submission = job.submission()
     destination = Output(output, input_path=job.input_path)

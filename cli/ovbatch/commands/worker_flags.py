@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
+from ovbatch_core.constants import Precision
 from ovbatch_core.errors import UsageError
-from ovbatch_core.literals import Precision
 
 if TYPE_CHECKING:
     from ovbatch_worker.serving import ModelChoice

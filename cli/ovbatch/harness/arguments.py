@@ -6,8 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ovbatch.connection import OwnWorker
 from ovbatch.harness.description import TokenizerOptions
+from ovbatch_core.constants import Precision
 from ovbatch_core.errors import UsageError
-from ovbatch_core.literals import Precision
 from ovbatch_worker.engines.device import Device
 
 # The harness hands these to every backend, or they tune only how `hf` reaches the same answer.

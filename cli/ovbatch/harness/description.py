@@ -8,8 +8,8 @@ from typing import Any
 
 from lm_eval.models.utils import resolve_max_length
 
+from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
-from ovbatch_core.literals import Precision
 from ovbatch_worker.models.cache import prepare, record_of
 from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.source import Source, full_name

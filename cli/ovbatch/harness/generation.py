@@ -7,9 +7,9 @@ from typing import Any
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 
 from ovbatch.harness.description import Description
+from ovbatch_core.domain.requests import Tokens
+from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import UsageError
-from ovbatch_core.requests import Tokens
-from ovbatch_core.rows import Fields
 
 log = logging.getLogger(__name__)
 

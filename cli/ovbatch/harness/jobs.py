@@ -12,12 +12,12 @@ from ovbatch.connection import OwnWorker, connect
 from ovbatch.display import progress_display
 from ovbatch.submission import Submission
 from ovbatch.summary import summary
+from ovbatch_core.constants import Precision
+from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import OvbatchError
-from ovbatch_core.literals import Precision
-from ovbatch_core.rows import Fields
-from ovbatch_core.rows.openai_batch import Batch
+from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.settings import Settings
-from ovbatch_core.writers.output import Output
+from ovbatch_core.writers.destination import Output
 
 log = logging.getLogger(__name__)
 

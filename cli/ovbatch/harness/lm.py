@@ -25,9 +25,9 @@ from ovbatch.harness.description import Description, describe_local, describe_se
 from ovbatch.harness.generation import Generations
 from ovbatch.harness.jobs import EvaluationJobs
 from ovbatch.harness.scoring import Pair, choice_rows, likelihoods
+from ovbatch_core.domain.requests import Tokens
 from ovbatch_core.errors import ModelError, UsageError
-from ovbatch_core.requests import Tokens
-from ovbatch_core.rows.values import shown
+from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.settings import Settings, read_settings
 
 log = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
         pairs = []
         for (before, text), context, continuation in requests:
             if not 0 < len(continuation) <= self.max_length:
-                place = f"the continuation {shown(text)} after {shown(before[-40:])}"
+                place = f"the continuation {quote_value(text)} after {quote_value(before[-40:])}"
                 raise UsageError(f"{place} has {len(continuation):,} tokens, and needs from 1 to {self.max_length:,}")
             pairs.append(Pair(tuple(context) or (self.prefix_token_id,), tuple(continuation)))
         fitted = [pair.cut_to(self.max_length) for pair in pairs]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from ovbatch_core.requests import Tokens
-from ovbatch_core.rows import Fields
+from ovbatch_core.domain.requests import Tokens
+from ovbatch_core.domain.rows import Fields
 
 # A row never spans shards. Some tasks put every request under the empty context, and one row would hold them all.
 ROW_TOKENS = 1024

@@ -5,8 +5,8 @@ from typing import Any
 
 import jsonschema_rs
 
+from ovbatch_core.json_codec import DECODER
 from ovbatch_core.json_schemas.dialects import DRAFT_7, DRAFT_2019, DRAFT_2020, Schema, subschemas
-from ovbatch_core.json_text import DECODER
 
 _MESSAGE_CHARACTERS = 200
 

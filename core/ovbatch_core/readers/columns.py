@@ -1,16 +1,86 @@
 """What a file's columns are for: from their names, in any case, and from what the user has said."""
 
-from collections.abc import Sequence
+import difflib
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
+from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
-from ovbatch_core.readers import Reading
-from ovbatch_core.readers.names import IDS, INPUTS, OPENAI, doubts, folded, likely
+from ovbatch_core.protocol import kinds, messages, sampling
+from ovbatch_core.protocol import kinds as plain_requests
+from ovbatch_core.protocol.fields import quote_value
+from ovbatch_core.protocol.shared_options import OPTIONS
 from ovbatch_core.readers.template import BRACES, Template
-from ovbatch_core.rows import messages, plain_requests
-from ovbatch_core.rows.shared_options import OPTIONS
-from ovbatch_core.rows.values import shown
+
+IDS = ("custom_id", "id")
+INPUTS = tuple(dict.fromkeys(name for names in kinds.KINDS.values() for name in names))
+TEXTS = (*IDS, "text", "prompt", "context", "continuation", "model")
+OPENAI = ("method", "url", "body")
+
+# Other tools' names for our options.
+_OTHER_NAMES = {
+    **dict.fromkeys(("max_new_tokens", "max_length", "max_output_tokens", "num_predict", "n_predict"), "max_tokens"),
+    **dict.fromkeys(("max_gen_toks", "max_gen_len", "max_tokens_to_sample"), "max_tokens"),
+    **dict.fromkeys(("stop_sequences", "stop_strings", "stop_words", "until"), "stop"),
+    **dict.fromkeys(("json_schema", "guided_json", "structured_outputs", "response_schema"), "response_format"),
+    **dict.fromkeys(("guided_choice", "guided_regex", "guided_grammar", "guided_decoding"), "response_format"),
+    **dict.fromkeys(("num_return_sequences", "candidate_count"), "n"),
+    **dict.fromkeys(("temp", "do_sample"), "temperature"),
+    **dict.fromkeys(("enable_thinking", "think"), "chat_template_kwargs"),
+    **dict.fromkeys(("options", "parameters", "generation_config", "generation_kwargs"), "sampling_params"),
+    **dict.fromkeys(("gen_kwargs", "inference_config", "extra_body"), "sampling_params"),
+    "eos_token_id": "stop_token_ids",
+    "prompt_logprobs": "echo",
+    "random_seed": "seed",
+    "repeat_penalty": "repetition_penalty",
+}
+# What changes the answer in vLLM, SGLang, transformers, llama.cpp or Ollama, and has no counterpart here.
+_OF_ANY_INPUT = {"add_special_tokens", "truncate_prompt_tokens", "lora_request", "lora_path", "adapter_id"}
+_OF_GENERATION = {
+    *("min_tokens", "min_new_tokens", "min_length", "bad_words", "bad_words_ids", "allowed_token_ids"),
+    *("suppress_tokens", "logits_processors", "no_repeat_ngram_size", "grammar", "ebnf", "regex"),
+    *("use_beam_search", "num_beams", "length_penalty", "typical_p", "top_a", "mirostat", "repeat_last_n"),
+    *("skip_special_tokens", "include_stop_str_in_output", "chat_template", "documents"),
+    *("image", "images", "multi_modal_data", "safe_prompt", *sampling.REFUSED),
+}
+_OF_TEXTS = {
+    **dict.fromkeys(("dimensions", "truncate_dim", "output_dimension"), "--dimensions"),
+    **dict.fromkeys(("prompt_name", "input_type", "task_type"), "--prompt-name"),
+}
+_SEPARATORS = re.compile(r"[\s-]+")
+
+
+@lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """The same for "Max Tokens ", "max-tokens" and "max_tokens"."""
+    return _SEPARATORS.sub("_", name.strip(" \t\r\n\xa0\u200b\ufeff").casefold())
+
+
+def likely(name: str, among: Collection[str]) -> str | None:
+    by_folded = {folded(other): other for other in among}
+    close = difflib.get_close_matches(folded(name)[:100], by_folded, n=1, cutoff=0.84)
+    return by_folded[close[0]] if close else None
+
+
+def doubts(names: Collection[str], inputs: Collection[str]) -> Iterator[str]:
+    """What is likely a mistake among the columns that are only carried, in a row whose input is in `inputs`."""
+    generates = any(name in inputs for name in ("prompt", *messages.FIELDS))
+    for name in names:
+        carried, key = f"the column {quote_value(name)} is only carried through", folded(name)
+        if key == messages.SHAREGPT:
+            yield f"{carried}; to answer it, pass --text-column {key} --kind chat"
+        elif key in _OF_ANY_INPUT or (generates and key in _OF_GENERATION and name not in sampling.REFUSED):
+            yield f"{carried}; there is no such option"
+        elif not generates:
+            if "text" in inputs and key in _OF_TEXTS:
+                yield f"{carried}; to set it for all rows, pass {_OF_TEXTS[key]}"
+        elif key in ("system", "system_prompt"):
+            yield f'{carried}; put it into "messages", or pass --system'
+        elif meant := _OTHER_NAMES.get(key) or likely(name, OPTIONS):
+            yield f'{carried}; did you mean the option "{meant}"?'
+
 
 _FIELD_OF_KIND = {"complete": "prompt", "chat": "messages", "embed": "text", "score": "text"}
 
@@ -36,7 +106,7 @@ class Layout:
 
 
 class Columns:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ReadOptions) -> None:
         self._reading = reading
         self.template = None if reading.template is None else Template(reading.template)
         if reading.template is not None and reading.text_column is not None:
@@ -59,14 +129,14 @@ class Columns:
 
     def lack(self, names: Sequence[str]) -> str:
         """Why the input is not among these columns, and the flag that settles it."""
-        has = f"the columns are {', '.join(map(shown, names[:12]))}{', ...' * (len(names) > 12)}"
+        has = f"the columns are {', '.join(map(quote_value, names[:12]))}{', ...' * (len(names) > 12)}"
         for name in self._named:
             if folded(name) not in map(folded, names):
                 flag = "--template" if self.template else "--text-column"
                 flag = flag if name in self._wanted else "--id-column"
                 close = likely(name, names)
-                hint = f"; did you mean {shown(close)}?" if close else f"; {BRACES}" * (flag == "--template")
-                return f"{flag} names the column {shown(name)}, but {has}{hint}"
+                hint = f"; did you mean {quote_value(close)}?" if close else f"; {BRACES}" * (flag == "--template")
+                return f"{flag} names the column {quote_value(name)}, but {has}{hint}"
         if "choices" in map(folded, names):
             return f'{has}, and "choices" goes with "context"; give the question\'s column that name'
         return f"{has}, and a row needs {plain_requests.EXPECTED}; choose one with --text-column, or use --template"
@@ -97,7 +167,9 @@ class Columns:
         doubted = list(doubts(carried, used))
         if "gold" in used - present:
             answers = (name for name in carried if folded(name) in ("answer", "label", "target"))
-            doubted += [f'{shown(name)} is only carried through; for an accuracy, name it "gold"' for name in answers]
+            doubted += [
+                f'{quote_value(name)} is only carried through; for an accuracy, name it "gold"' for name in answers
+            ]
         return Layout(renamed, sources, target, doubted)
 
     def _input(self, names: Sequence[str]) -> tuple[list[str], str | None]:
@@ -147,7 +219,9 @@ def _column(wanted: str, names: Sequence[str], flag: str) -> str:
         return wanted
     first, *others = (name for name in names if folded(name) == folded(wanted))
     if others:
-        raise UsageError(f"{shown(first)} and {shown(others[0])} could both be {shown(wanted)}; choose with {flag}")
+        raise UsageError(
+            f"{quote_value(first)} and {quote_value(others[0])} could both be {quote_value(wanted)}; choose with {flag}"
+        )
     return first
 
 

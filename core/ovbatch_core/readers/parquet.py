@@ -10,21 +10,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.domain.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, Record
 from ovbatch_core.errors import UsageError
-from ovbatch_core.json_text import DECODER, MAX_NESTING, dump_json, is_deeper
-from ovbatch_core.readers import MAX_COLUMNS, MAX_ROW_CHARACTERS, Reading, Record
-from ovbatch_core.readers.columns import Columns
+from ovbatch_core.json_codec import DECODER, MAX_NESTING, dump_json, is_deeper
+from ovbatch_core.protocol.fields import quote_value
+from ovbatch_core.readers.columns import IDS, TEXTS, Columns
 from ovbatch_core.readers.compression import check_expansion
-from ovbatch_core.readers.names import IDS, TEXTS
-from ovbatch_core.readers.text_file import too_long
-from ovbatch_core.rows.values import shown
+from ovbatch_core.readers.text import too_long
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 4 * 2**20
 _REMEDY = "save it as JSONL"
 
 
-def read_parquet(path: Path, reading: Reading) -> Iterator[Record]:
+def read_parquet(path: Path, reading: ReadOptions) -> Iterator[Record]:
     """A row's line is its place in the file, from 1."""
     line, columns = 1, Columns(reading)
     try:
@@ -79,7 +79,9 @@ def _check(batch: pa.RecordBatch, line: int) -> None:
     if len(names) > MAX_COLUMNS:
         raise UsageError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
     if len(set(names)) < len(names):
-        raise UsageError(f"two columns are named {shown(next(n for n in names if names.count(n) > 1))}; rename one")
+        raise UsageError(
+            f"two columns are named {quote_value(next(n for n in names if names.count(n) > 1))}; rename one"
+        )
     if batch.nbytes > MAX_ROW_CHARACTERS:
         for index in range(len(batch)):
             if batch.slice(index, 1).nbytes > MAX_ROW_CHARACTERS:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ovbatch_core.errors import UsageError
-from ovbatch_core.readers.cells import CellType
+from ovbatch_core.readers.csv.cell_types import CellType
 from ovbatch_core.readers.parquet import batches_of, cast, first_line
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ovbatch_core.errors import UsageError
-from ovbatch_core.json_text import as_text
+from ovbatch_core.json_codec import as_text
 
 BRACES = "write {{ and }} for braces that are only text"
 

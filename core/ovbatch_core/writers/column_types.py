@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ovbatch_core.json_text import as_text
+from ovbatch_core.json_codec import as_text
 
 _LARGEST_EXACT_INTEGER = 2**53  # in a float64
 # An object with more keys than this is a mapping, not a record; and Parquet's readers bound a schema's depth.

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from ovbatch_core.export import Export
-from ovbatch_core.json_text import as_text
-from ovbatch_core.writers.table import ResultTables
+from ovbatch_core.jobs.export import Export
+from ovbatch_core.json_codec import as_text
+from ovbatch_core.writers.arrow import ResultTables
 
 _FORMULA = re.compile(r"[\t\r]|[\s\0]*[=+\-@＝＋－＠]")
 _SIGNED_NUMBER = re.compile(r"[+-][0-9]+(\.[0-9]+)?")

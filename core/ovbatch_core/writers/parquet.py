@@ -4,8 +4,8 @@ from typing import BinaryIO
 
 import pyarrow.parquet as pq
 
-from ovbatch_core.export import Export
-from ovbatch_core.writers.table import VECTOR_FIELDS, ResultTables
+from ovbatch_core.jobs.export import Export
+from ovbatch_core.writers.arrow import VECTOR_FIELDS, ResultTables
 
 
 def write_parquet(export: Export, stream: BinaryIO) -> None:

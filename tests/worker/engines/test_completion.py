@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbatch_core.requests import Sampling
+from ovbatch_core.domain.requests import Sampling
 from ovbatch_worker.engines.completion import Completion, Vocabulary
 
 END, SPECIAL = 100, 101

@@ -4,8 +4,8 @@ import weakref
 
 import pytest
 
+from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreRequest
 from ovbatch_core.errors import ModelError
-from ovbatch_core.requests import Complete, Sampling, Score
 from ovbatch_worker.engines.comparison import check_against_cpu
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.free_memory import cgroup_room
@@ -30,7 +30,7 @@ def test_the_least_recently_used_engine_is_dropped(tiny, minilm):
 def test_two_kinds_of_work_take_turns_where_one_engine_fits(tiny, tiny_model, tmp_path):
     bench = Bench(tiny_model, tmp_path)
     bench.engines = ModelEngines(bench.engines.model, Device(), MemoryBudget(lambda: ROOM_FOR_ONE))
-    requests = [Score("one", (" two",)), Complete(("one",), Sampling(max_tokens=5))] * 2
+    requests = [ScoreRequest("one", (" two",)), CompletionRequest(("one",), Sampling(max_tokens=5))] * 2
     cramped, roomy = bench.answer(*requests), tiny.answer(*requests)
     assert cramped[3].generations == roomy[3].generations
     assert cramped[2].likelihoods[0].logprob == pytest.approx(roomy[2].likelihoods[0].logprob, abs=1e-4)

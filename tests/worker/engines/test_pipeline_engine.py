@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from ovbatch_core.requests import Sampling
+from ovbatch_core.domain.requests import Sampling
 from ovbatch_worker.engines.completion import Vocabulary
 from ovbatch_worker.engines.pipeline_engine import PipelineEngine
 from ovbatch_worker.engines.tasks import LanguageTask

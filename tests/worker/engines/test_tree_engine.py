@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreRequest
 from ovbatch_core.errors import ErrorCode
-from ovbatch_core.requests import Complete, Sampling, Score
 from ovbatch_worker.engines.paged_graph import BODY_INPUTS, CACHE_PREFIXES, body_and_head
 from ovbatch_worker.models.prepared import GRAPH_FILE
 from tests.reference import TOLERANCE
@@ -37,7 +37,7 @@ def one_by_one(tiny):
 # Made of runs, so that requests share long prefixes and part inside blocks as well as at their ends.
 runs = st.lists(st.tuples(st.integers(5, 7), st.sampled_from([1, 2, 15, 16])), min_size=1, max_size=4)
 tokens = runs.map(lambda runs: tuple(token + offset for token, length in runs for offset in range(length)))
-scores = st.builds(Score, tokens, st.lists(tokens, min_size=1, max_size=3).map(tuple))
+scores = st.builds(ScoreRequest, tokens, st.lists(tokens, min_size=1, max_size=3).map(tuple))
 
 
 @pytest.mark.parametrize("cache", ["tiny", "cramped"])
@@ -52,17 +52,19 @@ def test_any_requests_score_the_same_through_the_tree_as_one_by_one(request, one
 
 def test_a_prefix_outlives_its_request_and_can_be_scored_later(tiny, one_by_one):
     context = tuple(range(100, 170))
-    tiny.answer(Score(context, ((3, 4, 5), (3, 4, 6), (7, 8))))
+    tiny.answer(ScoreRequest(context, ((3, 4, 5), (3, 4, 6), (7, 8))))
     assert tiny.computed_tokens == len(context) + 3
-    (result,) = tiny.answer(Score(context[:1], ((*context[1:], 9),)))
+    (result,) = tiny.answer(ScoreRequest(context[:1], ((*context[1:], 9),)))
     assert tiny.computed_tokens == 0
     assert result.likelihoods[0].logprob == pytest.approx(one_by_one([*context, 9]).sum(), abs=TOLERANCE)
 
 
 def test_generation_in_a_cramped_cache_gives_the_pipelines_text(tiny, cramped):
     prompts = [tuple(range(10, 10 + length)) for length in (1, 31, 32, 33, 60, 61)]
-    plain = tiny.answer(*(Complete((prompt,), Sampling(max_tokens=40, ignore_eos=True)) for prompt in prompts))
-    scored = cramped.answer(*(Complete((p,), Sampling(max_tokens=40, ignore_eos=True, logprobs=1)) for p in prompts))
+    plain = tiny.answer(*(CompletionRequest((prompt,), Sampling(max_tokens=40, ignore_eos=True)) for prompt in prompts))
+    scored = cramped.answer(
+        *(CompletionRequest((p,), Sampling(max_tokens=40, ignore_eos=True, logprobs=1)) for p in prompts)
+    )
     assert [result.generations[0].text for result in scored] == [result.generations[0].text for result in plain]
 
 
@@ -70,20 +72,24 @@ def test_generation_in_a_cramped_cache_gives_the_pipelines_text(tiny, cramped):
 def test_a_request_larger_than_the_cache_fails_alone(tiny_model, tmp_path, logprobs):
     bench = Bench(tiny_model, tmp_path, cache_gb=3 * 32 * 256 / 1e9)
     sampling = Sampling(max_tokens=10, ignore_eos=True, logprobs=logprobs)
-    before, large, after = bench.answer(*(Complete((tuple(range(9, end)),), sampling) for end in (30, 120, 50)))
+    before, large, after = bench.answer(
+        *(CompletionRequest((tuple(range(9, end)),), sampling) for end in (30, 120, 50))
+    )
     assert large.code is ErrorCode.CACHE_TOO_SMALL
     assert before.completion_tokens == after.completion_tokens == 10
 
 
 def test_a_cancelled_request_lets_go_of_its_blocks(cramped):
     for start in range(10, 16):
-        request = Complete((tuple(range(start, start + 100)),), Sampling(max_tokens=20, ignore_eos=True, logprobs=0))
+        request = CompletionRequest(
+            (tuple(range(start, start + 100)),), Sampling(max_tokens=20, ignore_eos=True, logprobs=0)
+        )
         answers = {}
         flight = cramped.launch(cramped.plan(request), answers, "cancelled")
         cramped.flights.step()
         cramped.flights.cancel(flight)
         assert not answers
-    assert cramped.answer(Score(tuple(range(200, 320)), ((1,),)))[0].likelihoods[0].tokens == 1
+    assert cramped.answer(ScoreRequest(tuple(range(200, 320)), ((1,),)))[0].likelihoods[0].tokens == 1
 
 
 def test_openvinos_private_transformation_still_gives_the_inputs_that_a_step_fills(tiny):

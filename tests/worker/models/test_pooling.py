@@ -7,9 +7,9 @@ import openvino as ov
 import openvino.opset15 as op
 import pytest
 
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.requests import TextRequest
 from ovbatch_core.errors import ModelError
-from ovbatch_core.jobs import JobOptions
-from ovbatch_core.requests import Text
 from ovbatch_worker.models import layers
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.pooling import embedding_graph
@@ -124,7 +124,7 @@ def test_a_text_goes_through_the_template_and_a_cut_query_keeps_its_end(encoder,
     model = prepare(str(encoder), cache)
 
     def tokens(**options):
-        plan = Planner(model, Tokenizer(model), JobOptions(**options)).plan(Text("abcd"), "row")
+        plan = Planner(model, Tokenizer(model), JobOptions(**options)).plan(TextRequest("abcd"), "row")
         return saved.decode(list(plan.parts[0].tokens))
 
     assert tokens(prefix="Find") == "system:Find</s>user:abcd</s>"

@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ovbatch_core.requests import Tokens
+from ovbatch_core.domain.requests import Tokens
 
 # Every prompt leaves a block of its own behind, so the cache has forgotten a prompt long before this many more.
 _PROMPTS_REMEMBERED_PER_BLOCK = 16

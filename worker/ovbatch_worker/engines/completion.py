@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ovbatch_core.requests import Sampling
-from ovbatch_core.results import FinishReason
+from ovbatch_core.domain.requests import Sampling
+from ovbatch_core.domain.results import FinishReason
 
 
 @dataclass(frozen=True)

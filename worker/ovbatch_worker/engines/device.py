@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
-from ovbatch_core.literals import Precision
 from ovbatch_worker.engines.free_memory import free_host_memory
 
 

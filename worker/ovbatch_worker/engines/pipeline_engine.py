@@ -9,7 +9,7 @@ import openvino as ov
 import openvino_genai as genai
 from openvino_genai.py_openvino_genai import GenerationHandle
 
-from ovbatch_core.requests import Sampling
+from ovbatch_core.domain.requests import Sampling
 from ovbatch_worker.engines.admission import Admission, Footprint
 from ovbatch_worker.engines.completion import Completion, Vocabulary
 from ovbatch_worker.engines.device import Device

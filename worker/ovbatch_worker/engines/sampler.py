@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ovbatch_core.requests import Sampling
+from ovbatch_core.domain.requests import Sampling
 
 Floats = NDArray[np.float32]
 

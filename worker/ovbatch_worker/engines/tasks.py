@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
+from ovbatch_core.domain.requests import Sampling, Tokens
+from ovbatch_core.domain.results import FinishReason, Likelihood
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.requests import Sampling, Tokens
-from ovbatch_core.results import FinishReason, Likelihood
 
 Preamble = Literal["nothing", "space", "optional_reasoning", "open_reasoning"]
 """What may stand before an answer that has a schema. Open reasoning is that which the prompt has begun."""

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
-from ovbatch_core.literals import Precision
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.source import Source, full_name

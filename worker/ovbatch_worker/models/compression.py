@@ -9,8 +9,8 @@ from pathlib import Path
 
 import openvino as ov
 
+from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
-from ovbatch_core.literals import Precision
 from ovbatch_worker.models.graph_file import save_graph
 from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
 from ovbatch_worker.models.progress import Progress

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
-from ovbatch_core.literals import Precision
 from ovbatch_worker.models.cache import folder_of, locked
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.progress import Progress

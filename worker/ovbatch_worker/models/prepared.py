@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ovbatch_core.literals import Precision
+from ovbatch_core.constants import Precision
 
 Kind = Literal["language", "embedding"]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
-from ovbatch_core.requests import Tokens
+from ovbatch_core.domain.requests import Tokens
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Side, Tokenizer
 

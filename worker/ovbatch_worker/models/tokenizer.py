@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import tokenizers
 
+from ovbatch_core.domain.requests import Tokens
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.requests import Tokens
 from ovbatch_worker.models.long_text import PIECE_CHARACTERS, cut_before, pieces
 from ovbatch_worker.models.prepared import PreparedModel
 

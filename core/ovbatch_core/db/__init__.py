@@ -1,0 +1,1 @@
+"""The job database. Every change of state is a named operation in this package, and one transaction."""

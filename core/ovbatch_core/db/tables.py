@@ -1,0 +1,138 @@
+"""The tables. Times are seconds since 1970 by the database's clock, which all workers share."""
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+_JSON = sa.JSON(none_as_null=True)
+
+jobs = sa.Table(
+    "ovbatch_jobs",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("input_name", sa.Text, nullable=False),
+    sa.Column("resume_key", sa.Text),
+    sa.Column("model", sa.Text),
+    sa.Column("precision", sa.Text, nullable=False),
+    sa.Column("options", _JSON, nullable=False),
+    sa.Column("priority", sa.Integer, nullable=False),
+    sa.Column("shape", sa.Text),
+    sa.Column("kinds", _JSON, nullable=False),
+    sa.Column("total", sa.BigInteger, nullable=False),
+    sa.Column("windows", sa.Integer, nullable=False),
+    sa.Column("tally", _JSON, nullable=False),
+    sa.Column("fingerprint", sa.Text),
+    sa.Column("embedding_width", sa.Integer),
+    sa.Column("crash_streak", sa.Integer, nullable=False),
+    sa.Column("error", sa.Text),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("intake_expires_at", sa.Double),
+    sa.Column("published_at", sa.Double),
+    sa.Column("started_at", sa.Double),
+    sa.Column("last_claimed_at", sa.Double, nullable=False),
+    sa.Column("cancelling_at", sa.Double),
+    sa.Column("ended_at", sa.Double),
+    sa.CheckConstraint(
+        "status IN ('validating', 'in_progress', 'cancelling', 'completed', 'cancelled', 'failed')",
+        name="jobs_status",
+    ),
+    sa.CheckConstraint("(ended_at IS NOT NULL) = (status IN ('completed', 'cancelled', 'failed'))", name="jobs_ended"),
+    sa.Index("ovbatch_jobs_by_status", "status", "model"),
+    sa.Index("ovbatch_jobs_by_resume_key", "resume_key"),
+    sa.Index("ovbatch_jobs_by_age", "created_at"),
+)
+
+shards = sa.Table(
+    "ovbatch_shards",
+    metadata,
+    sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("job_id", sa.Text, sa.ForeignKey("ovbatch_jobs.id", ondelete="CASCADE"), nullable=False),
+    sa.Column("window", sa.Integer, nullable=False),
+    sa.Column("row_group", sa.Integer, nullable=False),
+    sa.Column("rows", _JSON),
+    sa.Column("size", sa.Integer, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("token", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("owner", sa.Text),
+    sa.Column("lease_expires_at", sa.Double),
+    sa.Column("suspect", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("result_name", sa.Text),
+    sa.Column("failures", _JSON),
+    sa.Column("committed_at", sa.Double),
+    sa.CheckConstraint("state IN ('waiting', 'leased', 'done')", name="shards_state"),
+    sa.CheckConstraint(
+        "(state = 'leased') = (owner IS NOT NULL AND lease_expires_at IS NOT NULL)", name="shards_leased"
+    ),
+    sa.CheckConstraint("(state = 'done') = (result_name IS NOT NULL)", name="shards_done"),
+    sa.Index("ovbatch_shards_in_order", "job_id", "state", "window", "row_group"),
+    sa.Index("ovbatch_shards_by_commit", "committed_at"),
+    sa.Index("ovbatch_shards_of_job_by_commit", "job_id", "committed_at"),
+    sa.Index("ovbatch_shards_by_owner", "owner"),
+    sa.Index("ovbatch_shards_by_expiry", "lease_expires_at"),
+    # A shard's id is in its file's name and orders superseding results, so SQLite must never use one again.
+    sqlite_autoincrement=True,
+)
+
+workers = sa.Table(
+    "ovbatch_workers",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("precision", sa.Text, primary_key=True),
+    sa.Column("fingerprint", sa.Text),
+    sa.Column("device", sa.Text, nullable=False),
+    sa.Column("job_id", sa.Text),
+    sa.Column("problem", sa.Text),
+    sa.Column("heartbeat_at", sa.Double, nullable=False),
+)
+
+direct_requests = sa.Table(
+    "ovbatch_calls",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("model", sa.Text, nullable=False),
+    sa.Column("precision", sa.Text, nullable=False),
+    sa.Column("url", sa.Text, nullable=False),
+    sa.Column("body", sa.LargeBinary, nullable=False),
+    sa.Column("owner", sa.Text),
+    sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("answer", sa.LargeBinary),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+batch_requests = sa.Table(
+    "ovbatch_tickets",
+    metadata,
+    sa.Column("job_id", sa.Text, sa.ForeignKey("ovbatch_jobs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("input_file_id", sa.Text, nullable=False),
+    sa.Column("endpoint", sa.Text),
+    sa.Column("completion_window", sa.Text, nullable=False),
+    sa.Column("metadata", _JSON),
+    sa.Column("strict", sa.Boolean, nullable=False),
+    sa.Column("model", sa.Text),
+    sa.Column("precision", sa.Text),
+    sa.Column("output_lifetime", sa.Integer),
+    sa.Column("idempotency_key", sa.Text, unique=True),
+    sa.Column("request_digest", sa.Text, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("validations", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("faults", _JSON, nullable=False),
+)
+
+files = sa.Table(
+    "ovbatch_files",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("job_id", sa.Text, sa.ForeignKey("ovbatch_jobs.id", ondelete="CASCADE")),
+    sa.Column("size", sa.BigInteger),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    sa.CheckConstraint("state IN ('arriving', 'stored', 'deleted')", name="files_state"),
+    sa.Index("ovbatch_files_by_job", "job_id"),
+    sa.Index("ovbatch_files_by_age", "created_at"),
+)

@@ -1,0 +1,136 @@
+"""A job as everyone outside the store sees it: what was asked, and how far it is."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ovbatch_core.constants import Precision, Side
+
+Shape = Literal["openai", "plain"]
+
+
+class Status(str, Enum):
+    """The statuses of OpenAI's batch object that a job can have."""
+
+    VALIDATING = "validating"
+    IN_PROGRESS = "in_progress"
+    CANCELLING = "cancelling"
+    COMPLETED = "completed"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+    EXPIRED = "expired"
+
+    @property
+    def is_final(self) -> bool:
+        return self in (Status.COMPLETED, Status.CANCELLED, Status.FAILED, Status.EXPIRED)
+
+
+class JobOptions(BaseModel):
+    """What applies to all of a job's rows."""
+
+    model_config = ConfigDict(frozen=True)
+
+    defaults: dict[str, Any] = {}  # request options for the rows that do not give them
+    overrides: dict[str, Any] = {}  # request options that a retry puts above the rows' own
+    truncate: Side | None = None
+    prefix: str | None = None  # goes before each text to embed, in place of the model's default prompt
+    prompt_name: str | None = None  # picks that prefix from the model's own prompts
+    chunk: int | None = Field(default=None, ge=1)  # embeds each text in chunks of this many tokens
+    overlap: int = Field(default=0, ge=0)  # the tokens that a chunk shares with the one before
+    text_kind: Literal["embed", "score"] | None = None  # what "text" rows must be taken for; else the model decides
+    text_column: str | None = None  # the name that the input had in the user's file, for errors
+    reuse: str | None = None  # the id of the job whose results intake may copy
+
+
+@dataclass
+class JobCounts:
+    """Sums over finished rows. Each commit adds its own to the job's, so no status reads a result file."""
+
+    succeeded: int = 0
+    failures: Counter[str] = field(default_factory=Counter)  # rows by error code
+    truncated: int = 0
+    reused: int = 0  # rows copied from an earlier job
+    repeated: int = 0  # rows copied from an identical row of this job
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    computed_tokens: int = 0  # went through the model
+    estimated_tokens: int = 0  # the part of computed_tokens that the generation pipeline cannot confirm
+    shared_tokens: int = 0  # were not computed, because another request had the same prefix
+    graded: int = 0  # rows of choices that name the right one
+    correct: int = 0
+    correct_normalized: int = 0  # by logprob per character
+    text_tokens: int = 0  # of whole texts that were scored
+    text_logprob: float = 0.0
+
+    @property
+    def failed(self) -> int:
+        return self.failures.total()
+
+    @property
+    def finished(self) -> int:
+        return self.succeeded + self.failed
+
+    def __add__(self, other: "JobCounts") -> "JobCounts":
+        sums = {name: getattr(self, name) + value for name, value in vars(other).items() if value}
+        return JobCounts(**(vars(self) | sums))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    id: str
+    status: Status
+    input_name: str
+    model: str | None  # None until intake has met a row that names one
+    precision: Precision
+    options: JobOptions
+    priority: int
+    shape: Shape | None
+    kinds: tuple[str, ...]  # the kinds of row that intake met
+    total: int
+    windows: int
+    tally: JobCounts
+    fingerprint: str | None  # set by the first claim
+    embedding_width: int | None  # set with the fingerprint; None for a language model
+    error: str | None
+    created_at: float
+    published_at: float | None
+    started_at: float | None
+    cancelling_at: float | None
+    ended_at: float | None
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """A model that a worker can run jobs on."""
+
+    model: str
+    precision: Precision
+    fingerprint: str
+    embedding_width: int | None
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The right to record one shard's results. A later claim of the shard has a higher token, and voids it."""
+
+    job: Job
+    shard: int
+    token: int
+    window: int
+    row_group: int
+    rows: tuple[int, ...] | None  # None for the whole row group
+    suspect: bool  # it was in an engine that died, so it runs with no other shard
+    crashes: int  # how often its one row has killed the engine, alone
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewJob:
+    input_name: str
+    model: str | None = None
+    precision: Precision = "exact"
+    options: JobOptions = JobOptions()  # noqa: RUF009 (it is frozen)
+    priority: int = 0
+    resume_key: str | None = None

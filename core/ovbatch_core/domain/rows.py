@@ -1,0 +1,55 @@
+"""A row of input, from the record that a reader makes to the row that a worker runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ovbatch_core.domain.results import Result
+from ovbatch_core.errors import RowError
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ReusedResult:
+    """What an earlier job answered to the same request. It stands if the worker has the same model."""
+
+    fingerprint: str
+    result: Result
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a job's input, as the user gave it."""
+
+    number: int  # from 0, as in the results
+    line: int  # from 1, as in the user's file
+    fields: Fields
+    earlier: ReusedResult | None = None
+
+
+class Record(NamedTuple):
+    """One row of a file, before anything is known of its meaning. An unreadable one keeps what was legible."""
+
+    line: int
+    fields: Fields
+    error: RowError | None = None
+    typed: tuple[Any, int] | None = None  # an Arrow batch of the columns that JSON cannot hold, and its row in it
+    renamed: Mapping[str, str] = {}  # the file's own name for each field that has another here
+
+
+# Five times War and Peace. Parsed, the worst line of this length still takes less than half a gigabyte.
+MAX_ROW_CHARACTERS = 16_000_000
+
+
+MAX_COLUMNS = 2_000
+
+
+@dataclass(frozen=True)
+class Fault:
+    line: int
+    code: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"line {self.line}: {self.message}"

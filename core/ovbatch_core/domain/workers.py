@@ -1,0 +1,35 @@
+"""Workers as the database knows them: what each serves, what it holds, and the work that waits."""
+
+from dataclasses import dataclass
+
+from ovbatch_core.constants import Precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class Registration:
+    """One model on one worker."""
+
+    id: str
+    model: str
+    precision: Precision
+    fingerprint: str | None  # None where the model could not be prepared
+    device: str
+    job_id: str | None = None  # the only job that it works on, for the worker of `ovbatch run`
+    problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerStatus:
+    registration: Registration
+    silent_seconds: float
+    is_alive: bool
+    shards_held: int
+    rows_held: dict[str, int]  # by job
+
+
+@dataclass(frozen=True)
+class Backlog:
+    model: str
+    precision: str
+    shards: int
+    rows: int

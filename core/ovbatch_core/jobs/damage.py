@@ -1,0 +1,92 @@
+"""Which of a job's recorded result files are lost, and what the job's sums are without them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from ovbatch_core.backend import Backend
+from ovbatch_core.db.jobs import Loss, LostShard
+from ovbatch_core.db.shards import Shard
+from ovbatch_core.domain.counts import row_counts
+from ovbatch_core.domain.jobs import Job, JobCounts
+from ovbatch_core.domain.requests import Request, request_key
+from ovbatch_core.domain.results import Result
+from ovbatch_core.errors import DamagedError, RowError
+from ovbatch_core.protocol import shapes
+from ovbatch_core.storage.job_files import JobFiles
+
+
+class Inspection:
+    """Checks each input window and result file of a job. It raises for a damaged input, which nothing can mend."""
+
+    def __init__(self, backend: Backend, job: Job) -> None:
+        self._job = job
+        self._files = JobFiles(backend.storage, job.id)
+        self._sound: list[Shard] = []
+        self._lost: list[LostShard] = []
+        self._causes: list[str] = []
+        for window in range(job.windows):
+            self._check(self._files.row_groups(window), backend.shards.of_window(job.id, window))
+
+    def require_sound(self) -> None:
+        if self._causes:
+            first, *others = self._causes
+            more = f", and {len(others):,} more of the job's result files cannot be read" if others else ""
+            rows = sum(len(lost.rows) for lost in self._lost)
+            remedy = f"`ovbatch retry {self._job.id}` computes the {rows:,} lost row{'s' * (rows != 1)} again"
+            raise DamagedError(f"{first}{more}; {remedy}")
+
+    def loss(self) -> Loss | None:
+        if not self._lost:
+            return None
+        return Loss(self._lost, {shard.id for shard in self._sound}, sum(self._sound_tallies(), JobCounts()))
+
+    def _check(self, row_groups: Sequence[Sequence[int]], shards: Sequence[Shard]) -> None:
+        """A row belongs to the newest shard that has it: an older one handed it back, or failed on it."""
+        taken: set[int] = set()
+        for shard in reversed(shards):
+            given = set(row_groups[shard.row_group] if shard.rows is None else shard.rows)
+            own = given - taken
+            taken |= given
+            if shard.result_name is None:
+                continue
+            try:
+                self._files.check_results(shard.result_name, count=shard.size, at_least=own, at_most=given)
+            except DamagedError as error:
+                self._causes.append(str(error))
+                self._lost.append(LostShard(shard.id, sorted(own)))
+            else:
+                self._sound.append(shard)
+
+    def _sound_tallies(self) -> Iterator[JobCounts]:
+        for shard in self._sound:
+            assert shard.result_name is not None
+            yield self._files.read_tally(shard.result_name) or self._recount(shard, shard.result_name)
+
+    def _recount(self, shard: Shard, name: str) -> JobCounts:
+        """For a file of format 1, which lacks its sums. What was computed for it can only be estimated."""
+        job, rows = self._job, self._files.read_row_group(shard.window, shard.row_group)
+        requests: dict[int, Request] = {}
+        for row in rows:
+            with suppress(RowError):  # a retry's options may no longer suit it
+                requests[row.number] = shapes.parse_request(job.shape, row.fields, job.options)
+
+        def identity(result: Result) -> bytes | int:
+            return (request_key(requests[result.row]) if result.row in requests else None) or result.row
+
+        results = [result for result in self._files.read_results(name)[0] if not result.error_code]
+        tally = sum((row_counts(requests.get(result.row), result) for result in results), JobCounts())
+        fresh = [identity(result) for result in results if not result.reused]
+        share = _tokens(tally) / max(_tokens(job.tally), 1)
+        computed = round(share * job.tally.computed_tokens)
+        return replace(
+            tally,
+            repeated=len(fresh) - len(set(fresh)),
+            computed_tokens=computed,
+            estimated_tokens=computed,
+            shared_tokens=round(share * job.tally.shared_tokens),
+        )
+
+
+def _tokens(tally: JobCounts) -> int:
+    return tally.prompt_tokens + tally.completion_tokens

@@ -1,0 +1,141 @@
+"""Intake: a stream of records becomes a job whose shards wait for a worker."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import pyarrow as pa
+
+from ovbatch_core.backend import Backend
+from ovbatch_core.db.jobs import Contents, NewShard
+from ovbatch_core.domain.jobs import Job, JobCounts, JobOptions
+from ovbatch_core.domain.requests import Request, schema_of
+from ovbatch_core.domain.rows import Record, ReusedResult
+from ovbatch_core.errors import ErrorCode, RowError, UnavailableError, UsageError
+from ovbatch_core.jobs.reuse import EarlierResults
+from ovbatch_core.jobs.sharding import Cost, estimate, plan_shards, result_bytes
+from ovbatch_core.jobs.validation import RowValidator
+from ovbatch_core.json_codec import dump_json
+from ovbatch_core.json_schemas import check_answer
+from ovbatch_core.storage.job_files import JobFiles, StoredRow
+
+log = logging.getLogger(__name__)
+
+# A window is what intake and export hold in memory, and the reach within which prefixes are brought together.
+WINDOW_ROWS = 8192
+WINDOW_BYTES = 16 * 2**20
+WINDOW_RESULT_BYTES = 64 * 2**20
+
+
+@dataclass
+class _Window:
+    first_row: int
+    runnable: list[StoredRow] = field(default_factory=list)
+    estimates: list[Cost] = field(default_factory=list)
+    refused: list[StoredRow] = field(default_factory=list)
+    typed: list[tuple[pa.RecordBatch, int]] = field(default_factory=list)
+    size: int = 0
+    result_size: float = 0
+
+    @property
+    def is_full(self) -> bool:
+        rows = len(self.runnable) + len(self.refused)
+        return rows >= WINDOW_ROWS or self.size >= WINDOW_BYTES or self.result_size >= WINDOW_RESULT_BYTES
+
+    def typed_columns(self) -> pa.Table:
+        runs = (list(run) for _, run in groupby(self.typed, key=lambda place: id(place[0])))
+        return pa.Table.from_batches([run[0][0].slice(run[0][1], len(run)) for run in runs])
+
+
+def ingest(
+    backend: Backend,
+    job: Job,
+    records: Iterable[Record],
+    *,
+    fatal: Collection[ErrorCode] = (),
+    warn: Callable[[str], None] = log.warning,
+) -> Job:
+    """Stores the records of a job that is `validating`, and publishes all of its shards or none."""
+    validator = RowValidator(job.model, job.options)
+    files = JobFiles(backend.storage, job.id)
+    shards: list[NewShard] = []
+    windows = 0
+    with _staying_alive(backend, job):
+        for window in _windows(records, validator, EarlierResults(backend, job, warn), job.options):
+            groups = [[window.runnable[index] for index in shard] for shard in plan_shards(window.estimates)]
+            shards += [NewShard(windows, group, len(rows)) for group, rows in enumerate(groups)]
+            files.write_window(windows, [*groups, window.refused] if window.refused else groups)
+            if window.typed and window.typed[0][0].num_columns:
+                files.write_typed_columns(windows, window.first_row, window.typed_columns())
+            windows += 1
+    contents = _contents(job, validator, windows, fatal)
+    if validator.failures:
+        warn(validator.report())
+    for warning in validator.warnings():
+        warn(warning)
+    return backend.jobs.publish(job.id, contents, shards)
+
+
+def _windows(
+    records: Iterable[Record], validator: RowValidator, earlier: EarlierResults, options: JobOptions
+) -> Iterator[_Window]:
+    window = _Window(0)
+    for number, record in enumerate(records):
+        verdict = validator.judge(record)
+        stored = dump_json(record.fields)
+        if isinstance(verdict, RowError):
+            window.refused.append(StoredRow(number, record.line, stored, verdict))
+        else:
+            window.runnable.append(StoredRow(number, record.line, stored, None, _reusable(earlier, verdict)))
+            window.estimates.append(cost := estimate(verdict))
+            window.result_size += result_bytes(cost, options)
+        if record.typed:
+            window.typed.append(record.typed)
+        window.size += len(stored)
+        if window.is_full:
+            yield window
+            window = _Window(number + 1)
+    if window.size:
+        yield window
+
+
+def _reusable(earlier: EarlierResults, request: Request) -> ReusedResult | None:
+    """A stored answer may come from a release that did not hold it to its schema."""
+    found = earlier.find(request)
+    if found and (schema := schema_of(request)):
+        try:
+            for generation in found.result.generations:
+                check_answer(schema, generation.text)
+        except RowError:
+            return None
+    return found
+
+
+def _contents(job: Job, validator: RowValidator, windows: int, fatal: Collection[ErrorCode]) -> Contents:
+    shape = validator.conclude(job.input_name, fatal)
+    if validator.model is None:
+        raise UsageError(f"the rows of {job.input_name} name no model; pass --model")
+    tally = JobCounts(failures=validator.failures)
+    return Contents(validator.model, shape, tuple(validator.kinds), validator.total, windows, tally)
+
+
+@contextmanager
+def _staying_alive(backend: Backend, job: Job) -> Iterator[None]:
+    """Renews the job's lease from a thread, since a slow pipe can keep intake waiting for any length of time."""
+    done = threading.Event()
+
+    def renew() -> None:
+        while not done.wait(backend.settings.lease_seconds / 3):
+            with suppress(UnavailableError):
+                backend.jobs.renew_intake(job.id)
+
+    thread = threading.Thread(target=renew, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

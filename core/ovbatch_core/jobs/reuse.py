@@ -1,0 +1,82 @@
+"""The successful results of an earlier job, by request, for a new job to copy."""
+
+import pickle
+from collections.abc import Callable
+
+from ovbatch_core.backend import Backend
+from ovbatch_core.domain.jobs import Job, JobOptions
+from ovbatch_core.domain.requests import Request, request_key
+from ovbatch_core.domain.results import Result
+from ovbatch_core.domain.rows import ReusedResult, Row
+from ovbatch_core.errors import RowError
+from ovbatch_core.jobs.disk_map import DiskMap
+from ovbatch_core.jobs.export import Export
+from ovbatch_core.protocol import messages, sampling, sampling_params, shapes
+
+# These change an answer and are no part of a request. --truncate does too, but only the answers that it marks.
+_FLAGS = {"prefix": "--prefix", "prompt_name": "--prompt-name", "chunk": "--chunk", "overlap": "--overlap"}
+
+
+class EarlierResults:
+    """They wait on disk, so the rows may have moved anywhere in a file of any size."""
+
+    def __init__(self, backend: Backend, job: Job, warn: Callable[[str], None]) -> None:
+        self._results = DiskMap()
+        self._fingerprint: str | None = None
+        if job.options.reuse is None:
+            return
+        export = Export(backend, backend.jobs.get(job.options.reuse))
+        earlier = export.job
+        if reason := _obstacle(earlier, job):
+            warn(f"No result of {earlier.id} is reused, as {reason}.")
+            return
+        if earlier.options.overrides:
+            warn(f"{earlier.id} was retried with other options, so the rows that they could change are not reused.")
+        self._fingerprint = earlier.fingerprint
+        cuts_alike = earlier.options.truncate == job.options.truncate
+        for answered in export.windows():
+            for row, result in answered:
+                if "1" in export.formats and _was_misread_in_format_1(earlier, row, result):
+                    continue
+                if not result.error_code and (cuts_alike or not result.truncated) and (key := _key(earlier, row)):
+                    self._results.add(key, pickle.dumps(result))
+
+    def find(self, request: Request) -> ReusedResult | None:
+        if self._fingerprint and (key := request_key(request)) and (found := self._results.get(key)):
+            return ReusedResult(self._fingerprint, pickle.loads(found))
+        return None
+
+
+def _obstacle(earlier: Job, job: Job) -> str | None:
+    if earlier.fingerprint is None:
+        return "it has none"
+    if earlier.precision != job.precision:
+        return f"it ran with --precision {earlier.precision}"
+    if job.options.text_kind == ("score" if earlier.embedding_width else "embed"):
+        return "it ran on another kind of model"
+    differing = [flag for name, flag in _FLAGS.items() if getattr(earlier.options, name) != getattr(job.options, name)]
+    return f"it ran with another {' and '.join(differing)}" if differing else None
+
+
+def _was_misread_in_format_1(job: Job, row: Row, result: Result) -> bool:
+    """Its writers took no notice of these settings, so the result answers another request than the row makes."""
+    if not result.generations:
+        return bool(result.vectors and result.truncated and job.options.truncate)
+    fields = row.fields["body"] if job.shape == "openai" else row.fields
+    chat = fields.get("messages")
+    is_prefix = isinstance(chat, list) and isinstance(chat[-1], dict) and messages.is_prefix(chat[-1])
+    return is_prefix or any(fields.get(name) is not None for name in (sampling_params.FIELD, *sampling.TURN_OPTIONS))
+
+
+def _key(job: Job, row: Row) -> bytes | None:
+    """Nothing records whether a row ran before or after a retry, so it counts only if both asked the same."""
+
+    def key_with(options: JobOptions) -> bytes | None:
+        return request_key(shapes.parse_request(job.shape, row.fields, options))
+
+    try:
+        key = key_with(job.options)
+        is_certain = not job.options.overrides or key == key_with(job.options.model_copy(update={"overrides": {}}))
+    except RowError:
+        return None
+    return key if is_certain else None

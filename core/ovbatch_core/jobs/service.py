@@ -1,0 +1,105 @@
+"""What can be done with jobs, for the command line and the REST API alike."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ovbatch_core.backend import Backend
+from ovbatch_core.domain.jobs import Job, NewJob, Status
+from ovbatch_core.domain.rows import Record
+from ovbatch_core.errors import DamagedError, ErrorCode, OvbatchError, UnavailableError
+from ovbatch_core.jobs.damage import Inspection
+from ovbatch_core.jobs.ingest import ingest
+from ovbatch_core.jobs.status import activity, waiting_reason
+from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.protocol.sampling import check_defaults
+from ovbatch_core.storage.job_files import JobFiles, job_folder
+
+log = logging.getLogger(__name__)
+
+
+class JobService:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def submit(
+        self, new: NewJob, records: Iterable[Record], *, strict: bool = False, warn: Callable[[str], None] = log.warning
+    ) -> Job:
+        """An input that is refused, or whose reading is interrupted, leaves no job behind."""
+        job = self.backend.jobs.create(new)
+        try:
+            job = ingest(self.backend, job, records, fatal=tuple(ErrorCode) if strict else (), warn=warn)
+        except BaseException:
+            with suppress(OvbatchError):
+                self.delete(job.id)
+            raise
+        self.wake_workers(job)
+        return job
+
+    def status(self, job_id: str) -> Batch:
+        job = self.backend.jobs.get(job_id)
+        if job.status is Status.CANCELLING:
+            self.backend.shards.release_expired()  # if its worker has died, there may be no other to notice
+            job = self.backend.jobs.get(job_id)
+        return self.describe([job])[0]
+
+    def describe(self, jobs: Sequence[Job]) -> list[Batch]:
+        backend = self.backend
+        statuses = backend.workers.statuses() if any(not job.status.is_final for job in jobs) else []
+        batch_requests = backend.batch_requests.of([job.id for job in jobs])
+        batches = []
+        for job in jobs:
+            reason = waiting_reason(job, statuses)
+            batch = Batch.of(job, reason, params=batch_requests.get(job.id))
+            if reason is None:
+                going = {"activity": activity(job, statuses), "seconds_left": backend.throughput.seconds_left(job)}
+                batch = batch.model_copy(update=going)
+            batches.append(batch)
+        return batches
+
+    def cancel(self, job_id: str) -> Batch:
+        self.backend.jobs.cancel(job_id)
+        return self.status(job_id)
+
+    def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Batch:
+        check_defaults(overrides or {})
+        self.backend.shards.release_expired()  # it ends a cancel that waits for a dead worker
+        job = self.backend.jobs.get(job_id)
+        loss = Inspection(self.backend, job).loss() if job.status.is_final else None
+        self.wake_workers(self.backend.jobs.retry(job_id, overrides, loss))
+        return self.status(job_id)
+
+    def resume(self, job: Job) -> bool:
+        """Readies a job whose command is run again: lost results are computed anew. False if its input is lost."""
+        storage = self.backend.storage
+        if not storage.holds_folder(job_folder(job.id)):
+            log.warning("%s has no files in %s, so the rows run anew.", job.id, storage.location)
+            return False
+        if job.status is not Status.COMPLETED:
+            return True  # its workers and its export will meet any damage
+        try:
+            JobFiles(storage, job.id).typed_schema(job.windows)
+            loss = Inspection(self.backend, job).loss()
+        except DamagedError:
+            log.warning("The stored input of %s is damaged, so the rows run anew.", job.id)
+            return False
+        if loss:
+            log.warning("Some results of %s are damaged, and are computed again.", job.id)
+            self.wake_workers(self.backend.jobs.retry(job.id, loss=loss))
+        return True
+
+    def delete(self, job_id: str) -> None:
+        """The record goes first. A file that a worker still writes for it is then one for `gc`."""
+        self.backend.jobs.delete(job_id)
+        self.backend.storage.remove_folder(job_folder(job_id))
+
+    def wake_workers(self, job: Job) -> None:
+        """Only saves the job a wait: an idle worker that sees waiting work sends itself the same message."""
+        broker = self.backend.broker
+        if broker and job.model and not job.status.is_final:
+            try:
+                serving = sum(seen.registration.model == job.model for seen in self.backend.workers.statuses())
+                broker.wake(job.model, job.precision, max(serving, 1))
+            except UnavailableError as error:
+                log.warning("%s; the job is stored, and starts when that is mended", error)

@@ -1,0 +1,140 @@
+"""Which rows of a file can run: every check that needs no model."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+
+from ovbatch_core.domain.jobs import JobOptions, Shape
+from ovbatch_core.domain.requests import Request, ScoreRequest, schema_of
+from ovbatch_core.domain.rows import Fault, Fields, Record
+from ovbatch_core.errors import ErrorCode, RowError, UsageError
+from ovbatch_core.jobs.disk_map import DiskMap
+from ovbatch_core.json_schemas import grammar_of
+from ovbatch_core.protocol import shapes
+from ovbatch_core.protocol.fields import quote_value, respelt
+
+_SHAPE_NAMES = {"openai": "OpenAI's batch line", "plain": "a plain row"}
+_FAULTS_KEPT = 100
+# The faults for which OpenAI refuses a whole file. One inside a request fails only its row.
+MALFORMED = frozenset(
+    {
+        ErrorCode.INVALID_JSON,
+        ErrorCode.INVALID_ROW,
+        ErrorCode.UNKNOWN_URL,
+        ErrorCode.DUPLICATE_CUSTOM_ID,
+        ErrorCode.MODEL_MISMATCH,
+    }
+)
+_FAULTS_SHOWN = 5
+_SCHEMA_WARNINGS_SHOWN = 40
+
+
+class RefusedInputError(UsageError):
+    """A file that is refused as a whole for the faults of its rows."""
+
+    def __init__(self, message: str, faults: Sequence[Fault]) -> None:
+        super().__init__(message)
+        self.faults = faults
+
+
+class RowValidator:
+    """Judges a file's records in order, and learns from them what the file is."""
+
+    def __init__(self, model: str | None, options: JobOptions) -> None:
+        self.model = model
+        self.shape: Shape | None = None
+        self.kinds: dict[str, None] = {}  # an ordered set
+        self.total = 0
+        self.failures: Counter[str] = Counter()
+        self.faults: list[Fault] = []  # the first ones, and the first of each code
+        self._ungraded_rows = self._first_ungraded_line = 0
+        self._schema_warnings: dict[str, int] = {}  # each with the first line that draws it
+        self._model_is_given = model is not None
+        self._options = options
+        self._seen_ids = DiskMap()
+
+    def judge(self, record: Record) -> Request | RowError:
+        self.total += 1
+        try:
+            return self._request(record)
+        except RowError as error:
+            # A new error has no traceback, which would keep the whole row alive.
+            refusal = respelt(error, record.renamed)
+            self.count_failure(record.line, refusal)
+            return refusal
+
+    def count_failure(self, line: int, error: RowError) -> None:
+        self.failures[error.code.value] += 1
+        if len(self.faults) < _FAULTS_KEPT or self.failures[error.code.value] == 1:
+            self.faults.append(Fault(line, error.code.value, error.message))
+
+    def conclude(self, input_name: str, fatal: Collection[ErrorCode]) -> Shape:
+        """The file's shape, unless it is refused: for having no row, or one with a `fatal` fault."""
+        if not self.total:
+            raise UsageError(f"{input_name} has no rows")
+        if self.shape is None:
+            raise RefusedInputError(f"{input_name} has no row that can be read; {self.faults[0]}", self.faults)
+        if any(code.value in self.failures for code in fatal):
+            raise RefusedInputError(f"{input_name} is refused, as {self.report()}", self.faults)
+        return self.shape
+
+    def report(self, shown_faults: int = _FAULTS_SHOWN) -> str:
+        refused, first = self.failures.total(), self.faults[:shown_faults]
+        more = [f"and {refused - len(first):,} more"] if refused > len(first) else []
+        return "\n  ".join([f"{refused:,} of {self.total:,} rows cannot run:", *map(str, first), *more])
+
+    def warnings(self) -> Iterator[str]:
+        """About rows that can run, but perhaps not as their author meant."""
+        for warning, line in self._schema_warnings.items():
+            yield f"line {line}, and any row with a schema like it: {warning}"
+        if self._ungraded_rows:
+            yield (
+                f'line {self._first_ungraded_line}: "gold" is neither an index from 0 nor the text of a choice, so the '
+                f"accuracy leaves out this row and any like it, {self._ungraded_rows:,} in all"
+            )
+
+    def _request(self, record: Record) -> Request:
+        fields = record.fields
+        shape = shapes.shape_of(fields)
+        self.shape = self.shape or shape
+        if kind := shapes.kind_of(self.shape, fields):
+            self.kinds[kind] = None
+        if record.error:
+            raise record.error
+        if shape and self.shape and shape != self.shape:
+            message = f"this is {_SHAPE_NAMES[shape]}, but the file began with {_SHAPE_NAMES[self.shape]}"
+            raise RowError(ErrorCode.INVALID_ROW, f"{message}; put each shape in a file of its own")
+        if shape == "openai":
+            self._check_id(fields)
+        if not self._model_is_given:
+            self._check_model(fields)
+        request = shapes.parse_request(self.shape, fields, self._options)
+        if (
+            kind == "choices"
+            and isinstance(request, ScoreRequest)
+            and request.gold is None
+            and fields.get("gold") not in (None, "")
+        ):
+            self._ungraded_rows += 1
+            self._first_ungraded_line = self._first_ungraded_line or record.line
+        if schema := schema_of(request):
+            for warning in grammar_of(schema).warnings:
+                if len(self._schema_warnings) < _SCHEMA_WARNINGS_SHOWN:
+                    self._schema_warnings.setdefault(warning, record.line)
+        return request
+
+    def _check_id(self, fields: Fields) -> None:
+        custom_id = shapes.custom_id_of(fields)
+        if custom_id is not None and not self._seen_ids.add(custom_id.encode()):
+            message = f'"custom_id" {quote_value(custom_id)} stands on an earlier line too; make each one unique'
+            raise RowError(ErrorCode.DUPLICATE_CUSTOM_ID, message)
+
+    def _check_model(self, fields: Fields) -> None:
+        model = shapes.model_of(self.shape, fields)
+        if model and not model.isprintable():
+            raise RowError(ErrorCode.INVALID_VALUE, f'"model" is {quote_value(model)}, which is no model\'s name')
+        self.model = self.model or model
+        if model and model != self.model:
+            message = (
+                f'"model" is {quote_value(model)}, but a job has one model and this one\'s is {quote_value(self.model)}'
+            )
+            raise RowError(ErrorCode.MODEL_MISMATCH, f"{message}; split the file or pass --model")

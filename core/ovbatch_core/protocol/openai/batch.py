@@ -1,0 +1,181 @@
+"""A job as OpenAI's batch object, with our own fields added. It is all that a client knows of a job."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from ovbatch_core.constants import Precision
+from ovbatch_core.domain.batch_requests import BatchParams, result_file_ids
+from ovbatch_core.domain.jobs import Job, Status
+from ovbatch_core.protocol.openai.endpoints import CHAT, COMPLETIONS, EMBEDDINGS
+
+
+class RequestCounts(BaseModel):
+    total: int
+    completed: int
+    failed: int
+
+
+class InputDetails(BaseModel):
+    cached_tokens: int
+
+
+class OutputDetails(BaseModel):
+    reasoning_tokens: int = 0
+
+
+class Usage(BaseModel):
+    input_tokens: int
+    input_tokens_details: InputDetails
+    output_tokens: int
+    output_tokens_details: OutputDetails = OutputDetails()
+    total_tokens: int
+
+
+class BatchError(BaseModel):
+    code: str
+    message: str
+    line: int | None = None
+    param: str | None = None
+
+
+class BatchErrors(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[BatchError]
+
+
+class Estimate(BaseModel):
+    value: float
+    standard_error: float | None  # None for a single row
+
+    @classmethod
+    def of_share(cls, hits: int, rows: int) -> "Estimate | None":
+        if not rows:
+            return None
+        share = hits / rows
+        return cls(value=share, standard_error=math.sqrt(share * (1 - share) / (rows - 1)) if rows > 1 else None)
+
+
+class Batch(BaseModel):
+    id: str
+    object: Literal["batch"] = "batch"
+    endpoint: str
+    input_file_id: str
+    completion_window: str = "24h"
+    model: str | None
+    status: Status
+    errors: BatchErrors | None
+    created_at: int
+    in_progress_at: int | None
+    cancelling_at: int | None
+    completed_at: int | None = None
+    cancelled_at: int | None = None
+    failed_at: int | None = None
+    finalizing_at: int | None = None
+    expires_at: int | None = None
+    expired_at: int | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    metadata: dict[str, str] | None = None
+    request_counts: RequestCounts
+    usage: Usage
+
+    input_name: str
+    precision: Precision
+    fingerprint: str | None
+    priority: int
+    computed_tokens: int
+    computed_tokens_is_estimate: bool
+    truncated_rows: int
+    reused_rows: int
+    repeated_rows: int
+    failures: dict[str, int]
+    graded_rows: int
+    accuracy: Estimate | None
+    normalized_accuracy: Estimate | None
+    perplexity: float | None
+    waiting_reason: str | None
+    activity: str | None = None
+    progress: float
+    seconds_left: float | None = None
+
+    @classmethod
+    def of(cls, job: Job, waiting_reason: str | None = None, *, params: BatchParams | None = None) -> "Batch":
+        tally = job.tally
+        batch = cls(
+            id=job.id,
+            endpoint=_endpoint(job),
+            input_file_id=job.input_name,
+            model=job.model,
+            status=job.status,
+            errors=BatchErrors(data=[BatchError(code="job_failed", message=job.error)]) if job.error else None,
+            created_at=int(job.created_at),
+            in_progress_at=_whole(job.published_at),
+            cancelling_at=_whole(job.cancelling_at),
+            request_counts=RequestCounts(total=job.total, completed=tally.succeeded, failed=tally.failed),
+            usage=Usage(
+                input_tokens=tally.prompt_tokens,
+                input_tokens_details=InputDetails(cached_tokens=tally.shared_tokens),
+                output_tokens=tally.completion_tokens,
+                total_tokens=tally.prompt_tokens + tally.completion_tokens,
+            ),
+            input_name=job.input_name,
+            precision=job.precision,
+            fingerprint=job.fingerprint,
+            priority=job.priority,
+            computed_tokens=tally.computed_tokens,
+            computed_tokens_is_estimate=tally.estimated_tokens > 0,
+            truncated_rows=tally.truncated,
+            reused_rows=tally.reused,
+            repeated_rows=tally.repeated,
+            graded_rows=tally.graded,
+            accuracy=Estimate.of_share(tally.correct, tally.graded),
+            normalized_accuracy=Estimate.of_share(tally.correct_normalized, tally.graded),
+            perplexity=math.exp(-tally.text_logprob / tally.text_tokens) if tally.text_tokens else None,
+            failures=dict(tally.failures.most_common()),
+            waiting_reason=waiting_reason,
+            progress=tally.finished / job.total if job.total else 0,
+        )
+        return batch.model_copy(update=(_as_ordered(params) if params else {}) | _ending(job, params))
+
+    @property
+    def finished_rows(self) -> int:
+        return self.request_counts.completed + self.request_counts.failed
+
+
+def _as_ordered(params: BatchParams) -> dict[str, Any]:
+    faults = [BatchError(code=fault.code, message=fault.message, line=fault.line) for fault in params.faults]
+    return {
+        "input_file_id": params.input_file_id,
+        "completion_window": params.completion_window,
+        "metadata": params.metadata,
+        "expires_at": _whole(params.expires_at),
+        **({"endpoint": params.endpoint} if params.endpoint else {}),
+        **({"errors": BatchErrors(data=faults)} if faults else {}),
+    }
+
+
+def _ending(job: Job, params: BatchParams | None) -> dict[str, Any]:
+    if not job.status.is_final:
+        return {}
+    status = Status.EXPIRED if params and params.has_expired(job) else job.status
+    ended_at = _whole(job.ended_at)
+    return {
+        "status": status,
+        f"{status.value}_at": ended_at,
+        # Results are final as they are recorded, so finalizing takes no time.
+        "finalizing_at": ended_at if status is Status.COMPLETED else None,
+        **{f"{part}_file_id": file_id for part, file_id in result_file_ids(job, params).items()},
+    }
+
+
+def _endpoint(job: Job) -> str:
+    """The object names one endpoint, so a job that mixes kinds gets the most general."""
+    if job.kinds == ("messages",):
+        return CHAT
+    return EMBEDDINGS if job.embedding_width or job.kinds == ("input",) else COMPLETIONS
+
+
+def _whole(seconds: float | None) -> int | None:
+    return None if seconds is None else int(seconds)

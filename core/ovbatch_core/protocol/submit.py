@@ -1,0 +1,25 @@
+"""What a client and a server say to each other to make a job of an uploaded file, as the command line would."""
+
+from pydantic import BaseModel, Field
+
+from ovbatch_core.constants import MAX_PRIORITY, Precision
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.protocol.openai.batch import Batch
+
+
+class SubmitRequest(BaseModel):
+    input_file_id: str
+    reading: ReadOptions
+    strict: bool
+    input_name: str = Field(pattern=r"^[^\x00]*$")
+    model: str | None = None
+    precision: Precision = "exact"
+    options: JobOptions = JobOptions()
+    priority: int = Field(default=0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
+    resume_key: str | None = Field(default=None, pattern=r"^[^\x00]*$")
+
+
+class SubmitResponse(BaseModel):
+    batch: Batch
+    warnings: list[str]  # what the command would have logged, had it read the file itself

@@ -1,0 +1,113 @@
+"""Finds a table's separator and its header, which is the first line that names the columns that are needed."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, islice
+
+from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.errors import UsageError
+from ovbatch_core.protocol.fields import quote_value
+from ovbatch_core.readers.columns import IDS, Columns, folded
+from ovbatch_core.readers.text import stray_byte
+
+_DELIMITERS = ",\t;|"
+_LINES_TRIED = 50
+
+
+@dataclass(frozen=True)
+class Header:
+    cells: list[str]
+    delimiter: str
+    first_line: int
+    last_line: int  # 0 where the user gave the names
+
+    @property
+    def has_space_after_delimiter(self) -> bool:
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+    def names(self) -> list[str]:
+        """Unique and not empty, so that no column is lost."""
+        stated = [_name(cell) or f"column_{place}" for place, cell in enumerate(self.cells, 1)]
+        names: dict[str, None] = {}
+        taken, numbers = set(stated), {name: count(2) for name in stated}
+        for name in stated:
+            numbered = (f"{name}_{number}" for number in numbers[name])
+            names[next(other for other in numbered if other not in taken) if name in names else name] = None
+        return list(names)
+
+
+def find_header(head: str, usual: str, reading: ReadOptions) -> Header:
+    """`usual` is the separator that the file's name suggests."""
+    delimiters = reading.delimiter or usual + _DELIMITERS.replace(usual, "")
+    tables = [list(islice(_rows(head, delimiter), _LINES_TRIED)) for delimiter in delimiters]
+    if reading.columns:
+        width = len(reading.columns)
+        best = max(range(len(tables)), key=lambda at: sum(len(row.cells) == width for row in tables[at]))
+        return Header(list(reading.columns), delimiters[best], 0, 0)
+    columns = Columns(reading)
+    found = [header for rows in tables if (header := _header_among(rows, columns))]
+    if not found:
+        rows = max(tables, key=lambda rows: _usual_width(rows)[::-1] if _usual_width(rows)[0] > 1 else (0, 0))
+        if not rows:
+            raise UsageError("it has no rows")
+        found = [next(row for row in rows if len(row.cells) == _usual_width(rows)[0])]
+    header = min(found, key=lambda header: (_filled(header) == 1, header.first_line))
+    _check(header, columns)
+    return header
+
+
+def _header_among(rows: list[Header], columns: Columns) -> Header | None:
+    candidates = [row for row in rows if columns.finds_input_in(row.names())]
+    if not candidates:
+        return None
+    # A title can be the word "Text" too.
+    width = _usual_width(rows)[0]
+    header = next((row for row in candidates if _filled(row) > 1 and len(row.cells) >= width > 1), candidates[0])
+    # Below a line as full as itself, one familiar word is a value that happens to be "text".
+    is_below_data = any(_filled(row) >= _filled(header) > 1 for row in rows[: rows.index(header)])
+    return None if is_below_data and sum(map(columns.knows, header.cells)) < 2 else header
+
+
+def _check(header: Header, columns: Columns) -> None:
+    names = header.names()
+    if fault := stray_byte("".join(names)):
+        raise UsageError(f"line {header.first_line}: {fault}")
+    if not columns.finds_input_in(names):
+        lack = columns.lack(names)
+        remedy = "; if that line is a row, name the columns with --columns; if it is split wrongly, pass --delimiter"
+        raise UsageError(f"line {header.first_line}: {lack}{'' if lack.endswith('?') else remedy}")
+    for name, times in Counter(map(_name, header.cells)).items():
+        if times > 1 and columns.knows(name) and not columns.knows(f"{name}_2"):
+            flag = "--id-column" if folded(name) in IDS else "--text-column"
+            remedy = f"rename one of them, or take the second with {flag} {name}_2"
+            raise UsageError(f"line {header.first_line}: {times} columns are named {quote_value(name)}; {remedy}")
+
+
+def _rows(head: str, delimiter: str) -> Iterator[Header]:
+    # Before Python 3.11 the csv module refuses NUL.
+    reader = csv.reader(io.StringIO(head.replace("\0", " "), newline=""), delimiter=delimiter)
+    last_line = 0
+    with suppress(csv.Error):
+        for cells in reader:
+            row = Header(cells, delimiter, last_line + 1, reader.line_num)
+            last_line = reader.line_num
+            if _filled(row):
+                yield row
+
+
+def _usual_width(rows: list[Header]) -> tuple[int, int]:
+    """The commonest number of cells, and how many rows have it."""
+    return Counter(len(row.cells) for row in rows).most_common(1)[0] if rows else (0, 0)
+
+
+def _filled(row: Header) -> int:
+    return sum(bool(cell.strip()) for cell in row.cells)
+
+
+def _name(cell: str) -> str:
+    name = cell.strip()
+    return name[1:-1].strip() if cell.startswith(" ") and len(name) > 1 and name[0] == name[-1] == '"' else name

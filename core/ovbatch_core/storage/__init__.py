@@ -1,0 +1,1 @@
+"""The folder or bucket that holds the jobs' inputs and results."""

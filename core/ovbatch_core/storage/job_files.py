@@ -1,0 +1,233 @@
+"""The Parquet files of a job: one for each window of its input, and one for each commit of results."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import TypeAdapter
+
+from ovbatch_core.domain.jobs import JobCounts, Lease
+from ovbatch_core.domain.results import Result
+from ovbatch_core.domain.rows import ReusedResult, Row
+from ovbatch_core.errors import DamagedError, ErrorCode, RowError
+from ovbatch_core.json_codec import DECODER
+from ovbatch_core.storage.blobs import Storage
+from ovbatch_core.storage.parquet import has_checksums, open_parquet, write_parquet
+
+JOBS_FOLDER = "jobs"
+_FORMAT = {"ovbatch.format": "2"}
+# Empty files that tell a lost file from one that never was. A bucket would lose the job's folder with its last file.
+_INPUT_MARKER, _COLUMNS_MARKER = "has-input", "has-columns"
+
+_INPUT = {
+    "row": pa.int64(),
+    "line": pa.int64(),
+    "fields": pa.binary(),
+    "error_code": pa.string(),
+    "error_message": pa.string(),
+}
+_TOKEN = pa.struct({"id": pa.int32(), "utf8": pa.binary(), "logprob": pa.float64()})
+_POSITION = pa.struct({"token": _TOKEN, "offset": pa.int64(), "alternatives": pa.list_(_TOKEN)})
+_GENERATION = pa.struct(
+    {
+        "text": pa.string(),
+        "finish_reason": pa.string(),
+        "positions": pa.list_(_POSITION),
+        "reasoning": pa.string(),
+    }
+)
+_LIKELIHOOD = pa.struct({"logprob": pa.float64(), "is_greedy": pa.bool_(), "tokens": pa.int64()})
+_RESULTS = pa.schema(
+    {
+        "row": pa.int64(),
+        "generations": pa.list_(_GENERATION),
+        "likelihoods": pa.list_(_LIKELIHOOD),
+        "vectors": pa.list_(pa.binary()),
+        "spans": pa.list_(pa.list_(pa.int64())),
+        "truncated": pa.bool_(),
+        "reused": pa.bool_(),
+        "prompt_tokens": pa.int64(),
+        "completion_tokens": pa.int64(),
+        "error_code": pa.string(),
+        "error_message": pa.string(),
+    }
+)
+_EARLIER = pa.struct({"fingerprint": pa.string(), "result": pa.struct(_RESULTS)})
+_RESULT_LIST = TypeAdapter(list[Result])
+_EARLIER_LIST = TypeAdapter(list[ReusedResult | None])
+_COUNTS = TypeAdapter(JobCounts)
+_FIRST_ROW = b"ovbatch.first_row"
+_TALLY_KEY = b"ovbatch.tally"
+
+
+class StoredRow(NamedTuple):
+    """A row as intake keeps it. The user's own JSON is the stored form, so it outlives our classes."""
+
+    number: int
+    line: int
+    fields_json: bytes
+    error: RowError | None = None  # intake refused it, so it is in no shard
+    earlier: ReusedResult | None = None
+
+    def load(self) -> Row:
+        return Row(self.number, self.line, DECODER.decode(self.fields_json.decode()), self.earlier)
+
+
+def job_folder(job_id: str) -> str:
+    return f"{JOBS_FOLDER}/{job_id}"
+
+
+def result_name(shard: int, token: int) -> str:
+    """The token is in the name, so a worker that has lost its lease cannot overwrite its successor's file."""
+    return f"result-{shard}-{token}.parquet"
+
+
+class JobFiles:
+    def __init__(self, storage: Storage, job_id: str) -> None:
+        self._storage = storage
+        self._folder = job_folder(job_id)
+
+    def write_window(self, window: int, groups: Sequence[Sequence[StoredRow]]) -> None:
+        """Each group becomes a row group, which a worker can fetch without the others."""
+        table = _window_table([row for group in groups for row in group])
+        row_groups = [table[start:end] for start, end in pairwise(accumulate(map(len, groups), initial=0))]
+        options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
+        write_parquet(self._storage, self._path(_window_name(window)), row_groups, **options)
+        if window == 0:
+            self._storage.write(self._path(_INPUT_MARKER), pa.py_buffer(b""))
+
+    def write_typed_columns(self, window: int, first_row: int, columns: pa.Table) -> None:
+        """Keeps a window's columns as a typed input had them, since JSON knows no dates, decimals or bytes."""
+        table = columns.replace_schema_metadata({_FIRST_ROW: str(first_row)})
+        write_parquet(self._storage, self._path(_columns_name(window)), [table], compression="zstd")
+        if window == 0:
+            self._storage.write(self._path(_COLUMNS_MARKER), pa.py_buffer(b""))
+
+    def has_input(self) -> bool:
+        return any(self._storage.holds(self._path(name)) for name in (_window_name(0), _INPUT_MARKER))
+
+    def typed_schema(self, windows: int) -> pa.Schema:
+        """The columns whose types the input stated. It checks the file of every window."""
+        signs = (_COLUMNS_MARKER, _columns_name(0), _columns_name(windows - 1))  # format 1 has no marker
+        if not windows or not any(self._storage.holds(self._path(name)) for name in signs):
+            return pa.schema([])
+        for window in range(1, windows):
+            self.read_typed_columns(window, [])
+        return self.read_typed_columns(0, []).schema
+
+    def read_typed_columns(self, window: int, rows: Sequence[int]) -> pa.Table:
+        with self._open_input(_columns_name(window), other_remedy="export the results as JSONL, ") as file:
+            columns = file.read(use_threads=False)
+            first_row = int(file.metadata.metadata[_FIRST_ROW])
+            return columns.take(pa.array([row - first_row for row in rows], pa.int64()))
+
+    def row_groups(self, window: int) -> list[list[int]]:
+        """The row numbers in each. It checks the whole file."""
+        with self._open_input(_window_name(window)) as file:
+            groups = [_numbers(file.read_row_group(i, ["row"], use_threads=False)) for i in range(file.num_row_groups)]
+            numbers = sorted(chain(*groups))
+            if len(numbers) != file.metadata.num_rows or any(b != a + 1 for a, b in pairwise(numbers)):
+                raise ValueError("rows are missing from it")
+            if not has_checksums(file):
+                for row in _stored_rows(file.read(use_threads=False)):
+                    row.load()
+            return groups
+
+    def read_window(self, window: int) -> list[StoredRow]:
+        """In input order, and without what was copied from an earlier job."""
+        with self._open_input(_window_name(window)) as file:
+            return _stored_rows(file.read(list(_INPUT), use_threads=False).sort_by("row"))
+
+    def read_row_group(self, window: int, row_group: int, rows: Sequence[int] | None = None) -> list[Row]:
+        """In the order that keeps common prefixes together."""
+        with self._open_input(_window_name(window), row_group) as file:
+            stored = _stored_rows(file.read_row_group(row_group, use_threads=False))
+            wanted = {row.number for row in stored} if rows is None else set(rows)
+            found = [row.load() for row in stored if row.number in wanted]
+            if not 0 < len(found) == len(wanted):
+                raise ValueError("rows are missing from it")
+            return found
+
+    def read_shard(self, lease: Lease) -> list[Row]:
+        return self.read_row_group(lease.window, lease.row_group, lease.rows)
+
+    def write_results(
+        self, lease: Lease, results: list[Result], tally: JobCounts, provenance: Mapping[str, str]
+    ) -> str:
+        """Returns the file's name, for the database to record."""
+        schema = _RESULTS.with_metadata({**_FORMAT, **provenance, _TALLY_KEY.decode(): _COUNTS.dump_json(tally)})
+        name = result_name(lease.shard, lease.token)
+        write_parquet(
+            self._storage, self._path(name), [pa.Table.from_pylist(_RESULT_LIST.dump_python(results), schema)]
+        )
+        return name
+
+    def check_results(self, name: str, *, count: int, at_least: set[int], at_most: set[int]) -> None:
+        """That the file is whole, and holds the rows that were recorded for it."""
+        with open_parquet(self._storage, self._path(name)) as file:
+            rows = _numbers(file.read(["row"], use_threads=False))
+            if not (len(rows) == len(set(rows)) == count and at_least <= set(rows) <= at_most):
+                raise ValueError("it holds other rows than were recorded")
+            if not has_checksums(file):
+                _results(file)
+
+    def read_results(self, name: str) -> tuple[list[Result], dict[str, str]]:
+        """The results in a file, and the provenance that was written with them."""
+        with open_parquet(self._storage, self._path(name)) as file:
+            return _results(file)
+
+    def read_tally(self, name: str) -> JobCounts | None:
+        """What a result file added to the job's sums. Format 1 does not keep it."""
+        with open_parquet(self._storage, self._path(name)) as file:
+            return _COUNTS.validate_json(file.metadata.metadata[_TALLY_KEY]) if has_checksums(file) else None
+
+    @contextmanager
+    def _open_input(self, name: str, row_group: int | None = None, other_remedy: str = "") -> Iterator[pq.ParquetFile]:
+        try:
+            with open_parquet(self._storage, self._path(name), row_group) as file:
+                yield file
+        except DamagedError as error:
+            remedy = f"{other_remedy}restore the file from a backup, or submit the rows again"
+            raise DamagedError(f"{error}; it holds input, which cannot be computed: {remedy}") from error
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
+
+def _window_name(window: int) -> str:
+    return f"input-{window}.parquet"
+
+
+def _columns_name(window: int) -> str:
+    return f"columns-{window}.parquet"
+
+
+def _numbers(table: pa.Table) -> list[int]:
+    return list(table["row"].to_pylist())
+
+
+def _results(file: pq.ParquetFile) -> tuple[list[Result], dict[str, str]]:
+    table = file.read(use_threads=False)
+    provenance = {key.decode(): value.decode() for key, value in (table.schema.metadata or {}).items()}
+    return _RESULT_LIST.validate_python(table.to_pylist()), provenance
+
+
+def _window_table(rows: list[StoredRow]) -> pa.Table:
+    numbers, lines, fields, errors, copies = zip(*rows, strict=True)
+    codes, messages = [error and error.code.value for error in errors], [error and error.message for error in errors]
+    table = pa.table([numbers, lines, fields, codes, messages], schema=pa.schema(_INPUT, metadata=_FORMAT))
+    if any(copies):
+        return table.append_column("earlier", pa.array(_EARLIER_LIST.dump_python(list(copies)), _EARLIER))
+    return table
+
+
+def _stored_rows(table: pa.Table) -> list[StoredRow]:
+    columns = table.to_pydict()
+    copies = _EARLIER_LIST.validate_python(columns.pop("earlier", [None] * len(table)))
+    return [
+        StoredRow(number, line, fields, RowError(ErrorCode(code), message) if code else None, earlier)
+        for number, line, fields, code, message, earlier in zip(*map(columns.pop, _INPUT), copies, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""Results loaded into a table of the user's database."""

@@ -1,0 +1,225 @@
+"""What differs between Postgres and SQLite when a table is loaded: the types, and the fastest way in."""
+
+import logging
+import re
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import psycopg
+import pyarrow as pa
+import sqlalchemy as sa
+
+from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.json_codec import as_text
+from ovbatch_core.readers.parquet import as_json
+from ovbatch_core.writers.arrow import vector_width
+
+log = logging.getLogger(__name__)
+
+_MAX_VECTOR_WIDTH = 16_000  # pgvector's
+# Only after an even number of backslashes is it an escape.
+_ESCAPED_NUL = re.compile(r"(\\\\)|\\u0000")
+
+
+@dataclass(frozen=True)
+class Column:
+    type: str
+    default: str | None  # an expression
+    is_required: bool  # a new row must give it a value
+
+
+class Target(ABC):
+    """One transaction."""
+
+    def __init__(self, connection: Any, location: str) -> None:
+        self._connection = connection
+        self.location = location
+
+    def execute(self, statement: str) -> int:
+        return int(self._connection.execute(statement).rowcount)
+
+    def query(self, statement: str) -> list[tuple[Any, ...]]:
+        return list(self._connection.execute(statement))
+
+    def table(self, name: str) -> str:
+        return ".".join(map(quoted, name.split(".", 1)))
+
+    @abstractmethod
+    def columns_of(self, name: str) -> dict[str, Column]:
+        """None where there is no such table."""
+
+    @abstractmethod
+    def lock(self, name: str) -> None:
+        """Keeps other loads out of the table until the transaction ends. Call it before the table is changed."""
+
+    @abstractmethod
+    def type_of(self, field: pa.Field) -> str: ...
+
+    @abstractmethod
+    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> int: ...
+
+
+@contextmanager
+def open_target(text: str) -> Iterator[Target]:
+    url = None
+    with suppress(sa.exc.ArgumentError, ValueError):
+        url = sa.make_url(text)
+    if url is None or url.get_backend_name() not in ("postgresql", "postgres", "sqlite") or not url.database:
+        raise UsageError("--to-url must be postgresql://USER@HOST/NAME or sqlite:///FILE")
+    location = url.difference_update_query(["password"]).render_as_string(hide_password=True)
+    try:
+        if url.get_backend_name() == "sqlite":
+            with closing(sqlite3.connect(url.database, timeout=60, isolation_level=None)) as file, file:
+                file.execute("PRAGMA foreign_keys = ON")  # without it a deleted chunk would leave orphans
+                file.execute("BEGIN")
+                yield _Sqlite(file, location)
+        else:
+            # In parts, since SQLAlchemy and libpq escape a URL differently.
+            parts: dict[str, Any] = {
+                "connect_timeout": 10,
+                **url.translate_connect_args(username="user", database="dbname"),
+                **url.query,
+            }
+            with psycopg.connect(**parts) as connection:
+                yield _Postgres(connection, location)
+    except (sqlite3.Error, psycopg.Error) as error:
+        reason = str(error).partition("\n")[0]
+        remedy = "; give the table a unique index on custom_id, or for chunks on (custom_id, chunk)" * (
+            "ON CONFLICT" in reason
+        )
+        raise OvbatchError(f"cannot load into {location}: {reason}{remedy}") from None
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace("\0", "\ufffd").replace('"', '""') + '"'
+
+
+def _is_vector(field: pa.Field) -> bool:
+    is_list = pa.types.is_fixed_size_list(field.type) or pa.types.is_list(field.type)
+    return bool(field.name == "embedding" and is_list and field.type.value_type == pa.float32())
+
+
+def _is_binary(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind))
+
+
+def _rows(batch: pa.Table) -> Iterator[tuple[Any, ...]]:
+    return zip(*map(_cells, batch.schema, batch.columns), strict=True)
+
+
+def _cells(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:
+    """Numbers, text and bytes as they are; vectors as arrays; and anything nested as JSON."""
+    if _is_vector(field):
+        return [vector.values.to_numpy() if vector.is_valid else None for vector in column]
+    if _is_binary(field.type) or pa.types.is_float64(field.type):
+        return list(column.to_pylist())
+    values = as_json(column.combine_chunks())
+    if field.type.num_fields or field.type == pa.uint64():
+        return [None if value is None else as_text(value) for value in values]
+    return values
+
+
+class _Sqlite(Target):
+    def table(self, name: str) -> str:
+        return f"main.{quoted(name)}"
+
+    def columns_of(self, name: str) -> dict[str, Column]:
+        is_required = "[notnull] AND dflt_value IS NULL AND NOT (pk AND upper(type) = 'INTEGER')"
+        query = f"SELECT name, type, dflt_value, {is_required} FROM pragma_table_info(?, 'main')"
+        return {column: Column(*facts) for column, *facts in self._connection.execute(query, (name,))}
+
+    def lock(self, name: str) -> None:
+        # A transaction that has read the file cannot wait for its lock, and what is staged is in a file of its own.
+        self.execute("COMMIT")
+        self.execute("BEGIN IMMEDIATE")
+
+    def type_of(self, field: pa.Field) -> str:
+        kind = field.type
+        if _is_vector(field) or _is_binary(kind):
+            return "BLOB"
+        if (pa.types.is_integer(kind) and kind != pa.uint64()) or pa.types.is_boolean(kind):
+            return "INTEGER"
+        return "REAL" if pa.types.is_floating(kind) else "TEXT"
+
+    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> int:
+        """A vector is its float32 bytes, as sqlite-vec reads them."""
+        rows = (row for batch in batches for row in _rows(batch))
+        count = self._connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(types))})", rows)
+        return max(int(count.rowcount), 0)
+
+
+class _Postgres(Target):
+    _has_replaced_nul = False
+
+    def columns_of(self, name: str) -> dict[str, Column]:
+        query = (
+            "SELECT attname, format_type(atttypid, atttypmod), pg_get_expr(adbin, adrelid), "
+            "attnotnull AND NOT atthasdef AND attidentity = '' "
+            "FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum) "
+            "WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped"
+        )
+        return {column: Column(*facts) for column, *facts in self._connection.execute(query, (self.table(name),))}
+
+    def lock(self, name: str) -> None:
+        # A lock on the table would stop the user's own writes, and the table may not exist yet.
+        self._connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", (f"ovbatch.{name.split('.')[-1]}",))
+
+    def type_of(self, field: pa.Field) -> str:
+        kind = field.type
+        if _is_vector(field):
+            width = vector_width(field)
+            return f"{self._vector_type}({width})" if 0 < width <= _MAX_VECTOR_WIDTH and self._vector_type else "real[]"
+        if pa.types.is_timestamp(kind):
+            return "timestamptz" if kind.tz else "timestamp"
+        by_test = {
+            "numeric": pa.types.is_decimal(kind) or kind == pa.uint64(),
+            "bigint": pa.types.is_integer(kind),
+            "double precision": pa.types.is_floating(kind),
+            "boolean": pa.types.is_boolean(kind),
+            "date": pa.types.is_date(kind),
+            "time": pa.types.is_time(kind),
+            "bytea": _is_binary(kind),
+            "jsonb": kind.num_fields,
+        }
+        return next((name for name, applies in by_test.items() if applies), "text")
+
+    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> int:
+        with self._connection.cursor() as cursor:
+            with cursor.copy(f"COPY {table} FROM STDIN") as copy:
+                for batch in batches:
+                    for row in _rows(batch):
+                        copy.write_row(list(map(self._spelt, row, types)))
+            count = int(cursor.rowcount)
+        # Nothing else analyses a temporary table, and without its size the planner may join it row by row.
+        self.execute(f"ANALYZE {table}")
+        if self._has_replaced_nul:
+            log.warning("Postgres cannot hold NUL in text, so each became U+FFFD.")
+        return count
+
+    @cached_property
+    def _vector_type(self) -> str | None:
+        with suppress(psycopg.Error), self._connection.transaction():
+            self.execute("CREATE EXTENSION IF NOT EXISTS vector")
+        query = "SELECT extnamespace::regnamespace::text FROM pg_extension WHERE extname = 'vector'"
+        found = self._connection.execute(query).fetchone()
+        return f"{found[0]}.vector" if found else None
+
+    def _spelt(self, value: Any, kind: str) -> Any:
+        if isinstance(value, np.ndarray):
+            text = as_text(value)
+            return f"{{{text[1:-1]}}}" if kind.endswith("[]") else text
+        if isinstance(value, str) and ("\\u0000" if kind == "jsonb" else "\0") in value:
+            clean = (
+                _ESCAPED_NUL.sub(lambda found: found[1] or "\ufffd", value)
+                if kind == "jsonb"
+                else value.replace("\0", "\ufffd")
+            )
+            self._has_replaced_nul |= clean != value
+            return clean
+        return value

@@ -1,0 +1,170 @@
+"""One load: rows are staged beside the user's table, checked against it, and merged into it in one transaction."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from ovbatch_core.errors import UsageError
+from ovbatch_core.protocol.flat_results import LAST_FIELDS
+from ovbatch_core.writers.sql.dialects import Column, Target, quoted
+from ovbatch_core.writers.sql.vectors import MODEL_COLUMN, VectorColumn, of_any_width
+
+_STAGED = "ovbatch_staged"
+_BOOKKEEPING = {"row", *LAST_FIELDS}  # what every load gives a table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """Counts of rows."""
+
+    loaded: int
+    duplicates: int
+    failed_and_kept: int
+    failed_and_left_out: int
+    changed: dict[str, int]  # by carried column, where the input replaced a value with another
+
+
+def result_names(schema: pa.Schema) -> list[str]:
+    """The columns before the carried ones."""
+    return list(schema.names[: schema.names.index(LAST_FIELDS[-1]) + 1])
+
+
+class Load:
+    """In its statements `earlier` is a row of the table and `staged` one of the job."""
+
+    def __init__(self, target: Target, name: str, schema: pa.Schema, *, in_chunks: bool) -> None:
+        self._target, self._name, self._table = target, name, target.table(name)
+        self._schema, self._in_chunks = schema, in_chunks
+        self._key = ["custom_id", "chunk"] if in_chunks else ["custom_id"]
+        self._same_key = " AND ".join(f"earlier.{name} = staged.{name}" for name in self._key)
+        self._results = [name for name in result_names(schema) if name not in self._key]
+        self._answers = [name for name in self._results if name not in _BOOKKEEPING]
+        self._carried = [name for name in schema.names if name not in (*self._key, *self._results, MODEL_COLUMN)]
+        self._present: dict[str, Column] = {}
+
+    def run(self, batches: Iterable[pa.Table], *, mix_models: bool) -> Outcome:
+        self._stage(batches)
+        duplicates = self._unstage_duplicates()
+        self._target.lock(self._name)
+        self._present = self._target.columns_of(self._name)
+        self._refuse_users_columns()
+        self._add_columns()
+        kept, left_out = self._unstage_failures_with_answers(), self._unstage_failures_without_place()
+        if "embedding" in self._answers and "embedding" in self._present:
+            vectors = VectorColumn(self._target, self._name, _STAGED, self._same_key)
+            vectors.make_ready(self._present["embedding"].type, mix_models=mix_models)
+        changed = self._count_changes()
+        loaded = self._update() + self._insert()
+        if self._in_chunks:
+            self._delete_surplus_chunks()
+        return Outcome(
+            loaded=loaded, duplicates=duplicates, failed_and_kept=kept, failed_and_left_out=left_out, changed=changed
+        )
+
+    def _stage(self, batches: Iterable[pa.Table]) -> None:
+        target = self._target
+        # The table's own types come first: these rows may have only nulls in a column, which shows no type.
+        present = {name: column.type for name, column in target.columns_of(self._name).items()}
+        types = {field.name: present.get(field.name) or target.type_of(field) for field in self._schema}
+        if "embedding" in self._answers:
+            types["embedding"] = of_any_width(types["embedding"])
+        definition = ", ".join(f"{quoted(name)} {kind}" for name, kind in types.items())
+        target.execute(f"CREATE TEMPORARY TABLE {_STAGED} ({definition})")
+        target.copy(_STAGED, list(types.values()), batches)
+        target.execute(f"CREATE INDEX {_STAGED}_key ON {_STAGED} ({', '.join(self._key)})")
+
+    def _unstage_duplicates(self) -> int:
+        """Of the rows that share an id, the first that succeeded stands for them."""
+        rank = 'RANK() OVER (PARTITION BY custom_id ORDER BY error_code IS NOT NULL, "row")'
+        return self._unstage(
+            f'"row" IN (SELECT "row" FROM (SELECT "row", {rank} AS place FROM {_STAGED}) AS ranked WHERE place > 1)'
+        )
+
+    def _refuse_users_columns(self) -> None:
+        """A load adds its columns together, so one that stands without its companions is the user's."""
+        bookkeeping, answers = _BOOKKEEPING & self._present.keys(), set(self._answers) & self._present.keys()
+        if len(bookkeeping) <= len(_BOOKKEEPING) // 2:
+            own = bookkeeping | answers
+        else:
+            own = answers if len(answers) == 1 else set()
+        # Vectors, with their spans, have their own rule, which lets a load replace those from elsewhere.
+        for name in sorted(own - {"embedding", "embeddings", "chunk_start", "chunk_end"}):
+            if self._target.query(f"SELECT 1 FROM {self._table} WHERE {quoted(name)} IS NOT NULL LIMIT 1"):
+                raise UsageError(
+                    f"the table {self._name} has values of its own in the column {name}, which the results would "
+                    "overwrite; rename that column, or name another table"
+                )
+
+    def _add_columns(self) -> None:
+        target = self._target
+        missing = [f"{quoted(new.name)} {target.type_of(new)}" for new in self._schema if new.name not in self._present]
+        if self._present:
+            for column in missing:
+                target.execute(f"ALTER TABLE {self._table} ADD COLUMN {column}")
+        else:
+            target.execute(f"CREATE TABLE {self._table} ({', '.join(missing)}, PRIMARY KEY ({', '.join(self._key)}))")
+
+    def _unstage_failures_with_answers(self) -> int:
+        """A failed row would replace a good answer with null."""
+        has_answer = " OR ".join(f"earlier.{name} IS NOT NULL" for name in self._answers if name in self._present)
+        answered = f"SELECT 1 FROM {self._table} AS earlier WHERE earlier.custom_id = staged.custom_id"
+        return self._unstage(f"error_code IS NOT NULL AND EXISTS ({answered} AND ({has_answer or 'FALSE'}))")
+
+    def _unstage_failures_without_place(self) -> int:
+        """A failed row that cannot be inserted would cost the whole load."""
+        required = [name for name, column in self._present.items() if column.is_required]
+        lacks = " OR ".join(f"{quoted(name)} IS NULL" if name in self._schema.names else "TRUE" for name in required)
+        return self._unstage(f"error_code IS NOT NULL AND {self._is_new()} AND ({lacks or 'FALSE'})")
+
+    def _count_changes(self) -> dict[str, int]:
+        names = [name for name in self._updated_carried() if name in self._present]
+        if not names:
+            return {}
+        # As text, since not every type can be compared.
+        differs = "COUNT(*) FILTER (WHERE CAST(earlier.{0} AS text) <> CAST(staged.{0} AS text))"
+        (counts,) = self._target.query(
+            f"SELECT {', '.join(differs.format(quoted(name)) for name in names)} "
+            f"FROM {_STAGED} AS staged JOIN {self._table} AS earlier ON {self._same_key}"
+        )
+        return {name: count for name, count in zip(names, counts, strict=True) if count}
+
+    def _update(self) -> int:
+        """No upsert: that needs a value for each of the user's NOT NULL columns, even in a row that exists."""
+        values = {name: f"staged.{name}" for name in map(quoted, self._results)}
+        vector = ["embedding", MODEL_COLUMN] if "embedding" in self._answers else []
+        for name in map(quoted, [*self._updated_carried(), *vector]):
+            values[name] = f"COALESCE(staged.{name}, earlier.{name})"
+        changes = ", ".join(f"{name} = {value}" for name, value in values.items())
+        return self._target.execute(
+            f"UPDATE {self._table} AS earlier SET {changes} FROM {_STAGED} AS staged WHERE {self._same_key}"
+        )
+
+    def _insert(self) -> int:
+        values = {name: quoted(name) for name in self._schema.names}
+        for name in self._carried:
+            if name in self._present and (default := self._present[name].default):
+                values[name] = f"COALESCE({quoted(name)}, {default})"
+        # ON CONFLICT also makes the database refuse a table whose key is not unique.
+        return self._target.execute(
+            f"INSERT INTO {self._table} ({', '.join(map(quoted, values))}) SELECT {', '.join(values.values())} "
+            f"FROM {_STAGED} AS staged WHERE {self._is_new()} ON CONFLICT ({', '.join(self._key)}) DO NOTHING"
+        )
+
+    def _delete_surplus_chunks(self) -> None:
+        """An edited text can have fewer chunks than it had."""
+        self._target.execute(
+            f"DELETE FROM {self._table} AS earlier "
+            f"WHERE custom_id IN (SELECT custom_id FROM {_STAGED} WHERE error_code IS NULL) "
+            f"AND NOT EXISTS (SELECT 1 FROM {_STAGED} AS staged WHERE {self._same_key})"
+        )
+
+    def _updated_carried(self) -> list[str]:
+        """Vectors that a job only carries are of no known model, so they replace none that is on record."""
+        return [name for name in self._carried if name != "embedding" or MODEL_COLUMN not in self._present]
+
+    def _is_new(self) -> str:
+        return f"NOT EXISTS (SELECT 1 FROM {self._table} AS earlier WHERE {self._same_key})"
+
+    def _unstage(self, condition: str) -> int:
+        return self._target.execute(f"DELETE FROM {_STAGED} AS staged WHERE {condition}")
