@@ -20,7 +20,7 @@ import psutil
 from benchmarks.timing import first_rows
 from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.model_engines import step_tokens
+from ovbatch_worker.engines.loader import step_tokens
 from ovbatch_worker.models.cache import prepare
 from tests import servers
 from tests.api.serving import Server, completions, register_stalled_worker

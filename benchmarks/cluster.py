@@ -21,7 +21,7 @@ from ovbatch_core.db.shards import Commit
 from ovbatch_core.domain.jobs import JobCounts, ModelVersion, NewJob
 from ovbatch_core.domain.workers import Registration
 from ovbatch_core.settings import Settings
-from ovbatch_worker.supervisor import make_rounds
+from ovbatch_worker.process.supervisor import send_heartbeat
 from tests.commandline import CommandLine, wait_until
 from tests.models import MINILM, SMOLLM
 from tests.servers import Postgres, Redis
@@ -63,7 +63,7 @@ def claim_and_commit(settings: Settings, until: float, with_upkeep: bool, owner:
                     backend.shards.held_by(owner)
                     backend.direct_requests.open_to(owner, [OFFER])
                 for _ in range(2):
-                    make_rounds(backend, owner, registrations)
+                    send_heartbeat(backend, owner, registrations)
             backend.broker.wake(owner, "exact")
             assert backend.shards.commit(lease, Commit(result_name="none", tally=JobCounts(succeeded=1), failures={}))
             commits += until - SECONDS < time.time() < until

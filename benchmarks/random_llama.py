@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from ovbatch_worker.models.weights import BFLOAT16, INDEX_FILE, Array, write_tensors
+from ovbatch_worker.models.architectures.weights import BFLOAT16, INDEX_FILE, Array, write_tensors
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from ovbatch_core.errors import ModelError
 from ovbatch_core.settings import read_settings
-from ovbatch_worker.models.inventory import remove_prepared
+from ovbatch_worker.models.cache import remove_prepared
 from tests import servers
 from tests.commandline import CommandLine
 from tests.models import MINILM, SMOLLM

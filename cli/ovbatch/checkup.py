@@ -18,7 +18,7 @@ from ovbatch_core.errors import OvbatchError
 from ovbatch_core.jobs.service import JobService
 from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device, present_devices, why_no_gpu
-from ovbatch_worker.engines.free_memory import free_host_memory
+from ovbatch_worker.engines.memory import free_host_memory
 
 _LITTLE_BYTES = 2e9
 

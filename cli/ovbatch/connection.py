@@ -14,7 +14,7 @@ from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.settings import Settings, read_settings
 from ovbatch_core.writers.destination import Output
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.launcher import Launcher
+from ovbatch_worker.process.spawn import Spawner
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class OwnWorker:
     device: Device = Device()  # noqa: RUF009 (it is frozen)
     base: str | None = None
     trust_remote_code: bool = False
-    launcher: Launcher = field(default_factory=Launcher, compare=False)
+    spawner: Spawner = field(default_factory=Spawner, compare=False)
 
 
 class Connection(ABC):
@@ -103,7 +103,7 @@ class Connection(ABC):
         return self.status(job_id)
 
     def _leave_to_others(self, job_id: str) -> None:
-        self._own_worker.launcher.close()
+        self._own_worker.spawner.close()
         if self._own_worker != OwnWorker() and not self.status(job_id).status.is_final:
             log.warning("Another worker runs %s, so its own flags for the device and the model apply.", job_id)
 

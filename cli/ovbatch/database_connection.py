@@ -19,10 +19,9 @@ from ovbatch_core.jobs.service import JobService
 from ovbatch_core.jobs.status import can_go_on, has_able_worker, served_fingerprints
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.writers.destination import Output
-from ovbatch_worker.assignment import ServedModel, assignment_for
-from ovbatch_worker.local_worker import LocalWorker
 from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.supervisor import sign_off_dead_neighbours
+from ovbatch_worker.process.config import ServedModel, worker_config
+from ovbatch_worker.process.supervisor import LocalWorker, sign_off_dead_neighbours
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +136,7 @@ class DatabaseConnection(Connection):
 
     def _work_on(self, job: Job, on_progress: OnProgress) -> None:
         worker = self._worker_for(job)
-        shared = worker.supervisor.pulse.shared
+        shared = worker.supervisor.state.shared
         batch, commits, read_at = Batch.of(job), shared.commits, time.monotonic()
         while not batch.status.is_final:
             on_progress(JobProgress(batch, shared.unrecorded_rows, shared.unrecorded_tokens))
@@ -153,8 +152,8 @@ class DatabaseConnection(Connection):
         if model not in self._kept:
             self.close()
             enter, own = self._worker_life.enter_context, self._own_worker
-            assignment = enter(assignment_for(self._backend.settings, [model], own.device, job_id=job.id))
-            worker = LocalWorker(self._backend, assignment, grace_seconds=_GRACE_SECONDS, launcher=own.launcher)
+            config = enter(worker_config(self._backend.settings, [model], own.device, job_id=job.id))
+            worker = LocalWorker(self._backend, config, grace_seconds=_GRACE_SECONDS, spawner=own.spawner)
             self._kept[model] = enter(worker)
         self._kept[model].turn_to(job.id)
         return self._kept[model]

@@ -13,11 +13,11 @@ from ovbatch_core.json_codec import as_text
 from ovbatch_core.protocol import shapes
 from ovbatch_core.protocol.shared_options import OPTIONS
 from ovbatch_core.settings import read_settings
-from ovbatch_worker.engines.tasks import LanguageTask
+from ovbatch_worker.engines.base import LanguageTask
+from ovbatch_worker.inference.planner import Planner
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Tokenizer
-from ovbatch_worker.plans import Planner
 
 _FAULTS_SHOWN = 20
 _EXAMPLE_CHARACTERS = 300

@@ -25,8 +25,8 @@ from ovbatch_core.protocol.shared_options import OPTIONS
 from ovbatch_core.readers.columns import INPUTS
 from ovbatch_core.readers.detect import read_rows
 from ovbatch_core.settings import read_settings
-from ovbatch_worker.models import layers
-from ovbatch_worker.models.inventory import remove_prepared
+from ovbatch_worker.models.architectures import layers
+from ovbatch_worker.models.cache import remove_prepared
 from tests.worker.bench import Bench
 from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer, tiny_llama, write_json
 

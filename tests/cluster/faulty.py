@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ovbatch_core.db.shards import Shards
-from ovbatch_worker.engines.model_engines import ModelEngines
+from ovbatch_worker.engines.loader import ModelEngines
 
 CRASH, HANG, HOLD = "#", "%", "~"
 PACE = "FAULTY_STEP_SECONDS"
@@ -31,8 +31,8 @@ class FaultyEngine:
         return self._engine.is_busy or bool(self._held)
 
     @property
-    def is_hungry(self):
-        return self._engine.is_hungry
+    def has_capacity(self):
+        return self._engine.has_capacity
 
     def add(self, task):
         if marks := [mark for mark, token in self._marks.items() if token in task.tokens]:
@@ -82,17 +82,17 @@ class FaultyEngines(ModelEngines):
 def main(model):
     from ovbatch_core.backend import Backend
     from ovbatch_core.settings import read_settings
-    from ovbatch_worker.assignment import assignment_for
     from ovbatch_worker.engines.device import Device
-    from ovbatch_worker.serving import ModelChoice, prepare_to_serve, serve
+    from ovbatch_worker.process.config import worker_config
+    from ovbatch_worker.process.main import ModelChoice, prepare_to_serve, serve
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     device = Device(threads=1)
     with Backend(read_settings()) as backend:
         models = prepare_to_serve(backend, [ModelChoice("tiny", model)], device)
-        with assignment_for(backend.settings, models, device) as assignment:
-            serve(backend, assignment.model_copy(update={"engines": "tests.cluster.faulty:FaultyEngines"}))
+        with worker_config(backend.settings, models, device) as config:
+            serve(backend, config.model_copy(update={"engines": "tests.cluster.faulty:FaultyEngines"}))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.models.inventory import list_prepared
+from ovbatch_worker.models.cache import list_prepared, prepare
 from tests.models import MINILM
 from tests.peers.tiny_models import embed, logprobs, save_tiny
 

@@ -40,7 +40,7 @@ def test_dspy_completes_a_prediction(server, mode):
     # A model of this size needs to be shown DSPy's format.
     capitals = {"Italy": "Rome", "Japan": "Tokyo", "Egypt": "Cairo"}
     predict.demos = [
-        dspy.Example(question=f"What is the capital of {land}?", answer=city) for land, city in capitals.items()
+        dspy.Example(question=f"What is the capital of {on_done}?", answer=city) for on_done, city in capitals.items()
     ]
     with closing(lm), dspy.context(lm=lm):
         assert "Paris" in predict(question="What is the capital of France?").answer

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ovbatch_core.domain.requests import Sampling
 from ovbatch_core.errors import RowError
+from ovbatch_worker.engines.base import EmbeddingTask, LanguageTask, Outcome, Task
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.model_engines import ModelEngines, engine_kind
-from ovbatch_worker.engines.tasks import EmbeddingTask, LanguageTask, Outcome, Task
+from ovbatch_worker.engines.loader import ModelEngines, engine_kind
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.text_to_embed import TextEncoder
 from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer

@@ -6,18 +6,18 @@ from ovbatch_core.protocol import kinds
 from ovbatch_core.protocol.openai import endpoints, responses
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.model_engines import ModelEngines
-from ovbatch_worker.flights import Flight, Flights
+from ovbatch_worker.engines.loader import ModelEngines
+from ovbatch_worker.inference.executor import ActiveRequest, Executor
+from ovbatch_worker.inference.planner import Planner
 from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.plans import Planner
-from ovbatch_worker.pulse import Pulse
+from ovbatch_worker.shared_state import RunnerState
 
 
 class Bench:
     def __init__(self, model, folder, **device):
         self.engines = ModelEngines(prepare(model, read_settings().model_cache), Device(**device))
         self.tokenizer = self.engines.tokenizer
-        self.flights = Flights(Pulse(folder / "pulse"))
+        self.executor = Executor(RunnerState(folder / "pulse"))
         self.outcomes = []  # of the requests that landed since the last `answer` began
         self._keys = 0
 
@@ -26,17 +26,17 @@ class Bench:
         return Planner(self.engines.model, self.tokenizer, JobOptions(**options)).plan(request, f"row {self._keys}")
 
     def launch(self, plan, answers, key):
-        def land(answer, outcomes):
+        def on_done(answer, outcomes):
             answers[key] = answer
             self.outcomes += outcomes
 
-        flight = Flight(plan, self.engines, land)
-        self.flights.launch(flight)
-        return flight
+        active = ActiveRequest(plan, self.engines, on_done)
+        self.executor.launch(active)
+        return active
 
     def finish(self):
-        while self.flights.is_busy:
-            self.flights.step()
+        while self.executor.is_busy:
+            self.executor.step()
 
     def answer(self, *requests, **options):
         """A Result or a RowError for each request, all run together."""

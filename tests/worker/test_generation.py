@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import chisquare
 
 from ovbatch_core.domain.requests import CompletionRequest, Sampling
-from ovbatch_worker.reasoning import split_reasoning
+from ovbatch_worker.inference.reasoning import split_reasoning
 from tests.models import SMOLLM
 from tests.reference import cases, stored_reference
 
@@ -81,11 +81,11 @@ def test_an_urgent_request_passes_a_long_queue(tiny, route):
     for number in range(300):
         request = CompletionRequest(((number, *range(90)),), Sampling(max_tokens=30, ignore_eos=True, **route))
         tiny.launch(tiny.plan(request), answers, number)
-    tiny.flights.step()
-    urgent = tiny.plan(CompletionRequest(("now",), Sampling(max_tokens=3, ignore_eos=True, **route))).hurried()
+    tiny.executor.step()
+    urgent = tiny.plan(CompletionRequest(("now",), Sampling(max_tokens=3, ignore_eos=True, **route))).urgent()
     tiny.launch(urgent, answers, "urgent")
     for _ in range(5):
-        tiny.flights.step()
+        tiny.executor.step()
     assert list(answers) == ["urgent"]
     tiny.finish()
     assert len(answers) == 301

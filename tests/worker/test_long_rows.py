@@ -15,11 +15,11 @@ from ovbatch_core.domain.requests import (
     TextRequest,
 )
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_worker import row_size
+from ovbatch_worker.inference import limits
+from ovbatch_worker.inference.planner import Planner
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.long_text import PIECE_CHARACTERS
 from ovbatch_worker.models.tokenizer import Tokenizer
-from ovbatch_worker.plans import Planner
 from tests.worker.models.tiny import sentencepiece_tokenizer, tiny_llama
 
 UNITS = ["the ", "harbour", " ", "\n", "12345", "é", "東京", "🦀", "a", "=", "he", "</s>", "[SEP]", "it's, ", "\0"]
@@ -117,8 +117,8 @@ def test_little_of_the_largest_row_is_tokenised(request, bench, make, side):
 def test_a_row_whose_parts_multiply_past_a_limit_fails_by_name(tiny, minilm, monkeypatch):
     (error,) = tiny.answer(CompletionRequest(("a" * 100,) * 4, Sampling(max_tokens=1, n=128, logprobs=20), echo=True))
     assert (error.code, "1,000,000 echoed logprobs" in error.message) == (ErrorCode.INVALID_VALUE, True)
-    monkeypatch.setattr(row_size, "MAX_CHUNKS", 3)
-    monkeypatch.setattr(row_size, "MAX_TOKENS", 100)
+    monkeypatch.setattr(limits, "MAX_CHUNKS", 3)
+    monkeypatch.setattr(limits, "MAX_TOKENS", 100)
     assert len(minilm.plan(TextRequest("a b c"), chunk=1).parts) == 3
     assert "more than 3 chunks" in minilm.answer(TextRequest("a b c d"), chunk=1)[0].message
     for error in tiny.answer(TextRequest("a" * 101), ScoreRequest("a" * 50, ("b", "c"))):
@@ -130,9 +130,9 @@ def test_a_large_request_goes_into_its_engine_a_part_at_a_time(tiny, monkeypatch
     (at_once,) = tiny.answer(text)
     monkeypatch.setattr("ovbatch_worker.flights._MOST_PENDING_TOKENS", 200)
     answers = {}
-    flight = tiny.launch(tiny.plan(text), answers, "text")
-    assert len(flight.pending) == 2 < len(flight.plan.tasks)
+    active = tiny.launch(tiny.plan(text), answers, "text")
+    assert len(active.pending) == 2 < len(active.plan.tasks)
     tiny.finish()
     assert answers["text"].likelihoods[0].tokens == at_once.prompt_tokens
     assert answers["text"].likelihoods[0].logprob == pytest.approx(at_once.likelihoods[0].logprob, abs=1e-2)
-    assert not any(outcome.scores for outcome in flight.outcomes.values())
+    assert not any(outcome.scores for outcome in active.outcomes.values())

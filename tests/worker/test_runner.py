@@ -9,10 +9,10 @@ from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import ModelError
 from ovbatch_core.jobs.service import JobService
 from ovbatch_core.settings import read_settings
-from ovbatch_worker.assignment import ServedModel, assignment_for
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.local_worker import LocalWorker
 from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.process.config import ServedModel, worker_config
+from ovbatch_worker.process.supervisor import LocalWorker
 
 
 def broken_engines(*_):
@@ -25,9 +25,9 @@ def test_any_failure_to_load_stops_the_worker_once_with_the_cause(cli, tiny_mode
     monkeypatch.chdir(cli.folder)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
     model = ServedModel("tiny", prepare(tiny_model, read_settings().model_cache))
-    with cli.backend() as backend, assignment_for(backend.settings, [model], Device()) as assignment:
+    with cli.backend() as backend, worker_config(backend.settings, [model], Device()) as config:
         job = JobService(backend).submit(NewJob(input_name="rows", model="tiny"), [Record(1, {"prompt": "a"})])
-        broken = assignment.model_copy(update={"engines": "tests.worker.test_runner:broken_engines"})
+        broken = config.model_copy(update={"engines": "tests.worker.test_runner:broken_engines"})
 
         def work():
             with LocalWorker(backend, broken, grace_seconds=0) as worker:

@@ -41,13 +41,13 @@ def worker(
         _pin(cpus)
     start_logging(is_service=True)
     from ovbatch_core.backend import Backend
-    from ovbatch_worker.assignment import assignment_for
-    from ovbatch_worker.serving import prepare_to_serve, serve
+    from ovbatch_worker.process.config import worker_config
+    from ovbatch_worker.process.main import prepare_to_serve, serve
 
     with Backend(_database_settings()) as backend:
         models = prepare_to_serve(backend, served.choices(), device.chosen())
-        with assignment_for(backend.settings, models, device.chosen()) as assignment:
-            serve(backend, assignment)
+        with worker_config(backend.settings, models, device.chosen()) as config:
+            serve(backend, config)
 
 
 @app.command()
@@ -60,7 +60,7 @@ def workers(
     """List the workers, with their models and when each was last heard from."""
     from ovbatch.summary import worker_table
     from ovbatch_core.backend import Backend
-    from ovbatch_worker.presence import is_on_this_host
+    from ovbatch_worker.process.host_lock import is_on_this_host
 
     with Backend(_database_settings()) as backend:
         statuses = backend.workers.statuses()

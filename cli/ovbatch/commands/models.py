@@ -41,7 +41,7 @@ def list_models(as_json: AsJson = False) -> None:
     """List the prepared models."""
     from ovbatch.summary import table
     from ovbatch_core.settings import read_settings
-    from ovbatch_worker.models.inventory import list_prepared
+    from ovbatch_worker.models.cache import list_prepared
 
     cached = list_prepared(read_settings().model_cache)
     if as_json:
@@ -74,7 +74,7 @@ def list_models(as_json: AsJson = False) -> None:
 def remove(model: Model) -> None:
     """Remove every prepared version of a model. Its folder, or its download, stays."""
     from ovbatch_core.settings import read_settings
-    from ovbatch_worker.models.inventory import remove_prepared
+    from ovbatch_worker.models.cache import remove_prepared
 
     typer.echo(f"Removed {model}, which frees {remove_prepared(model, read_settings().model_cache) / 1e6:,.0f} MB.")
 
@@ -89,8 +89,8 @@ def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: D
     """
     from ovbatch.summary import table
     from ovbatch_core.settings import read_settings
-    from ovbatch_worker.engines.comparison import take_sample
-    from ovbatch_worker.engines.model_engines import ModelEngines
+    from ovbatch_worker.engines.accuracy import take_sample
+    from ovbatch_worker.engines.loader import ModelEngines
     from ovbatch_worker.models.cache import prepare
 
     cache, chosen = read_settings().model_cache, device.chosen()

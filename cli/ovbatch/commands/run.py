@@ -9,7 +9,7 @@ from ovbatch.commands.flag_groups import with_groups
 from ovbatch.commands.flags import DeviceFlags, JobFlags, OutputPath
 from ovbatch.commands.worker_flags import SourceFlags
 from ovbatch.exit_codes import ExitCode
-from ovbatch_worker.launcher import Launcher
+from ovbatch_worker.process.spawn import Spawner
 
 app = typer.Typer()
 
@@ -27,11 +27,11 @@ def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputP
     ovbatch run questions.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct -o scores.parquet
     ovbatch run corpus.csv --text-column body --model sentence-transformers/all-MiniLM-L6-v2 -o vectors.parquet
     """
-    with closing(Launcher(with_head_start=True)) as launcher:
-        _run(job, source, device, output, launcher)
+    with closing(Spawner(start_early=True)) as spawner:
+        _run(job, source, device, output, spawner)
 
 
-def _run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputPath, launcher: Launcher) -> None:
+def _run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputPath, spawner: Spawner) -> None:
     from ovbatch.connection import connect
     from ovbatch.display import progress_display
     from ovbatch.summary import summary
@@ -39,7 +39,7 @@ def _run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: Output
 
     submission = job.submission()
     destination = Output(output, input_path=job.input_path)
-    with connect(own_worker=replace(device.own_worker(source), launcher=launcher)) as jobs:
+    with connect(own_worker=replace(device.own_worker(source), spawner=spawner)) as jobs:
         batch = jobs.submit_or_resume(submission)
         try:
             with progress_display() as display:

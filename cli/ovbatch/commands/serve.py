@@ -16,7 +16,7 @@ from ovbatch_core.logs import start_logging
 if TYPE_CHECKING:
     from ovbatch_api.catalogue import Alias
     from ovbatch_core.backend import Backend
-    from ovbatch_worker.assignment import Assignment
+    from ovbatch_worker.process.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 app = typer.Typer()
@@ -56,12 +56,12 @@ def serve(
     with listen(host, port, settings) as listener, Backend(settings) as backend, ExitStack() as own_worker:
         server = HttpServer(Services(backend, declared, aliases))
         if choices and not backend.broker:
-            from ovbatch_worker.assignment import assignment_for
-            from ovbatch_worker.serving import prepare_to_serve
+            from ovbatch_worker.process.config import worker_config
+            from ovbatch_worker.process.main import prepare_to_serve
 
             models = prepare_to_serve(backend, choices, device.chosen())
-            assignment = own_worker.enter_context(assignment_for(settings, models, device.chosen()))
-            own_worker.enter_context(_working(backend, assignment, on_failure=server.stop))
+            config = own_worker.enter_context(worker_config(settings, models, device.chosen()))
+            own_worker.enter_context(_working(backend, config, on_failure=server.stop))
         elif device != DeviceFlags():
             log.warning("This server runs no model, so --device, --threads and --cache-gb belong to the workers.")
         names = ", ".join(dict.fromkeys(choice.name for choice in choices)) or "the workers' models"
@@ -81,13 +81,12 @@ def _alias(text: str, models: list[str]) -> "Alias":
 
 
 @contextmanager
-def _working(backend: "Backend", assignment: "Assignment", on_failure: Callable[[], None]) -> Iterator[None]:
+def _working(backend: "Backend", config: "WorkerConfig", on_failure: Callable[[], None]) -> Iterator[None]:
     """A worker beside the server, supervised from a thread. What ends it early is raised on leaving."""
     from concurrent.futures import ThreadPoolExecutor
     from threading import Event
 
-    from ovbatch_worker.local_worker import LocalWorker
-    from ovbatch_worker.supervisor import GRACE_SECONDS
+    from ovbatch_worker.process.supervisor import GRACE_SECONDS, LocalWorker
 
     finished = Event()
 
@@ -95,7 +94,7 @@ def _working(backend: "Backend", assignment: "Assignment", on_failure: Callable[
         while not finished.is_set():
             worker.tick()
 
-    with ThreadPoolExecutor(1) as thread, LocalWorker(backend, assignment, grace_seconds=GRACE_SECONDS) as worker:
+    with ThreadPoolExecutor(1) as thread, LocalWorker(backend, config, grace_seconds=GRACE_SECONDS) as worker:
         worker.tick()  # it registers the worker, so that the first request finds it
         supervision = thread.submit(supervise)
         supervision.add_done_callback(lambda _: on_failure())

@@ -10,7 +10,7 @@ from ovbatch_core.constants import Precision
 from ovbatch_core.errors import UsageError
 
 if TYPE_CHECKING:
-    from ovbatch_worker.serving import ModelChoice
+    from ovbatch_worker.process.main import ModelChoice
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ServedFlags:
     ] = None
 
     def choices(self) -> "list[ModelChoice]":
-        from ovbatch_worker.serving import ModelChoice
+        from ovbatch_worker.process.main import ModelChoice
 
         wanted = self.precisions or ["exact"]
         precisions = [precision for precision in get_args(Precision) if precision in wanted]

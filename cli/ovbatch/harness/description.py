@@ -12,7 +12,7 @@ from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import prepare, record_of
 from ovbatch_worker.models.progress import Progress
-from ovbatch_worker.models.source import Source, full_name
+from ovbatch_worker.models.sources.resolve import Source, full_name
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def describe_served(model: str, options: TokenizerOptions) -> Description:
 
 
 def _describe(config_source: str, tokenizer_source: str, options: TokenizerOptions) -> Description:
-    from ovbatch_worker.models.tokenizer_loading import load_tokenizer
+    from ovbatch_worker.models.convert.tokenizer_loading import load_tokenizer
 
     name, revision = _split(tokenizer_source)
     bos = {} if options.add_bos_token is None else {"add_bos_token": options.add_bos_token}

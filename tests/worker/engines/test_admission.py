@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbatch_worker.engines.admission import Admission, Footprint
+from ovbatch_worker.engines.genai.admission import Admission, Footprint
 
 BLOCK = 4
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovbatch_core.domain.requests import Sampling
-from ovbatch_worker.engines.completion import Completion, Vocabulary
+from ovbatch_worker.engines.stopping import Completion, Vocabulary
 
 END, SPECIAL = 100, 101
 

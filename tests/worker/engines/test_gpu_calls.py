@@ -10,9 +10,9 @@ from openvino import properties
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines import device
-from ovbatch_worker.engines.comparison import check_against_cpu
+from ovbatch_worker.engines.accuracy import check_against_cpu
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.model_engines import ModelEngines
+from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.models.cache import prepare
 
 GPU_PROPERTIES = {

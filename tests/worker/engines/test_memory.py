@@ -6,11 +6,10 @@ import pytest
 
 from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreRequest
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.engines.comparison import check_against_cpu
+from ovbatch_worker.engines.accuracy import check_against_cpu
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.free_memory import cgroup_room
-from ovbatch_worker.engines.memory_budget import MemoryBudget
-from ovbatch_worker.engines.model_engines import ModelEngines, step_tokens
+from ovbatch_worker.engines.loader import ModelEngines, step_tokens
+from ovbatch_worker.engines.memory import MemoryBudget, cgroup_room
 from ovbatch_worker.models.cache import prepare
 from tests.worker.bench import Bench
 from tests.worker.models.tiny import tiny_llama

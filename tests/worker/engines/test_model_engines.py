@@ -2,7 +2,7 @@ import pytest
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.model_engines import ModelEngines
+from ovbatch_worker.engines.loader import ModelEngines
 
 
 class Unbuildable(ModelEngines):

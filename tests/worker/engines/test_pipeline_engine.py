@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from ovbatch_core.domain.requests import Sampling
-from ovbatch_worker.engines.completion import Vocabulary
-from ovbatch_worker.engines.pipeline_engine import PipelineEngine
-from ovbatch_worker.engines.tasks import LanguageTask
+from ovbatch_worker.engines.base import LanguageTask
+from ovbatch_worker.engines.genai.engine import PipelineEngine
+from ovbatch_worker.engines.stopping import Vocabulary
 from ovbatch_worker.models.prepared import GRAPH_FILE
 from tests.worker.models.tiny import compiled
 

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbatch_worker.engines.prefix_tree import PrefixTree
-from ovbatch_worker.engines.tree_scheduler import TreeScheduler, Walk
+from ovbatch_worker.engines.language.prefix_cache import PrefixCache
+from ovbatch_worker.engines.language.scheduler import Scheduler, Sequence
 
 BLOCK = 4
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=5 * BLOCK)
@@ -13,24 +13,26 @@ waves = st.lists(st.lists(sequences, min_size=1, max_size=8), min_size=1, max_si
 
 class Machine:
     def __init__(self, block_count, step_tokens):
-        self.tree = PrefixTree(block_count, BLOCK)
-        self.scheduler = TreeScheduler(self.tree, step_tokens)
+        self.tree = PrefixCache(block_count, BLOCK)
+        self.scheduler = Scheduler(self.tree, step_tokens)
         self.cache = [[None] * BLOCK for _ in range(block_count)]
         self.step_tokens = step_tokens
 
     def run(self, sequences, ending_from=None):
         """Returns the number of tokens computed. Each walk, as it ends, must read its own tokens back."""
-        walks = [Walk(list(tokens), ending_from) for tokens in sequences]
-        active = list(walks)
+        sequences = [Sequence(list(tokens), ending_from) for tokens in sequences]
+        active = list(sequences)
         for _ in range(10_000):
             self.compute(self.scheduler.schedule(active))
-            for walk in [walk for walk in active if not walk.remaining]:
-                table = self.tree.block_table(walk.path[-1])
-                assert [token for block in table for token in self.cache[block]][: len(walk.tokens)] == walk.tokens
-                self.scheduler.leave(walk)
-                active.remove(walk)
+            for sequence in [sequence for sequence in active if not sequence.remaining]:
+                table = self.tree.block_table(sequence.path[-1])
+                assert [token for block in table for token in self.cache[block]][
+                    : len(sequence.tokens)
+                ] == sequence.tokens
+                self.scheduler.leave(sequence)
+                active.remove(sequence)
             if not active:
-                return sum(walk.computed for walk in walks)
+                return sum(sequence.computed for sequence in sequences)
         raise AssertionError("the scheduler is stuck")
 
     def compute(self, runs):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreRequest
 from ovbatch_core.errors import ErrorCode
-from ovbatch_worker.engines.paged_graph import BODY_INPUTS, CACHE_PREFIXES, body_and_head
+from ovbatch_worker.engines.language.graph_split import BODY_INPUTS, CACHE_PREFIXES, body_and_head
 from ovbatch_worker.models.prepared import GRAPH_FILE
 from tests.reference import TOLERANCE
 from tests.worker.bench import Bench
@@ -85,9 +85,9 @@ def test_a_cancelled_request_lets_go_of_its_blocks(cramped):
             (tuple(range(start, start + 100)),), Sampling(max_tokens=20, ignore_eos=True, logprobs=0)
         )
         answers = {}
-        flight = cramped.launch(cramped.plan(request), answers, "cancelled")
-        cramped.flights.step()
-        cramped.flights.cancel(flight)
+        active = cramped.launch(cramped.plan(request), answers, "cancelled")
+        cramped.executor.step()
+        cramped.executor.cancel(active)
         assert not answers
     assert cramped.answer(ScoreRequest(tuple(range(200, 320)), ((1,),)))[0].likelihoods[0].tokens == 1
 

@@ -11,9 +11,8 @@ import numpy as np
 import pytest
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models import conversion
-from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.models.inventory import list_prepared, remove_prepared
+from ovbatch_worker.models.cache import list_prepared, prepare, remove_prepared
+from ovbatch_worker.models.convert import prepare as conversion
 from tests.worker.models.tiny import logits, tiny_llama, write_json
 
 PREPARE = """

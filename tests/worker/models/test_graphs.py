@@ -11,11 +11,12 @@ from openvino.op.util import Variable, VariableInfo
 from scipy import special
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models import conversion, layers
+from ovbatch_worker.models.architectures import layers
+from ovbatch_worker.models.architectures.weights import widened
 from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.models.graph_file import narrow_weights
+from ovbatch_worker.models.convert import prepare as conversion
+from ovbatch_worker.models.convert.save import narrow_weights
 from ovbatch_worker.models.prepared import GRAPH_FILE
-from ovbatch_worker.models.weights import widened
 from tests.worker.models.tiny import compiled, logits, replace_weights, tensors_of, tiny_llama
 
 

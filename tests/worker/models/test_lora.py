@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.architectures.weights import widened, write_tensors
 from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.models.weights import widened, write_tensors
 from tests.worker.models.tiny import logits, replace_weights, tensors_of, tiny_llama, write_json
 
 MODULE = "model.layers.1.self_attn.v_proj"

@@ -10,12 +10,12 @@ import pytest
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.requests import TextRequest
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models import layers
+from ovbatch_worker.inference.planner import Planner
+from ovbatch_worker.models.architectures import layers
+from ovbatch_worker.models.architectures.pooling import embedding_graph
+from ovbatch_worker.models.architectures.weights import write_tensors
 from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.models.pooling import embedding_graph
 from ovbatch_worker.models.tokenizer import Tokenizer
-from ovbatch_worker.models.weights import write_tensors
-from ovbatch_worker.plans import Planner
 from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer, compiled, write_json
 
 TABLE = np.random.default_rng(0).standard_normal((VOCABULARY_SIZE, 8), np.float32)

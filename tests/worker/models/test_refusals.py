@@ -5,9 +5,8 @@ import re
 import pytest
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models import compression, export
-from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.models.inventory import list_prepared
+from ovbatch_worker.models.cache import list_prepared, prepare
+from ovbatch_worker.models.convert import optimum, quantize
 from tests.worker.models.tiny import TINY_LLAMA, write_json
 
 PART = "model-00002-of-00003.safetensors"
@@ -15,7 +14,7 @@ PART = "model-00002-of-00003.safetensors"
 
 @pytest.fixture(autouse=True)
 def without_extras(monkeypatch):
-    for module in (export, compression):
+    for module in (optimum, quantize):
         monkeypatch.setattr(module, "find_spec", lambda name: None)
 
 

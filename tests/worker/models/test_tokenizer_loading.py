@@ -9,11 +9,10 @@ from tokenizers import decoders, pre_tokenizers
 from transformers import AutoTokenizer, BertTokenizer
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.cache import prepare, record_of
-from ovbatch_worker.models.inventory import list_prepared, remove_prepared
-from ovbatch_worker.models.source import Source
+from ovbatch_worker.models.cache import list_prepared, prepare, record_of, remove_prepared
+from ovbatch_worker.models.convert.tokenizer_loading import check_round_trip
+from ovbatch_worker.models.sources.resolve import Source
 from ovbatch_worker.models.tokenizer import Tokenizer
-from ovbatch_worker.models.tokenizer_loading import check_round_trip
 from tests.worker.models.tiny import byte_tokenizer, sentencepiece_tokenizer, tiny_llama, write_json
 
 TEXT = "the theme of <unk> 1234,\nnaïve 🙂"

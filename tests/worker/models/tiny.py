@@ -10,8 +10,8 @@ import tokenizers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 from benchmarks.random_llama import LLAMA_1B, write_llama
+from ovbatch_worker.models.architectures.weights import Array, Weights, checkpoint_files, write_tensors
 from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
-from ovbatch_worker.models.weights import Array, Weights, checkpoint_files, write_tensors
 
 VOCABULARY_SIZE = 320
 WIDTH = 32

@@ -10,7 +10,7 @@ from typing import Any
 
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.engines.free_memory import free_host_memory
+from ovbatch_worker.engines.memory import free_host_memory
 
 
 @dataclass(frozen=True)

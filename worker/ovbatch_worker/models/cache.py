@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -14,7 +15,7 @@ from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.progress import Progress
-from ovbatch_worker.models.source import Source, full_name
+from ovbatch_worker.models.sources.resolve import Source, full_name
 
 # Raise it when prepared files change in a way that makes the older ones wrong.
 FORMAT = 2
@@ -101,7 +102,7 @@ def _prepare(
     fingerprint = source.fingerprints[-1]
     old = _folder(cache, fingerprint, 1)
     if old.exists() and not _is_ready(cache, fingerprint):
-        from ovbatch_worker.models.conversion import is_right
+        from ovbatch_worker.models.convert.prepare import is_right
 
         if is_right(source.name, files, old, progress, trust_remote_code=trust_remote_code):
             (old / _CHECKED_FILE).touch()
@@ -109,7 +110,7 @@ def _prepare(
             progress.note("an earlier ovbatch prepared it wrongly, so compute again what it answered then")
 
     def convert(folder: Path) -> None:
-        from ovbatch_worker.models.conversion import convert
+        from ovbatch_worker.models.convert.prepare import convert
 
         options = {"trust_remote_code": trust_remote_code, "replaces_wrong": old.exists()}
         convert(source.name, files, fingerprint, folder, progress, **options)
@@ -117,7 +118,7 @@ def _prepare(
             raise ModelError(f"{source.name} changed while it was read; try again once it is fully written")
 
     def compress(folder: Path) -> None:
-        from ovbatch_worker.models.compression import compress
+        from ovbatch_worker.models.convert.quantize import compress
 
         compress(PreparedModel.load(folder_of(cache, fingerprint, "exact"), "exact"), precision, folder, progress)
 
@@ -144,3 +145,66 @@ def _publish(folder: Path, write: Callable[[Path], None], progress: Progress) ->
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         unfinished.rename(folder)
+
+
+_STORED_PRECISIONS: tuple[Precision, ...] = ("exact", "int8", "int4")
+
+
+@dataclass(frozen=True)
+class CachedModel:
+    source: str
+    base: str | None
+    model: PreparedModel
+    disk_bytes: int
+    is_current: bool
+    """False for an earlier version of a folder that has been overwritten and prepared again."""
+
+
+def list_prepared(cache: Path) -> list[CachedModel]:
+    """One entry for each name, version and stored precision. `half` uses the files of `exact`."""
+    entries = [entry for source in _sources(cache).values() for entry in _entries(cache, source)]
+    return sorted(entries, key=lambda entry: (entry.source, not entry.is_current))
+
+
+def remove_prepared(source: str, cache: Path) -> int:
+    """Removes every version and precision of a model, and returns the bytes that this freed."""
+    # A folder that is gone can no longer be told from a Hugging Face id by its name.
+    names = {full_name(source), str(Path(source).resolve())}
+    sources = _sources(cache)
+    records = [record for record, known in sources.items() if known.name in names]
+    if not records:
+        raise ModelError(f"{source} is not in the model cache; `ovbatch models list` shows what is")
+    fingerprints = {fingerprint for record in records for fingerprint in sources.pop(record).fingerprints}
+    fingerprints -= {fingerprint for other in sources.values() for fingerprint in other.fingerprints}
+    freed = sum(_remove(folder) for unused in fingerprints for folder in list(cache.glob(f"{unused}-*")))
+    for record in records:
+        record.unlink(missing_ok=True)
+    return freed
+
+
+def _sources(cache: Path) -> dict[Path, Source]:
+    return {record: Source.load(record) for record in cache.glob("sources/*.json")}
+
+
+def _entries(cache: Path, source: Source) -> Iterator[CachedModel]:
+    for fingerprint in source.fingerprints:
+        for precision in _STORED_PRECISIONS:
+            folder = folder_of(cache, fingerprint, precision)
+            if folder.exists():
+                model, is_current = (
+                    PreparedModel.load(folder, precision),
+                    fingerprint == source.fingerprints[-1],
+                )
+                yield CachedModel(source.name, source.base, model, _disk_bytes(folder), is_current)
+
+
+def _remove(folder: Path) -> int:
+    with Progress(folder.name) as progress, locked(folder, progress) as unfinished:
+        size = _disk_bytes(folder)
+        # Renamed first, so that a removal that is cut short leaves nothing that looks ready.
+        shutil.rmtree(folder.rename(unfinished))
+    return size
+
+
+def _disk_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())

@@ -1,0 +1,88 @@
+"""What goes into an engine, what comes out, and the face that all engines share."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+from ovbatch_core.domain.requests import Sampling, Tokens
+from ovbatch_core.domain.results import FinishReason, Likelihood
+from ovbatch_core.errors import ErrorCode, RowError
+
+Preamble = Literal["nothing", "space", "optional_reasoning", "open_reasoning"]
+"""What may stand before an answer that has a schema. Open reasoning is that which the prompt has begun."""
+
+
+@dataclass(frozen=True, eq=False)
+class LanguageTask:
+    """Score a sequence's tokens, continue it, or both. A task is its own key: equal ones are still two."""
+
+    tokens: Tokens
+    score_from: int | None = None  # the index of the first token to score, at least 1
+    sampling: Sampling | None = None  # for one choice, with a seed, and with at least one token to generate
+    alternatives: int = 0
+    is_urgent: bool = False  # somebody waits for it, so it goes before the others
+    preamble: Preamble = "nothing"
+
+    @property
+    def positions(self) -> int:
+        """How many tokens can go through the model. The last one is only predicted, never fed."""
+        return len(self.tokens) + (self.sampling.max_tokens if self.sampling else 0) - 1
+
+
+@dataclass(frozen=True, eq=False)
+class EmbeddingTask:
+    tokens: Tokens
+    dimensions: int | None = None
+    is_urgent: bool = False
+
+
+Task = LanguageTask | EmbeddingTask
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    token: int
+    logprob: float
+    is_greedy: bool
+    alternatives: tuple[tuple[int, float], ...]  # (token, logprob), best first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    scores: tuple[TokenScore, ...] = ()  # from `score_from` on, and then the generated tokens' if asked for
+    likelihood: Likelihood | None = None  # stands for `scores` where only their sum is wanted
+    generated: Tokens = ()
+    text: str = ""
+    finish_reason: FinishReason = "length"
+    is_cut: bool = True  # by the token limit or a stop string, before the text's own end
+    vector: bytes = b""
+    computed_tokens: int = 0
+    shared_tokens: int = 0
+    is_estimate: bool = False  # the two counts above are inferred, not counted
+
+
+Finished = list[tuple[Task, Outcome | RowError]]
+_Task = TypeVar("_Task", contravariant=True)
+
+
+class Engine(Protocol[_Task]):
+    def add(self, task: _Task) -> None:
+        """Queues a task, or raises RowError for one that this engine can never run."""
+
+    def step(self) -> Finished:
+        """Does a short, bounded piece of work, and returns the tasks that it finished."""
+
+    def cancel(self, task: _Task) -> None:
+        """Forgets a task that has not finished."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it holds a task."""
+
+    @property
+    def has_capacity(self) -> bool:
+        """Whether its next steps would run part empty without more tasks."""
+
+
+def cache_too_small(task: LanguageTask, capacity: int) -> RowError:
+    message = f"the request needs a cache of {task.positions:,} tokens and the worker's holds {capacity:,}"
+    return RowError(ErrorCode.CACHE_TOO_SMALL, f"{message}; lower max_tokens or raise --cache-gb")

@@ -1,0 +1,110 @@
+"""The engine for embeddings: batches of texts of about one length, on parallel streams."""
+
+from collections import OrderedDict, defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_worker.engines.base import EmbeddingTask, Finished, Outcome
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.language.sampler import Floats
+from ovbatch_worker.models.architectures.pooling import embedding_graph
+from ovbatch_worker.models.prepared import PreparedModel
+
+BATCH_TOKENS = 512  # padding included
+# A batch takes in shorter texts only while each is at least this share of its longest.
+_LEAST_FILL = 0.85
+
+
+@dataclass(frozen=True)
+class _Batch:
+    request: ov.InferRequest
+    tasks: list[EmbeddingTask]
+
+
+class EmbeddingEngine:
+    def __init__(self, model: PreparedModel, device: Device) -> None:
+        compiled = device.compile(embedding_graph(model), device.embedding_properties(model.precision))
+        # Twice the streams, so that each finds its next batch queued while the runner tokenises or writes.
+        count: int = 2 * compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        self._idle = [compiled.create_infer_request() for _ in range(count)]
+        self._enough_tokens = 4 * count * BATCH_TOKENS
+        self._started: deque[_Batch] = deque()
+        self._waiting: OrderedDict[EmbeddingTask, None] = OrderedDict()
+        self._by_length: defaultdict[int, dict[EmbeddingTask, None]] = defaultdict(dict)
+        self._waiting_tokens = 0
+        self._running: set[EmbeddingTask] = set()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    @property
+    def has_capacity(self) -> bool:
+        return self._waiting_tokens < self._enough_tokens
+
+    def add(self, task: EmbeddingTask) -> None:
+        self._waiting[task] = self._by_length[len(task.tokens)][task] = None
+        self._waiting.move_to_end(task, last=not task.is_urgent)
+        self._waiting_tokens += len(task.tokens)
+
+    def cancel(self, task: EmbeddingTask) -> None:
+        if task in self._waiting:
+            self._take(task)
+        self._running.discard(task)
+
+    def step(self) -> Finished:
+        while self._idle and self._waiting:
+            self._start(self._idle.pop(), self._next_batch())
+        if not self._started:
+            return []
+        batch = self._started.popleft()
+        batch.request.wait()
+        vectors = zip(batch.tasks, batch.request.get_output_tensor().data, strict=True)
+        finished: Finished = [(task, _outcome(task, vector)) for task, vector in vectors if task in self._running]
+        self._running.difference_update(batch.tasks)
+        self._idle.append(batch.request)
+        return finished
+
+    def _next_batch(self) -> list[EmbeddingTask]:
+        """The oldest text, so that none waits for ever, with the others that are nearest to it in length."""
+        oldest = next(iter(self._waiting))
+        batch, shortest, longest = [oldest], len(oldest.tokens), len(oldest.tokens)
+        self._take(oldest)
+        for length in sorted(self._by_length, key=lambda length: abs(length - len(oldest.tokens))):
+            low, high = min(shortest, length), max(longest, length)
+            room = BATCH_TOKENS // high - len(batch)
+            if room > 0 and low >= _LEAST_FILL * high:
+                shortest, longest = low, high
+                for task in list(self._by_length[length])[:room]:
+                    self._take(task)
+                    batch.append(task)
+        return batch
+
+    def _take(self, task: EmbeddingTask) -> None:
+        length = len(task.tokens)
+        del self._waiting[task], self._by_length[length][task]
+        if not self._by_length[length]:
+            del self._by_length[length]
+        self._waiting_tokens -= length
+
+    def _start(self, request: ov.InferRequest, tasks: list[EmbeddingTask]) -> None:
+        ids = np.zeros((len(tasks), max(len(task.tokens) for task in tasks)), np.int64)
+        mask = np.zeros_like(ids)
+        for index, task in enumerate(tasks):
+            ids[index, : len(task.tokens)] = task.tokens
+            mask[index, : len(task.tokens)] = 1
+        request.start_async({"input_ids": ids, "attention_mask": mask})
+        self._running.update(tasks)
+        self._started.append(_Batch(request, tasks))
+
+
+def _outcome(task: EmbeddingTask, vector: Floats) -> Outcome | RowError:
+    if task.dimensions:
+        vector = vector[: task.dimensions]
+        vector = vector / (np.linalg.norm(vector) or 1)
+    if not np.isfinite(vector).all():
+        return RowError(ErrorCode.NUMERICAL_ERROR, "the model gave a vector that holds no numbers")
+    return Outcome(vector=vector.astype("<f4").tobytes(), computed_tokens=len(task.tokens))

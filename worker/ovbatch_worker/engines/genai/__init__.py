@@ -1,0 +1,1 @@
+"""The engine for plain generation, on openvino-genai's continuous batching pipeline."""

@@ -1,0 +1,87 @@
+"""One model's engines. Each holds its own copy of the weights, so each is loaded only when a task needs it."""
+
+from functools import partial
+from typing import Any, Literal
+
+from ovbatch_core.errors import ModelError
+from ovbatch_worker.engines.base import EmbeddingTask, Engine, Task
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.embedding import EmbeddingEngine
+from ovbatch_worker.engines.genai.engine import PipelineEngine, suits_pipeline
+from ovbatch_worker.engines.language.engine import PrefixCacheEngine
+from ovbatch_worker.engines.language.grammar import Constraints
+from ovbatch_worker.engines.language.model_runner import ModelRunner
+from ovbatch_worker.engines.memory import STEP_BYTES, MemoryBudget, Needs
+from ovbatch_worker.engines.stopping import Vocabulary
+from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.models.tokenizer import Tokenizer
+
+EngineKind = Literal["embedding", "pipeline", "tree"]
+
+# A cancel, a stop and a direct request each wait for the step under way, so a step should take about two seconds.
+_STEP_FLOPS_PER_THREAD = 100e9
+_LEAST_STEP_TOKENS = 128  # with fewer, the matrix products wait for the weights
+_MOST_STEP_TOKENS = 512  # more is no faster
+
+
+def step_tokens(parameter_count: int, device: Device) -> int:
+    if not device.is_cpu:
+        return _MOST_STEP_TOKENS
+    affordable = device.thread_count * _STEP_FLOPS_PER_THREAD // (2 * parameter_count)
+    return min(max(int(affordable), _LEAST_STEP_TOKENS), _MOST_STEP_TOKENS)
+
+
+def engine_kind(task: Task) -> EngineKind:
+    if isinstance(task, EmbeddingTask):
+        return "embedding"
+    return "pipeline" if suits_pipeline(task) else "tree"
+
+
+class ModelEngines:
+    def __init__(self, model: PreparedModel, device: Device, budget: MemoryBudget | None = None) -> None:
+        self.model = model
+        self.device = device
+        self.tokenizer = Tokenizer(model)
+        self._budget = budget or MemoryBudget(device.free_memory)
+
+    def get(self, kind: EngineKind) -> Engine[Any]:
+        """For a caller that has no other engine busy."""
+        engine = self.get_if_room(kind)
+        assert engine is not None
+        return engine
+
+    def get_if_room(self, kind: EngineKind) -> Engine[Any] | None:
+        """Do not keep the engine while it is idle: the budget may drop it to make room for another."""
+        key = (self.model.folder, self.model.precision, kind)
+        try:
+            return self._budget.find(key) or self._budget.load(key, self._needs(), partial(self.build, kind))
+        except ModelError:
+            raise
+        except Exception as error:
+            # Whatever the cause, another try would compile the model only to fail again.
+            cause = str(error).strip().rpartition("\n")[2]
+            if not isinstance(error, MemoryError | RuntimeError):
+                cause = f"{type(error).__name__}: {cause}"
+            message = f"OpenVINO cannot load the model on {self.device.name}: {cause or 'out of memory'}"
+            raise ModelError(message) from error
+
+    def build(self, kind: EngineKind, cache_tokens: int) -> Engine[Any]:
+        model, tokenizer = self.model, self.tokenizer
+        if kind == "embedding":
+            return EmbeddingEngine(model, self.device)
+        vocabulary = Vocabulary(
+            model.vocabulary_size, tokenizer.token_bytes, model.end_tokens, tokenizer.special_tokens
+        )
+        step = step_tokens(model.parameter_count, self.device)
+        if kind == "pipeline":
+            return PipelineEngine(model, self.device, vocabulary, cache_tokens, step)
+        return PrefixCacheEngine(
+            ModelRunner(model, self.device, cache_tokens), vocabulary, Constraints(vocabulary, tokenizer), step
+        )
+
+    def _needs(self) -> Needs:
+        model, cache_gb = self.model, self.device.cache_gb
+        number_bytes = 4 if self.device.arithmetic(model.precision) == "f32" else 2
+        token_bytes = model.kv_values_per_token * number_bytes
+        chosen = max(1, int(cache_gb * 1e9 / token_bytes)) if cache_gb and token_bytes else None
+        return Needs(model.weight_bytes + STEP_BYTES, token_bytes, chosen)

@@ -1,0 +1,149 @@
+"""How much memory is free, and how a worker's engines share it."""
+
+import logging
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ovbatch_core.errors import ModelError
+from ovbatch_worker.engines.base import Engine
+
+log = logging.getLogger(__name__)
+
+# Enough for a few hundred short generations at once. More would be filled, and never hit again.
+WANTED_CACHE_TOKENS = 48_000
+LEAST_CACHE_TOKENS = 1_024
+STEP_BYTES = 300_000_000  # a step's activations and logits
+
+
+@dataclass(frozen=True)
+class Needs:
+    fixed_bytes: int  # the weights, and what a step works in
+    token_bytes: int  # of cache; 0 for an engine without one
+    cache_tokens: int | None = None  # where the user has chosen
+
+    @property
+    def least_bytes(self) -> int:
+        return self.fixed_bytes + self.token_bytes * min(self.cache_tokens or LEAST_CACHE_TOKENS, LEAST_CACHE_TOKENS)
+
+    def bytes_with(self, tokens: int) -> int:
+        return self.fixed_bytes + self.token_bytes * (self.cache_tokens or tokens)
+
+
+class MemoryBudget:
+    def __init__(self, measure_free: Callable[[], int]) -> None:
+        self._measure_free = measure_free
+        self._total = 0
+        self._loaded: OrderedDict[Hashable, tuple[Engine[Any], int]] = OrderedDict()  # least recently used first
+
+    def find(self, key: Hashable) -> Engine[Any] | None:
+        if key not in self._loaded:
+            return None
+        self._loaded.move_to_end(key)
+        return self._loaded[key][0]
+
+    def load(self, key: Hashable, needs: Needs, build: Callable[[int], Engine[Any]]) -> Engine[Any] | None:
+        """`build` makes the engine with a cache of so many tokens. None: it fits only once a busy one is idle."""
+        # Before it makes do with a small cache, it drops what is idle.
+        for idle in [other for other, (engine, _) in self._loaded.items() if not engine.is_busy]:
+            if self._room() < needs.bytes_with(WANTED_CACHE_TOKENS // 2):
+                del self._loaded[idle]
+        if self._loaded and self._room() < needs.least_bytes:
+            return None
+        tokens = self._cache_tokens(needs)
+        while True:
+            try:
+                engine = self._build_with_headroom(build, tokens)
+            except (MemoryError, RuntimeError) as error:
+                if not _is_allocation_failure(error) or not needs.token_bytes or tokens < 2 * LEAST_CACHE_TOKENS:
+                    raise
+                tokens //= 2
+                log.warning("the device cannot allocate the cache; trying half, %s", _gb(tokens * needs.token_bytes))
+            else:
+                self._loaded[key] = (engine, needs.fixed_bytes + tokens * needs.token_bytes)
+                return engine
+
+    def _build_with_headroom(self, build: Callable[[int], Engine[Any]], tokens: int) -> Engine[Any]:
+        engine = build(tokens)
+        if tokens >= 2 * LEAST_CACHE_TOKENS and self._measure_free() < STEP_BYTES:
+            raise MemoryError("the cache leaves no room for a step")
+        return engine
+
+    def _room(self) -> int:
+        """A cache takes its memory only as it fills, so what is free now may already be promised."""
+        free = self._measure_free()
+        if not self._loaded:
+            self._total = free
+        return min(free, self._total - sum(size for _, size in self._loaded.values()))
+
+    def _cache_tokens(self, needs: Needs) -> int:
+        room = self._room()
+        if room < needs.least_bytes:
+            raise ModelError(
+                f"the model needs {_gb(needs.least_bytes)} of memory and {_gb(room)} is free; "
+                "free some, or use a smaller model or --precision int8"
+            )
+        if needs.cache_tokens and needs.bytes_with(0) > room:
+            log.warning("with --cache-gb the engine can take %s, and %s is free", _gb(needs.bytes_with(0)), _gb(room))
+        if needs.cache_tokens or not needs.token_bytes:
+            return needs.cache_tokens or 0
+        # Half is left for the states that a scorer keeps beside its cache, the model's other engine, and the machine.
+        affordable = max((room - needs.fixed_bytes) // 2 // needs.token_bytes, LEAST_CACHE_TOKENS)
+        if affordable < WANTED_CACHE_TOKENS // 4:
+            log.warning("%s of memory is free, so the cache holds only %s tokens", _gb(room), f"{affordable:,}")
+        return min(affordable, WANTED_CACHE_TOKENS)
+
+
+def _is_allocation_failure(error: Exception) -> bool:
+    """OpenVINO raises RuntimeError for everything; its CPU and GPU plugins word this one in several ways."""
+    message = str(error).lower()
+    return isinstance(error, MemoryError) or any(word in message for word in ("alloc", "out_of_", "available memory"))
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:.1f} GB"
+
+
+# The limit's file, the usage's file, and the entry of memory.stat that counts pages the kernel can drop.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
+}
+
+
+def free_host_memory() -> int:
+    return max(0, min([psutil.virtual_memory().available, *cgroup_room(), *_address_room()]))
+
+
+def cgroup_room(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """What is left under each limit on this process's control group and its parents, in either version."""
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            if controller in _CGROUP_FILES:
+                group = Path(name.lstrip("/"))
+                for folder in (root / controller / level for level in (group, *group.parents)):
+                    # A group with no limit has no file, or the word "max" in it.
+                    with suppress(OSError, ValueError):
+                        yield _room(folder, *_CGROUP_FILES[controller])
+
+
+def _room(folder: Path, limit: str, usage: str, droppable: tuple[str, ...]) -> int:
+    statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    cached = sum(int(statistics.get(name, 0)) for name in droppable)
+    return int((folder / limit).read_text()) - int((folder / usage).read_text()) + cached
+
+
+def _address_room() -> Iterator[int]:
+    """`ulimit -v`, which job schedulers set."""
+    if sys.platform == "linux":
+        process = psutil.Process()
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if limit != psutil.RLIM_INFINITY:
+            yield limit - process.memory_info().vms

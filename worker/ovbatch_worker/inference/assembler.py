@@ -1,0 +1,128 @@
+"""Puts the outcomes of a row's tasks together into its result."""
+
+import codecs
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, Sampling, Tokens
+from ovbatch_core.domain.results import Alternative, Generation, Likelihood, Position, Result
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.json_schemas import check_answer
+from ovbatch_worker.engines.base import Outcome, Task, TokenScore
+from ovbatch_worker.inference.planner import Part, Plan
+from ovbatch_worker.inference.reasoning import drops_leading_space, split_reasoning
+from ovbatch_worker.models.tokenizer import Tokenizer
+
+
+def summed(plan: Plan, outcome: Outcome) -> Outcome:
+    """What is kept of an outcome until its row is done. A long text's scores would take 100 bytes a token."""
+    if isinstance(plan.request, CompletionRequest | ChatRequest) or not (scores := outcome.scores):
+        return outcome
+    total, is_greedy = sum(score.logprob for score in scores), all(score.is_greedy for score in scores)
+    return replace(outcome, scores=(), likelihood=Likelihood(total, is_greedy, len(scores)))
+
+
+def assemble(plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer) -> Result:
+    """The result has the row number 0, since it may serve several rows. It raises for an answer of no use."""
+    generations: list[Generation] = []
+    likelihoods: list[Likelihood] = []
+    vectors: list[bytes] = []
+    for part in plan.parts:
+        own = [outcomes[task] for task in part.tasks]
+        if isinstance(plan.request, CompletionRequest | ChatRequest):
+            # With nothing to generate, all choices are the same one.
+            choices = own if len(own) == plan.request.sampling.n else (own or [Outcome()]) * plan.request.sampling.n
+            generations += [_generation(plan.request, part, outcome, tokenizer) for outcome in choices]
+        elif own[0].vector:
+            vectors.append(own[0].vector)
+        else:
+            sums = [outcome.likelihood for outcome in own if outcome.likelihood]
+            total, count = sum(each.logprob for each in sums), sum(each.tokens for each in sums)
+            likelihoods.append(Likelihood(total, all(each.is_greedy for each in sums), count))
+    return Result(
+        row=0,
+        generations=tuple(generations),
+        likelihoods=tuple(likelihoods),
+        vectors=tuple(vectors),
+        spans=tuple(part.span for part in plan.parts if part.span),
+        truncated=any(part.is_truncated for part in plan.parts),
+        prompt_tokens=sum(len(part.tokens) for part in plan.parts),
+        completion_tokens=sum(len(outcome.generated) for outcome in outcomes.values()),
+    )
+
+
+def _generation(
+    request: CompletionRequest | ChatRequest, part: Part, outcome: Outcome, tokenizer: Tokenizer
+) -> Generation:
+    if isinstance(request, ChatRequest):
+        generation = _reply(request, part, outcome, tokenizer)
+    else:
+        generation = _continuation(request, part, outcome, tokenizer)
+    _check_json(request.sampling, outcome, generation.text)
+    return generation
+
+
+def _continuation(request: CompletionRequest, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+    as_sent = part.source if isinstance(part.source, str) and not part.is_truncated else None
+    prompt = _spelt(part.tokens, tokenizer) if as_sent is None else as_sent
+    text = prompt + outcome.text if request.echo else outcome.text
+    if request.sampling.logprobs is None:
+        return Generation(text, outcome.finish_reason)
+    offsets = list(_offsets(outcome.generated, len(prompt), tokenizer, hidden=tokenizer.special_tokens))
+    if not request.echo:
+        return Generation(text, outcome.finish_reason, _positions(outcome.scores, offsets, tokenizer))
+    starts = list(_offsets(part.tokens, 0, tokenizer)) if as_sent is None else tokenizer.offsets(as_sent)
+    first = Position(Alternative(part.tokens[0], tokenizer.token_bytes(part.tokens[0]), None), 0, ())
+    return Generation(
+        text, outcome.finish_reason, (first, *_positions(outcome.scores, starts[1:] + offsets, tokenizer))
+    )
+
+
+def _check_json(sampling: Sampling, outcome: Outcome, answer: str) -> None:
+    if sampling.json_schema is None:
+        return
+    if not outcome.is_cut:
+        check_answer(sampling.json_schema, answer)
+    # Only the finish reason "length" tells the reader of a text that it is cut off.
+    elif sampling.needs_whole_json or outcome.finish_reason != "length":
+        count = len(outcome.generated)
+        remedy = "retry with a higher --max-tokens" if outcome.finish_reason == "length" else "remove the stop"
+        raise RowError(ErrorCode.INCOMPLETE_JSON, f"the JSON answer was cut off after {count:,} tokens; {remedy}")
+
+
+def _reply(request: ChatRequest, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+    text = outcome.text.removeprefix(" ") if drops_leading_space(request, tokenizer) else outcome.text
+    reasoning, text = split_reasoning(str(part.source), text)
+    if request.sampling.logprobs is None:
+        return Generation(text, outcome.finish_reason, None, reasoning)
+    offsets = _offsets(outcome.generated, 0, tokenizer, hidden=tokenizer.special_tokens)
+    positions = _positions(outcome.scores, list(offsets), tokenizer)
+    # A chat lists the tokens of its content, so not the end of the turn or a stop string.
+    shown = tuple(position for position in positions if position.offset < len(outcome.text))
+    return Generation(text, outcome.finish_reason, shown, reasoning)
+
+
+def _positions(scores: Sequence[TokenScore], offsets: Sequence[int], tokenizer: Tokenizer) -> tuple[Position, ...]:
+    def spelt(token: int, logprob: float) -> Alternative:
+        return Alternative(token, tokenizer.token_bytes(token), logprob)
+
+    return tuple(
+        Position(spelt(score.token, score.logprob), offset, tuple(spelt(*other) for other in score.alternatives))
+        for score, offset in zip(scores, offsets, strict=True)
+    )
+
+
+def _spelt(tokens: Tokens, tokenizer: Tokenizer) -> str:
+    return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
+
+
+def _offsets(tokens: Tokens, start: int, tokenizer: Tokenizer, hidden: frozenset[int] = frozenset()) -> Iterator[int]:
+    """The character in which each token begins. The tokens of one split character all get that character's."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    for token in tokens:
+        piece = b"" if token in hidden else tokenizer.token_bytes(token)
+        continues = not piece or piece[0] & 0xC0 == 0x80
+        if not continues:
+            start += len(decoder.decode(b"", final=True))
+        yield start
+        start += len(decoder.decode(piece))

@@ -1,0 +1,292 @@
+"""Turns a request into engine tasks for one model: tokens, lengths, truncation and seeds."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.requests import (
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    Prompt,
+    Request,
+    Sampling,
+    ScoreRequest,
+    TextRequest,
+    Tokens,
+)
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_worker.engines.base import EmbeddingTask, LanguageTask, Task
+from ovbatch_worker.inference import limits
+from ovbatch_worker.inference.chunking import chunk_spans
+from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.models.text_to_embed import TextEncoder
+from ovbatch_worker.models.tokenizer import Excerpt, Side, Tokenizer
+
+
+@dataclass(frozen=True)
+class Part:
+    """One prompt, continuation or input of a request, and the tasks that answer it."""
+
+    source: Prompt  # as it was sent, but for a chat, which is in its template
+    tokens: Tokens  # as the model gets it
+    tasks: tuple[Task, ...]
+    is_truncated: bool = False
+    span: tuple[int, int] | None = None  # where in its text a chunk to embed stands
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    parts: tuple[Part, ...]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for part in self.parts for task in part.tasks]
+
+    def urgent(self) -> "Plan":
+        """The same plan, to go before all others."""
+        parts = (
+            replace(part, tasks=tuple(replace(task, is_urgent=True) for task in part.tasks)) for part in self.parts
+        )
+        return Plan(self.request, tuple(parts))
+
+
+class Planner:
+    """Checks what the engines do not: given a token past the vocabulary or the context, they answer garbage."""
+
+    def __init__(self, model: PreparedModel, tokenizer: Tokenizer, options: JobOptions | None) -> None:
+        """A direct request belongs to no job, and has no options."""
+        self._is_job = options is not None
+        options = options or JobOptions()
+        self._model = model
+        self._tokenizer = tokenizer
+        self._options = options
+        self._truncate = options.truncate
+        self._side: Side = options.truncate or "right"
+
+    def plan(self, request: Request, row_key: str) -> Plan:
+        """`row_key` names the row among all rows of all jobs; it seeds a request that has no seed."""
+        parts, tokens = [], 0
+        for part in self._parts(request, row_key):
+            parts.append(part)
+            tokens += len(part.tokens)
+            limits.check_size(tokens, limits.MAX_TOKENS, "tokens")
+        return Plan(request, tuple(parts))
+
+    def _parts(self, request: Request, row_key: str) -> Iterable[Part]:
+        is_embedder = self._model.kind == "embedding"
+        match request:
+            case TextRequest() if self._options.text_kind == ("score" if is_embedder else "embed"):
+                kind = "an embedding" if is_embedder else "a language"
+                raise _wrong_model(f"--kind {self._options.text_kind} cannot be done by {kind} model; name another")
+            case TextRequest(text, dimensions) if is_embedder and self._options.chunk:
+                return self._chunks(text, dimensions)
+            case TextRequest(text, dimensions) if is_embedder:
+                return [self._to_embed(request.input_field, text, dimensions)]
+            case _ if self._options.chunk:
+                raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
+            case _ if not is_embedder and (self._options.prefix or self._options.prompt_name):
+                raise _wrong_model("--prefix and --prompt-name apply only to an embedding model; use --template")
+            case _ if not is_embedder and self._options.defaults.get("dimensions"):
+                raise _wrong_model("--dimensions applies only to an embedding model; name one, or leave it out")
+            case EmbeddingRequest(inputs) if (self._options.prefix or self._options.prompt_name) and tuple in map(
+                type, inputs
+            ):
+                message = '"input" has token ids, and --prefix and --prompt-name go only before text; send text'
+                raise RowError(ErrorCode.UNSUPPORTED_FIELD, message)
+            case EmbeddingRequest(inputs, dimensions) if is_embedder:
+                return [self._to_embed("input", source, dimensions) for source in inputs]
+            case _ if is_embedder:
+                rows = '"text" rows (--template makes them with --kind embed, and --system never)'
+                raise _wrong_model(f"the model gives embeddings only; send {rows}, or use /v1/embeddings")
+            case EmbeddingRequest():
+                raise _wrong_model("the model is a language model and gives no embeddings; use /v1/completions")
+            case TextRequest(text):
+                return [self._whole_text(text)]
+            case ScoreRequest(context, continuations):
+                return self._continuations(context, continuations)
+            case CompletionRequest(prompts, sampling, echo):
+                return self._completions(request.input_field, prompts, sampling, row_key, echo)
+            case ChatRequest(messages, sampling, template_arguments):
+                text = self._tokenizer.render_chat(messages, **template_arguments)
+                # The template writes the special tokens itself.
+                tokens = self._tokenizer.excerpt(text, self._model.max_length, self._side, special_tokens=False)
+                return [self._to_continue(request.input_field, text, tokens, sampling, row_key, echo=False)]
+
+    def _chunks(self, text: str, dimensions: int | None) -> Iterator[Part]:
+        most = min(limits.MAX_CHUNKS, limits.MAX_CHUNK_VALUES // (dimensions or self._model.width))
+        spans = list(islice(chunk_spans(text, self._tokenizer, self._chunk_tokens(), self._options.overlap), most + 1))
+        limits.check_size(len(spans), most, "chunks")
+        return (replace(self._to_embed("text", text[slice(*span)], dimensions), span=span) for span in spans)
+
+    def _completions(
+        self, name: str, prompts: Sequence[Prompt], sampling: Sampling, key: str, echo: bool
+    ) -> Iterator[Part]:
+        characters = logprobs = 0
+        for index, prompt in enumerate(prompts):
+            whole = self._encode(name, prompt, self._side)
+            part = self._to_continue(name, prompt, whole, sampling, f"{key}/{index}", echo)
+            if echo:
+                characters += sampling.n * sum(len(self._tokenizer.token_bytes(token)) for token in part.tokens)
+                limits.check_size(characters, limits.MAX_ECHOED_CHARACTERS, "echoed characters")
+            if echo and sampling.logprobs is not None:
+                logprobs += sampling.n * len(part.tokens) * (1 + sampling.logprobs)
+                limits.check_size(logprobs, limits.MAX_ECHOED_LOGPROBS, "echoed logprobs")
+            yield part
+
+    def _to_embed(self, name: str, source: Prompt, dimensions: int | None) -> Part:
+        if dimensions and dimensions > self._model.width:
+            message = f'"dimensions" is {dimensions:,} and the model\'s vectors have {self._model.width:,}'
+            raise RowError(ErrorCode.INVALID_VALUE, message)
+        if isinstance(source, str):
+            tokens, is_cut = self._text_encoder.encode(source, self._truncate)
+            _check_not_empty(name, tokens)
+        else:
+            tokens = self._fitted(name, self._encode(name, source, self._side), self._model.max_length)
+            is_cut = len(tokens) < len(source)
+        return Part(source, tokens, (EmbeddingTask(tokens, dimensions),), is_cut)
+
+    @cached_property
+    def _text_encoder(self) -> TextEncoder:
+        return TextEncoder(self._model, self._tokenizer, self._prefix(), self._options.prompt_name)
+
+    def _prefix(self) -> str:
+        name, prompts = self._options.prompt_name, self._model.prompts
+        if name is None:
+            return self._model.default_prompt if self._options.prefix is None else self._options.prefix
+        if name not in prompts:
+            has = f"it has {', '.join(prompts)}" if prompts else "give the text itself with --prefix"
+            raise _wrong_model(f"the model has no prompt named {name!r}; {has}")
+        return prompts[name]
+
+    def _chunk_tokens(self) -> int:
+        """A chunk may be as long as the model's whole length; the prefix and special tokens then come out of it."""
+        chunk, limit = self._options.chunk or 0, self._text_encoder.max_length
+        room = min(chunk, self._text_encoder.room())
+        if chunk > limit or room <= self._options.overlap:
+            message = f"--chunk {chunk} with --overlap {self._options.overlap} does not fit the model's {limit} tokens"
+            raise RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message)
+        return room
+
+    def _whole_text(self, text: str) -> Part:
+        """Every token is scored once, in lm-eval's rolling windows: each is as full as the text allows."""
+        tokens, size = tuple(islice(self._tokenizer.stream(text), limits.MAX_TOKENS + 1)), self._model.max_length
+        limits.check_size(len(tokens), limits.MAX_TOKENS, "tokens")
+        self._check_ids("text", tokens)
+        _check_not_empty("text", tokens)
+        tasks = []
+        for start in range(0, len(tokens), size):
+            end = min(start + size, len(tokens))
+            window = tokens[end - size - 1 : end] if start else (self._prefix_token(), *tokens[:end])
+            tasks.append(LanguageTask(window, score_from=len(window) - (end - start)))
+        return Part(text, tokens, tuple(tasks))
+
+    def _continuations(self, context: Prompt, continuations: Sequence[Prompt]) -> Iterator[Part]:
+        # White space belongs to the token after it, so lm-eval moves it from the context to the continuation.
+        words = context.rstrip() if isinstance(context, str) else context
+        head = self._encode("context", words, self._side, may_be_empty=True)
+        head = head if head.tokens else Excerpt((self._prefix_token(),))
+        ending = self._tokenizer.ending(words) if isinstance(words, str) else ""
+        skipped = len(self._tokenizer.encode(ending))
+        for continuation in continuations:
+            if isinstance(context, str) and isinstance(continuation, str):
+                text = ending + context[len(words) :] + continuation
+                joined = self._tokenizer.excerpt(text, skipped + self._model.max_length)
+                tail = replace(joined, tokens=joined.tokens[skipped:])
+                self._check_ids("continuation", tail.tokens)
+            else:
+                tail = self._encode("continuation", continuation, "right")
+            if not tail.tokens:
+                message = f"the continuation {continuation!r} merges into the context's last token"
+                raise RowError(ErrorCode.EMPTY_INPUT, f"{message}; begin it with a space")
+            yield self._to_score(continuation, head, tail)
+
+    def _to_score(self, source: Prompt, head: Excerpt, tail: Excerpt) -> Part:
+        room = self._model.max_length + 1  # the last token is predicted, and takes no position
+        fits = len(tail.tokens) < room
+        if not fits or (len(head.tokens) + len(tail.tokens) > room and not self._truncate):
+            both = Excerpt(head.tokens + tail.tokens, head.is_whole and tail.is_whole)
+            raise self._too_long("the context with its continuation", both, room, fits)
+        kept = self._fitted("context", head, room - len(tail.tokens))
+        tokens = kept + tail.tokens
+        return Part(source, tokens, (LanguageTask(tokens, score_from=len(kept)),), len(kept) < len(head.tokens))
+
+    def _to_continue(self, name: str, source: Prompt, whole: Excerpt, sampling: Sampling, key: str, echo: bool) -> Part:
+        self._check_ids("logit_bias", tuple(sampling.logit_bias))
+        self._check_ids("stop_token_ids", sampling.stop_token_ids)
+        tokens = self._with_room_to_generate(name, whole, sampling)
+        max_tokens = min(sampling.max_tokens, self._model.max_length - len(tokens))
+        score_from = 1 if echo and sampling.logprobs is not None else None
+        alternatives = sampling.logprobs or 0
+        if max_tokens:
+            # The pipeline gives all unseeded requests the same seed, and lets one request's choices share state.
+            origin = key if sampling.seed is None else (sampling.seed, tokens)
+            choices = (replace(sampling, max_tokens=max_tokens, n=1, seed=_seed(origin, n)) for n in range(sampling.n))
+            tasks = tuple(LanguageTask(tokens, score_from, choice, alternatives) for choice in choices)
+        else:
+            tasks = (LanguageTask(tokens, score_from, None, alternatives),) if score_from else ()
+        return Part(source, tokens, tasks, len(tokens) < len(whole.tokens))
+
+    def _with_room_to_generate(self, name: str, whole: Excerpt, sampling: Sampling) -> Tokens:
+        length, limit, wanted = len(whole.tokens), self._model.max_length, sampling.max_tokens
+        if length + (min(wanted, 1) if sampling.max_tokens_is_default else wanted) <= limit:
+            return whole.tokens
+        room = limit - (min(wanted, limit // 2) if sampling.max_tokens_is_default else wanted)
+        if self._truncate and room > 0:
+            return self._fitted(name, whole, room)
+        if length >= limit:
+            raise self._too_long(f'"{name}"', whole, limit, room > 0)
+        field = sampling.max_tokens_field
+        message = f'"{name}" has {length:,} tokens, "{field}" is {wanted:,}, and the model takes {limit:,} in all'
+        raise RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, f"{message}; lower {field} to {limit - length:,}")
+
+    def _fitted(self, name: str, whole: Excerpt, room: int) -> Tokens:
+        if len(whole.tokens) > room and not self._truncate:
+            raise self._too_long(f'"{name}"', whole, room, True)
+        return whole.cut_to(room, self._side)
+
+    def _too_long(self, subject: str, whole: Excerpt, limit: int, can_truncate: bool) -> RowError:
+        advice = "shorten it or pass --truncate" if can_truncate and self._is_job else "shorten it"
+        length = f"{len(whole.tokens):,}" if whole.is_whole else f"more than {limit:,}"
+        message = f"{subject} has {length} tokens and the model takes {limit:,}; {advice}"
+        return RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, message)
+
+    def _encode(self, name: str, prompt: Prompt, side: Side, *, may_be_empty: bool = False) -> Excerpt:
+        whole = (
+            self._tokenizer.excerpt(prompt, self._model.max_length, side)
+            if isinstance(prompt, str)
+            else Excerpt(prompt)
+        )
+        self._check_ids(name, whole.tokens)
+        if not may_be_empty:
+            _check_not_empty(name, whole.tokens)
+        return whole
+
+    def _check_ids(self, name: str, tokens: Tokens) -> None:
+        size = self._model.vocabulary_size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            stray = next(token for token in tokens if not 0 <= token < size)
+            message = f'"{name}" has the token id {stray}, and the model\'s ids run from 0 to {size - 1}'
+            raise RowError(ErrorCode.INVALID_TOKEN, message)
+
+    def _prefix_token(self) -> int:
+        if self._tokenizer.prefix_token is None:
+            raise _wrong_model("the model has no token that begins a text, so it needs a context to score")
+        return self._tokenizer.prefix_token
+
+
+def _check_not_empty(name: str, tokens: Tokens) -> None:
+    if not tokens:
+        raise RowError(ErrorCode.EMPTY_INPUT, f'"{name}" has no tokens')
+
+
+def _wrong_model(message: str) -> RowError:
+    return RowError(ErrorCode.UNSUPPORTED_BY_MODEL, message)
+
+
+def _seed(origin: object, choice: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr((origin, choice)).encode(), digest_size=4).digest(), "little")

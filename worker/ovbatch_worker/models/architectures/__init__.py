@@ -1,0 +1,1 @@
+"""Builds OpenVINO graphs straight from safetensors, one module for each family of models."""

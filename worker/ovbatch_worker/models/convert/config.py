@@ -1,0 +1,79 @@
+"""Finds out what a model is, and its sizes, from its configuration and its graph and never from its name."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.architectures.layers import Config
+from ovbatch_worker.models.convert.sentence_transformers import Recipe
+from ovbatch_worker.models.prepared import Kind
+from ovbatch_worker.models.sources.files import read_json
+
+# What lm-eval assumes of a model that states no length.
+_UNSTATED_LENGTH = 2048
+
+# These count their positions from after the padding token's id, so the first two are never used.
+_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
+
+
+def load_config(name: str, source: Path, *, trust_remote_code: bool) -> Config:
+    stated = read_json(source / "config.json")
+    model_type = stated.get("model_type")
+    if model_type not in CONFIG_MAPPING:
+        if "auto_map" not in stated:
+            raise ModelError(
+                f"{name} has the model_type {model_type!r}, which transformers does not know; "
+                "check its config.json, or upgrade transformers"
+            )
+        if not trust_remote_code:
+            raise ModelError(f"{name} runs code of its own; read it, then pass --trust-remote-code")
+    return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+
+
+def kind_of(name: str, config: Config, source: Path) -> Kind:
+    architecture = (config.architectures or [""])[0]
+    if not config.is_encoder_decoder and hasattr(config, "vocab_size"):
+        if (source / "modules.json").exists() and not architecture.endswith("Classification"):
+            return "embedding"
+        if architecture.endswith(("ForCausalLM", "LMHeadModel")):
+            return "language"
+        if architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining")):
+            return "embedding"
+    if not architecture:
+        raise ModelError(f'{name} does not say what it is; add "architectures" to its config.json')
+    raise ModelError(f"{name} is a {architecture}; use a causal language model or a text embedding model")
+
+
+def end_tokens(config: Config, tokenizer: Any, source: Path) -> frozenset[int]:
+    path = source / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    stated = [generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id]
+    tokens = [token for entry in stated for token in (entry if isinstance(entry, list) else [entry])]
+    return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)
+
+
+def positions(config: Config) -> int:
+    stated = [getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length")]
+    count: int = next(filter(None, stated), _UNSTATED_LENGTH)
+    return count - 2 if config.model_type in _OFFSET_POSITIONS else count
+
+
+def max_length(config: Config, tokenizer: Any, recipe: Recipe | None) -> int:
+    if not recipe:
+        return positions(config)
+    return min(positions(config), recipe.processing_length or recipe.max_length or int(tokenizer.model_max_length))
+
+
+def kv_values_per_token(graph: ov.Model) -> int:
+    # The batch and the length are the only axes of a cache that are left open.
+    shapes = [variable.info.data_shape for variable in graph.get_variables()]
+    return sum(math.prod(axis.get_length() for axis in shape if axis.is_static) for shape in shapes)
+
+
+def parameter_count(graph: ov.Model) -> int:
+    constants = [node for node in graph.get_ops() if node.get_type_name() == "Constant"]
+    return sum(math.prod(node.shape) for node in constants if len(node.shape) > 1)

@@ -1,0 +1,67 @@
+"""Checks how far paged attention, which every language engine runs on, serves a graph rightly."""
+
+import openvino as ov
+from openvino._offline_transformations import paged_attention_transformation
+
+from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.architectures.layers import Config
+
+_WINDOW_INPUT = 10
+_EXPORT_AGAIN = "export it with `optimum-cli export openvino --task text-generation-with-past`"
+
+
+def put_on_paged_attention(graph: ov.Model) -> None:
+    """The one use of OpenVINO's private interface, and the reason for the tight bound on its version."""
+    paged_attention_transformation(graph)
+
+
+def sliding_window(config: Config) -> int | None:
+    """How far back a token can look, where that is less than the whole context."""
+    window: int | None = getattr(config, "sliding_window", None) or getattr(config, "window_size", None)
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    positions = getattr(config, "max_position_embeddings", None)
+    return window if window and slides and (not positions or window < positions) else None
+
+
+def servable_length(name: str, graph: ov.Model, config: Config, positions: int) -> int:
+    """The longest text that gets the model's own answers. Raises if there is none."""
+    limits = [positions]
+    # The transformation drops the graph's mask, and keeps only those windows whose pattern it recognises.
+    if not any(map(_has_window, _paged_attentions(name, graph, config))):
+        limits += filter(None, [sliding_window(config), getattr(config, "attention_chunk_size", None)])
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Past this length the whole batch gets other frequencies, so a row would depend on its neighbours.
+    if rope.get("rope_type") == "longrope":
+        limits.append(rope["original_max_position_embeddings"])
+    return min(limits)
+
+
+def _paged_attentions(name: str, graph: ov.Model, config: Config) -> list[ov.Node]:
+    if not any("logits" in port.get_names() for port in graph.outputs):
+        raise ModelError(
+            f"the graph of {name} gives no logits; {_EXPORT_AGAIN} or, if it is for embedding, "
+            "add its sentence-transformers files"
+        )
+    if not graph.get_variables():
+        raise ModelError(f"the graph of {name} keeps no cache of its own; {_EXPORT_AGAIN}")
+    if getattr(config, "attn_logit_softcapping", None):
+        raise ModelError(
+            f"paged attention cannot cap attention scores as {name}, a {config.model_type}, does; to accept "
+            "other answers than the model's own, set attn_logit_softcapping to null in a copy of it"
+        )
+    unservable = ModelError(f"paged attention cannot serve {name}, a {config.model_type}; use another model")
+    paged = graph.clone()
+    try:
+        put_on_paged_attention(paged)
+    except RuntimeError as error:
+        raise unservable from error
+    attentions = [node for node in paged.get_ops() if node.get_type_name() == "PagedAttentionExtension"]
+    # Any state besides keys and values, a recurrent layer's say, would not follow a shared prefix.
+    if len(graph.get_variables()) > 2 * len(attentions):
+        raise unservable
+    return attentions
+
+
+def _has_window(attention: ov.Node) -> bool:
+    window = attention.input_value(_WINDOW_INPUT).node
+    return window.get_type_name() != "Constant" or bool(window.data.any())

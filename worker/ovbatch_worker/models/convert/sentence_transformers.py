@@ -1,0 +1,213 @@
+"""Reads how a model makes one embedding of a text's hidden states, from its sentence-transformers files."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.sources.files import read_json
+
+_POOLING_SWITCHES = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+
+# Each file's settings that are read below, or that cannot change a vector.
+_KNOWN = {
+    "whole": {"prompts", "default_prompt_name", "truncate_dim", "__version__", "model_type", "similarity_fn_name"},
+    "Transformer": {"max_seq_length", "do_lower_case", "query_length", "document_length"}
+    | {"modality_config", "processing_kwargs", "unpad_inputs"},
+    "Pooling": {
+        *_POOLING_SWITCHES,
+        "pooling_mode",
+        "include_prompt",
+        "embedding_dimension",
+        "word_embedding_dimension",
+    },
+    "Dense": {"in_features", "out_features", "bias", "activation_function", "use_residual"},
+    "Normalize": set(),
+}
+# Settings of which ovbatch follows only the usual values.
+_AFTER_POOLING: Mapping[str, list[Any]] = {
+    "module_input_name": ["sentence_embedding"],
+    "module_output_name": ["sentence_embedding", None],
+}
+_USUAL: dict[str, Mapping[str, list[Any]]] = {
+    "Transformer": {
+        "transformer_task": ["feature-extraction"],
+        "module_output_name": ["token_embeddings"],
+        "query_expansion": [None],
+    },
+    "Dense": _AFTER_POOLING,
+    "Normalize": _AFTER_POOLING,
+}
+_USUAL_OUTPUT: Mapping[str, list[Any]] = {
+    "method": ["forward"],
+    "method_output_name": ["last_hidden_state"],
+    "format": ["flat", "structured"],
+}
+_USUAL_PROCESSING: Mapping[str, list[Any]] = {
+    "padding": [True, "longest"],
+    "truncation": [True, "longest_first"],
+    "return_tensors": ["pt"],
+    "add_special_tokens": [True],
+}
+
+
+@dataclass(frozen=True)
+class Pool:
+    modes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Dense:
+    weights: Path
+    bias: bool
+    activation: str
+    residual: bool
+
+
+@dataclass(frozen=True)
+class Normalize:
+    pass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    pool: Pool
+    steps: tuple[Dense | Normalize, ...]
+    max_length: int | None
+    lower_case: bool
+    prompts: dict[str, str]
+    default_prompt: str
+    dimensions: int | None
+    processing_length: int | None
+    """The length in `processing_kwargs`, which overrules all others."""
+    task_lengths: dict[str, int]
+    chat: dict[str, Any] | None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has only settings that a model in the cache's format 1 follows."""
+        return not (self.dimensions or self.processing_length or self.task_lengths or self.chat)
+
+
+def read_recipe(folder: Path, warn: Callable[[str], None]) -> Recipe:
+    """Without such files a model gets mean pooling and nothing else, as in sentence-transformers."""
+
+    def settings_of(kind: str, path: Path) -> dict[str, Any]:
+        settings: dict[str, Any] = _read(path, required=kind in ("Pooling", "Dense"))
+        usual, file = _USUAL.get(kind, {}), path.relative_to(folder)
+        _require_usual(f"{file}: ", {key: settings[key] for key in usual if key in settings}, usual)
+        for key in sorted(settings.keys() - _KNOWN[kind] - usual.keys()):
+            warn(f'warning: ovbatch does not know "{key}" in {file}, so its vectors may differ from the model\'s own')
+        return settings
+
+    pool, steps = Pool(("mean",)), list[Dense | Normalize]()
+    for module in _read(folder / "modules.json"):
+        place = folder / module["path"]
+        match kind := module["type"].rpartition(".")[2]:
+            case "Transformer":
+                pass
+            case "Pooling":
+                pool = _pool(settings_of(kind, place / "config.json"))
+            case "Dense":
+                steps.append(_dense(place, settings_of(kind, place / "config.json")))
+            case "Normalize":
+                settings_of(kind, place / "config.json")
+                steps.append(Normalize())
+            case other:
+                raise ModelError(
+                    f"the model has a sentence-transformers module {other}; "
+                    "use one made of Transformer, Pooling, Dense and Normalize"
+                )
+    body = settings_of("Transformer", next(folder.glob("sentence_*_config.json"), folder / "sentence_bert_config.json"))
+    whole = settings_of("whole", folder / "config_sentence_transformers.json")
+    chat = _chat(body)
+    processing_length = _processing_length(body.get("processing_kwargs") or {}, has_chat=bool(chat), warn=warn)
+    task_lengths = {task: length for task in ("query", "document") if (length := body.get(f"{task}_length"))}
+    prompts = {name: text or "" for name, text in (whole.get("prompts") or {}).items()}
+    prompts = prompts if any(prompts.values()) else {}
+    if task_lengths or chat:
+        # An empty prompt's name still chooses a length, and tells the template its task.
+        prompts = {"query": "", "document": ""} | prompts
+    return Recipe(
+        pool=pool,
+        steps=tuple(steps),
+        max_length=body.get("max_seq_length"),
+        lower_case=body.get("do_lower_case", False),
+        prompts=prompts,
+        default_prompt=prompts.get(whole.get("default_prompt_name", ""), ""),
+        dimensions=whole.get("truncate_dim"),
+        processing_length=processing_length,
+        task_lengths={} if processing_length else task_lengths,
+        chat=chat,
+    )
+
+
+def _chat(body: dict[str, Any]) -> dict[str, Any] | None:
+    """A model that takes messages gets every text as one."""
+    modalities = body.get("modality_config") or {"text": {}}
+    used = "message" if "message" in modalities else "text"
+    if used not in modalities:
+        raise ModelError("the model's modality_config has neither text nor message; use a text embedding model")
+    stated = {"format": "auto", **modalities[used]} if used == "message" else modalities[used]
+    _require_usual(f"modality_config.{used}.", stated, _USUAL_OUTPUT)
+    if used == "text":
+        return None
+    given = (body.get("processing_kwargs") or {}).get("chat_template") or {}
+    arguments = {key: value for key, value in given.items() if key not in (*_USUAL_PROCESSING, "max_length")}
+    return {"format": stated["format"], "restore_suffix": arguments.pop("restore_suffix", True), "arguments": arguments}
+
+
+def _processing_length(processing: dict[str, Any], *, has_chat: bool, warn: Callable[[str], None]) -> int | None:
+    """Also refuses the tokenizer's other options, unless they ask for what is done anyway."""
+    for group in sorted(processing.keys() - {"common", "text", "chat_template", "audio", "image", "video"}):
+        warn(f'warning: ovbatch does not know "{group}" in processing_kwargs, and leaves it out')
+    length = None
+    # A later group overrules an earlier one, and sentence-transformers orders them differently for messages.
+    for group in ("common", "text", "chat_template") if has_chat else ("text", "common"):
+        options = dict(processing.get(group) or {})
+        length = options.pop("max_length", length)
+        if group == "chat_template":
+            options = {key: value for key, value in options.items() if key in _USUAL_PROCESSING}
+        _require_usual(f"processing_kwargs.{group}.", options, _USUAL_PROCESSING)
+    return length
+
+
+def _require_usual(place: str, settings: Mapping[str, Any], usual: Mapping[str, list[Any]]) -> None:
+    for key, value in settings.items():
+        if value not in usual.get(key, []):
+            raise ModelError(f"the model sets {place}{key} to {value!r}, which ovbatch cannot follow; use another")
+
+
+def _pool(settings: dict[str, Any]) -> Pool:
+    if not settings.get("include_prompt", True):
+        raise ModelError("the model leaves its prompt out of the pooling, which ovbatch cannot; use another")
+    switched_on = [mode for switch, mode in _POOLING_SWITCHES.items() if settings.get(switch)]
+    stated = settings.get("pooling_mode") or switched_on or "mean"
+    modes = (stated,) if isinstance(stated, str) else tuple(stated)
+    if unknown := set(modes) - set(_POOLING_SWITCHES.values()):
+        raise ModelError(f"the model pools by {min(unknown)}, which ovbatch cannot; use another")
+    return Pool(modes)
+
+
+def _dense(place: Path, settings: dict[str, Any]) -> Dense:
+    weights = place / "model.safetensors"
+    if not weights.exists():
+        raise ModelError(f"{place.name} has no model.safetensors; save it again with sentence-transformers")
+    activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
+    return Dense(weights, settings.get("bias", True), activation, settings.get("use_residual", False))
+
+
+def _read(path: Path, *, required: bool = False) -> Any:
+    if path.exists():
+        return read_json(path)
+    if required:
+        raise ModelError(f"the model lacks {path.parent.name}/{path.name}; copy or download it again")
+    return {}

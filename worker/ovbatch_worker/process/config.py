@@ -1,0 +1,59 @@
+"""What a worker is to serve, as its supervisor tells each runner that it starts."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from ovbatch_core.domain.jobs import ModelVersion
+from ovbatch_core.settings import Settings
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.process.host_lock import new_worker_id
+
+CONFIG_VARIABLE = "_OVBATCH_ASSIGNMENT"  # how it reaches a process that Celery starts
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str  # as jobs call it
+    prepared: PreparedModel
+
+    @property
+    def version(self) -> ModelVersion:
+        model = self.prepared
+        width = model.width if model.kind == "embedding" else None
+        return ModelVersion(self.name, model.precision, model.fingerprint, width)
+
+
+class WorkerConfig(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    worker_id: str
+    settings: Settings
+    models: tuple[ServedModel, ...]
+    device: Device
+    state_file: Path
+    job_id: str | None = None  # the only job to work on, until the supervisor names another
+    engines: str = "ovbatch_worker.engines.loader:ModelEngines"
+    """The class that loads a model's engines, by name, since the runner is another process."""
+
+
+@contextmanager
+def worker_config(
+    settings: Settings, models: Sequence[ServedModel], device: Device, *, job_id: str | None = None
+) -> Iterator[WorkerConfig]:
+    """The assignment of a new worker, with a folder for its pulse."""
+    device.check_present()
+    with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+        yield WorkerConfig(
+            worker_id=new_worker_id(),
+            settings=settings,
+            models=tuple(models),
+            device=device,
+            state_file=Path(folder, "pulse"),
+            job_id=job_id,
+        )

@@ -1,0 +1,42 @@
+"""The process that runs a runner where there is no Celery: it polls the database for work."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+
+from ovbatch_core.logs import start_logging
+from ovbatch_worker.process.config import WorkerConfig
+from ovbatch_worker.runner.loop import Runner
+
+_IDLE_SECONDS = 0.02  # what a direct request waits, at most, before an idle runner sees it
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        return  # it had a head start, and its parent died before there was work
+    config = WorkerConfig.model_validate_json(line)
+    start_logging(is_service=config.job_id is None)
+    _die_with_parent()
+    # A signal to the whole service reaches this process too; the supervisor then asks it to stop, in good order.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    runner = Runner(config)
+    while not runner.is_stopping:
+        runner.work(is_woken=False)
+        time.sleep(_IDLE_SECONDS)
+    # Everything is recorded, and taking the models apart in order would only keep the user waiting.
+    os._exit(0)
+
+
+def _die_with_parent() -> None:
+    def wait_for_end_of_pipe() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=wait_for_end_of_pipe, daemon=True).start()
+    if sys.platform == "linux":
+        # The thread cannot run while an engine holds the GIL. This needs nothing of the process.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
