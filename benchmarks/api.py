@@ -94,7 +94,7 @@ def busy(options: argparse.Namespace) -> None:
         assert server.sdk.batches.retrieve(batch.id).status == "in_progress"
 
 
-def polls(options: argparse.Namespace) -> None:
+def status_cache(options: argparse.Namespace) -> None:
     """As on a cluster, where the server shares its cores with no worker."""
     with serving() as server:
         register_stalled_worker(server.cli)
@@ -115,10 +115,12 @@ async def poll(url: str, seconds: int) -> None:
                 await response.read()
             return response.status, time.perf_counter() - due
 
-        polls = await asyncio.gather(*(one(start + n / POLLS_PER_SECOND) for n in range(seconds * POLLS_PER_SECOND)))
-        rate = len(polls) / (time.perf_counter() - start)
-    errors = sum(status != 200 for status, _ in polls)
-    print(f"status polls: {rate:.0f} a second, {errors} errors, {spread([s for _, s in polls])}")
+        status_cache = await asyncio.gather(
+            *(one(start + n / POLLS_PER_SECOND) for n in range(seconds * POLLS_PER_SECOND))
+        )
+        rate = len(status_cache) / (time.perf_counter() - start)
+    errors = sum(status != 200 for status, _ in status_cache)
+    print(f"status polls: {rate:.0f} a second, {errors} errors, {spread([s for _, s in status_cache])}")
 
 
 def upload(options: argparse.Namespace) -> None:
@@ -139,7 +141,7 @@ def upload(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"idle": idle, "busy": busy, "polls": polls, "upload": upload}
+    parts = {"idle": idle, "busy": busy, "polls": status_cache, "upload": upload}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--data", type=Path, required=True, help="the folder of score-hellaswag.jsonl")

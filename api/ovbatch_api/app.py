@@ -8,14 +8,14 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CollectorRegistry
 
 from ovbatch_api.errors import ErrorReply, handle_errors
-from ovbatch_api.gate import Gate
-from ovbatch_api.metrics import ClusterState, Stopwatch
-from ovbatch_api.paths import CanonicalPaths
-from ovbatch_api.routes import batches, direct, files, jobs, models, status
-from ovbatch_api.services import Services
+from ovbatch_api.middleware.metrics import ClusterState, RequestTimer
+from ovbatch_api.middleware.paths import CanonicalPaths
+from ovbatch_api.middleware.security import SecurityMiddleware
+from ovbatch_api.routes import batches, files, inference, jobs, models, status
+from ovbatch_api.state import AppState
 
 
-def create_app(services: Services) -> FastAPI:
+def create_app(services: AppState) -> FastAPI:
     app = FastAPIOffline(
         title="ovbatch",
         version=version("ovbatch"),
@@ -28,12 +28,12 @@ def create_app(services: Services) -> FastAPI:
     app.state.services = services
     app.state.metrics = CollectorRegistry()
     app.state.metrics.register(ClusterState(services))
-    for module in (direct, models, files, batches, jobs, status):
+    for module in (inference, models, files, batches, jobs, status):
         app.include_router(module.router)
     app.mount("/page", StaticFiles(directory=status.PAGE_FOLDER))
     handle_errors(app)
     # The last one added is the first that a request meets.
-    app.add_middleware(Gate, settings=services.backend.settings)
-    app.add_middleware(Stopwatch, registry=app.state.metrics)
+    app.add_middleware(SecurityMiddleware, settings=services.backend.settings)
+    app.add_middleware(RequestTimer, registry=app.state.metrics)
     app.add_middleware(CanonicalPaths)
     return app

@@ -7,8 +7,8 @@ from contextlib import suppress
 import uvicorn
 
 from ovbatch_api.app import create_app
-from ovbatch_api.gate import is_loopback
-from ovbatch_api.services import Services
+from ovbatch_api.middleware.security import is_loopback
+from ovbatch_api.state import AppState
 from ovbatch_core.errors import UsageError
 from ovbatch_core.settings import Settings
 
@@ -38,7 +38,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpServer:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: AppState) -> None:
         self._services = services
         config = uvicorn.Config(
             create_app(services),

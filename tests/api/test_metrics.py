@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
-from ovbatch_api.catalogue import Catalogue
-from ovbatch_api.metrics import ClusterState
+from ovbatch_api.middleware.metrics import ClusterState
+from ovbatch_api.services.models import ServedModels
 from ovbatch_core.domain.workers import Registration
 
 
@@ -12,8 +12,8 @@ def test_a_worker_that_cannot_work_is_not_counted(cli):
                 id=name, model="m", precision=precision, fingerprint="f", device="CPU", problem=problem
             )
             backend.workers.announce(name, [worker])
-        catalogue = Catalogue([], [], backend.workers.statuses())
-        gauges = ClusterState(SimpleNamespace(backend=backend, catalogue=lambda: catalogue)).collect()
+        served_models = ServedModels([], [], backend.workers.statuses())
+        gauges = ClusterState(SimpleNamespace(backend=backend, served_models=lambda: served_models)).collect()
         (workers,) = (gauge for gauge in gauges if gauge.name == "ovbatch_workers")
     assert {sample.labels["precision"]: sample.value for sample in workers.samples} == {"exact": 0, "int8": 1}
-    assert catalogue.find("m").precision == "int8"
+    assert served_models.find("m").precision == "int8"

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.made_up_results import finish
-from ovbatch_api.uploads import Uploads
+from ovbatch_api.services.uploads import Uploads
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import JobCounts
 from ovbatch_core.domain.results import Result
@@ -206,7 +206,7 @@ def test_a_bucket_tells_a_lost_file_from_a_job_that_it_never_had(s3):
 
 
 def test_an_upload_is_given_whole_or_not_at_all(desk, monkeypatch):
-    monkeypatch.setattr("ovbatch_api.uploads._PART_BYTES", 10)
+    monkeypatch.setattr("ovbatch_api.services.uploads._PART_BYTES", 10)
     uploads, parts = Uploads(desk.backend), [b"the first part\n", b"the second part\n"]
     with uploads.receiving() as upload:
         for part in parts:

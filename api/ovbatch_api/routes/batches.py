@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ovbatch_api.bodies import JsonBody, described_by
-from ovbatch_api.downloads import Format, attachment, rendered
-from ovbatch_api.services import Server
-from ovbatch_api.shapes import Deleted, Page
+from ovbatch_api.parsing.json_body import JsonBody, described_by
+from ovbatch_api.routes.schemas import Deleted, Page
+from ovbatch_api.services.downloads import Format, attachment, rendered
+from ovbatch_api.state import State
 from ovbatch_core.constants import MAX_PRIORITY, Precision, Side
 from ovbatch_core.domain.batch_requests import BatchParams
 from ovbatch_core.domain.jobs import JobOptions, NewJob, Status
@@ -57,7 +57,7 @@ class RetryRequest(BaseModel):
 
 @router.post("/v1/batches", openapi_extra=described_by(BatchRequest))
 def create_batch(
-    body: JsonBody, server: Server, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
+    body: JsonBody, server: State, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
 ) -> Batch:
     """The batch is `validating` until its input has been read."""
     backend, asked, key = server.backend, fields.validated(BatchRequest, body), idempotency_key or None
@@ -66,7 +66,7 @@ def create_batch(
         return server.jobs.status(earlier)
     check_defaults(asked.defaults)
     file = server.uploads.get(asked.input_file_id)
-    served = server.catalogue().find(asked.model, asked.precision) if asked.model else None
+    served = server.served_models().find(asked.model, asked.precision) if asked.model else None
     new = NewJob(
         input_name=file.name,
         model=served.model if served else None,
@@ -91,13 +91,13 @@ def create_batch(
         new, params, window_seconds=window if backend.settings.expire_batches else None
     )
     batch = server.jobs.status(job_id)
-    server.wake_validators()
+    server.wake_ingesters()
     return batch
 
 
 @router.get("/v1/batches")
 def list_batches(
-    server: Server, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    server: State, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Page[Batch]:
     """Newest first, those of the command line included."""
     jobs = server.backend.jobs.newest(limit + 1, after=after)
@@ -105,24 +105,24 @@ def list_batches(
 
 
 @router.get("/v1/batches/{batch_id}", response_model=Batch)
-def retrieve_batch(batch_id: str, server: Server) -> Response:
-    return Response(server.polls.batch_as_json(batch_id), media_type="application/json")
+def retrieve_batch(batch_id: str, server: State) -> Response:
+    return Response(server.status_cache.batch_as_json(batch_id), media_type="application/json")
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
-def cancel_batch(batch_id: str, server: Server) -> Batch:
+def cancel_batch(batch_id: str, server: State) -> Batch:
     """The finished rows are kept."""
     return server.jobs.cancel(batch_id)
 
 
 @router.post("/v1/batches/{batch_id}/retry", openapi_extra=described_by(RetryRequest))
-def retry_batch(batch_id: str, body: JsonBody, server: Server) -> Batch:
+def retry_batch(batch_id: str, body: JsonBody, server: State) -> Batch:
     """Run the failed, unfinished and lost rows of a batch that has ended."""
     return server.jobs.retry(batch_id, fields.validated(RetryRequest, body).overrides)
 
 
 @router.delete("/v1/batches/{batch_id}")
-def delete_batch(batch_id: str, server: Server) -> Deleted:
+def delete_batch(batch_id: str, server: State) -> Deleted:
     """Delete a batch with its rows and results. One that runs is stopped."""
     server.jobs.delete(batch_id)
     return Deleted(id=batch_id, object="batch")
@@ -130,7 +130,7 @@ def delete_batch(batch_id: str, server: Server) -> Deleted:
 
 @router.get("/v1/batches/{batch_id}/results", response_class=Response)
 def download_results(
-    batch_id: str, server: Server, format: Format = "jsonl", partial: bool = False, changed_only: bool = False
+    batch_id: str, server: State, format: Format = "jsonl", partial: bool = False, changed_only: bool = False
 ) -> Response:
     """One result for each row, failed ones included, in input order."""
     job = server.backend.jobs.get(batch_id)

@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from ovbatch_api.bodies import described_by
-from ovbatch_api.downloads import ResultFile, attachment, rendered
-from ovbatch_api.services import Server, Services
-from ovbatch_api.shapes import Deleted, Page
-from ovbatch_api.upload_form import UploadForm
+from ovbatch_api.parsing.json_body import described_by
+from ovbatch_api.parsing.multipart import UploadForm
+from ovbatch_api.routes.schemas import Deleted, Page
+from ovbatch_api.services.downloads import ResultFile, attachment, rendered
+from ovbatch_api.state import AppState, State
 from ovbatch_core.db.files import StoredFile
 from ovbatch_core.errors import DamagedError, NotFoundError, UsageError
 from ovbatch_core.protocol import fields as values
@@ -58,7 +58,7 @@ class UploadRequest(UploadFields):
 
 
 @router.post("/v1/files", openapi_extra=described_by(UploadRequest, "multipart/form-data"))
-async def upload_file(request: Request, server: Server) -> FileObject:
+async def upload_file(request: Request, server: State) -> FileObject:
     """Store the input of a batch. Its name tells its format, as for `ovbatch run`."""
 
     def store(chunks: Iterator[bytes]) -> StoredFile:
@@ -75,7 +75,7 @@ async def upload_file(request: Request, server: Server) -> FileObject:
 
 @router.get("/v1/files")
 def list_files(
-    server: Server,
+    server: State,
     purpose: str | None = None,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
@@ -93,12 +93,12 @@ def list_files(
 
 
 @router.get("/v1/files/{file_id}")
-def retrieve_file(file_id: str, server: Server) -> FileObject:
+def retrieve_file(file_id: str, server: State) -> FileObject:
     return FileObject.of(_measured(server, _find(server, file_id)))
 
 
 @router.get("/v1/files/{file_id}/content", response_class=Response)
-def download_file(file_id: str, server: Server) -> Response:
+def download_file(file_id: str, server: State) -> Response:
     file = _find(server, file_id)
     if file.job_id:
         return attachment(rendered(ResultFile(server.backend, file)), file.name)
@@ -106,20 +106,20 @@ def download_file(file_id: str, server: Server) -> Response:
 
 
 @router.delete("/v1/files/{file_id}")
-def delete_file(file_id: str, server: Server) -> Deleted:
+def delete_file(file_id: str, server: State) -> Deleted:
     """A batch keeps its own rows and results until it is deleted itself."""
     server.backend.files.delete(_find(server, file_id).id)
     return Deleted(id=file_id, object="file")
 
 
-def _find(server: Services, file_id: str) -> StoredFile:
+def _find(server: AppState, file_id: str) -> StoredFile:
     with suppress(NotFoundError):
         return server.backend.files.get(file_id)
     server.backend.files.record_results()
     return server.backend.files.get(file_id)
 
 
-def _measured(server: Services, file: StoredFile, deadline: float = float("inf")) -> StoredFile:
+def _measured(server: AppState, file: StoredFile, deadline: float = float("inf")) -> StoredFile:
     if file.size is not None or time.monotonic() > deadline:
         return file
     size = 0

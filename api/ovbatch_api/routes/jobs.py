@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter
 
-from ovbatch_api.bodies import JsonBody, described_by
-from ovbatch_api.services import Server
-from ovbatch_api.vetting import vetted
+from ovbatch_api.parsing.json_body import JsonBody, described_by
+from ovbatch_api.services.models import with_served_models
+from ovbatch_api.state import State
 from ovbatch_core.domain.jobs import NewJob
 from ovbatch_core.jobs.status import can_go_on, served_fingerprints
 from ovbatch_core.protocol import fields
@@ -16,27 +16,27 @@ router = APIRouter(tags=["client"])
 
 
 @router.post("/v1/jobs", openapi_extra=described_by(SubmitRequest))
-def submit_job(body: JsonBody, server: Server) -> SubmitResponse:
+def submit_job(body: JsonBody, server: State) -> SubmitResponse:
     """Make a job of an upload, as `ovbatch submit` does: the answer waits for intake, and a refusal leaves no job."""
-    order, catalogue, warnings = fields.validated(SubmitRequest, body), server.catalogue(), list[str]()
+    order, served_models, warnings = fields.validated(SubmitRequest, body), server.served_models(), list[str]()
     check_defaults(order.options.defaults)
     check_defaults(order.options.overrides)
     new = NewJob(
         input_name=order.input_name,
-        model=catalogue.find(order.model, order.precision).model if order.model else None,
+        model=served_models.find(order.model, order.precision).model if order.model else None,
         precision=order.precision,
         options=order.options,
         priority=order.priority,
         resume_key=order.resume_key,
     )
     records = server.uploads.records(server.uploads.get(order.input_file_id), order.reading, warnings.append)
-    records = vetted(records, catalogue, order.model, order.precision)
+    records = with_served_models(records, served_models, order.model, order.precision)
     job = server.jobs.submit(new, records, strict=order.strict, warn=warnings.append)
     return SubmitResponse(batch=server.jobs.status(job.id), warnings=warnings)
 
 
 @router.get("/v1/jobs")
-def resumable_jobs(resume_key: str, server: Server) -> list[Batch]:
+def resumable_jobs(resume_key: str, server: State) -> list[Batch]:
     """The job, if any, that one `ovbatch run` can go on with: its results undelivered, its model still the same."""
     jobs = server.backend.jobs.resumable(resume_key) if resume_key.isprintable() else []
     statuses = server.backend.workers.statuses()
@@ -47,6 +47,6 @@ def resumable_jobs(resume_key: str, server: Server) -> list[Batch]:
 
 
 @router.post("/v1/jobs/{job_id}/delivered", status_code=204)
-def mark_delivered(job_id: str, server: Server) -> None:
+def mark_delivered(job_id: str, server: State) -> None:
     """From now on the same `ovbatch run` makes a new job."""
     server.backend.jobs.mark_delivered(server.backend.jobs.get(job_id).id)

@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from ovbatch_api.services import Server
+from ovbatch_api.state import State
 
 router = APIRouter(tags=["direct"])
 
@@ -23,15 +23,17 @@ class ModelList(BaseModel):
 
 
 @router.get("/v1/models")
-def list_models(server: Server) -> ModelList:
+def list_models(server: State) -> ModelList:
     """The served models, and those aliases that are one name and no pattern."""
-    catalogue = server.catalogue()
-    exact = [a.pattern for a in catalogue.aliases if a.model in catalogue.models and set(a.pattern).isdisjoint("*?[")]
-    names = dict.fromkeys([*catalogue.models, *exact])
+    served_models = server.served_models()
+    exact = [
+        a.pattern for a in served_models.aliases if a.model in served_models.models and set(a.pattern).isdisjoint("*?[")
+    ]
+    names = dict.fromkeys([*served_models.models, *exact])
     return ModelList(data=[Model(id=name, created=server.started_at) for name in names])
 
 
 @router.get("/v1/models/{model:path}")
-def retrieve_model(model: str, server: Server) -> Model:
+def retrieve_model(model: str, server: State) -> Model:
     """The model that answers to a name."""
-    return Model(id=server.catalogue().find(model).model, created=server.started_at)
+    return Model(id=server.served_models().find(model).model, created=server.started_at)

@@ -9,7 +9,7 @@ from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 
-from ovbatch_api.services import Server
+from ovbatch_api.state import State
 from ovbatch_core.domain.workers import WorkerStatus
 from ovbatch_core.errors import UnavailableError
 from ovbatch_core.protocol.openai.batch import Batch
@@ -39,7 +39,7 @@ async def status_page() -> Response:
 
 @router.get("/overview")
 def overview(
-    server: Server,
+    server: State,
     minutes: Annotated[int, Query(ge=1, le=10_080)] = 10,
     limit: Annotated[int, Query(ge=1, le=1000)] = 25,
 ) -> Overview:
@@ -61,7 +61,7 @@ async def health() -> Health:
 
 
 @router.get("/readyz")
-def readiness(server: Server) -> Health:
+def readiness(server: State) -> Health:
     """The database and the storage answer too. A batch can be taken without the broker or a worker."""
     try:
         server.backend.workers.statuses()

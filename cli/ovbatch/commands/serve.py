@@ -14,7 +14,7 @@ from ovbatch_core.errors import UsageError
 from ovbatch_core.logs import start_logging
 
 if TYPE_CHECKING:
-    from ovbatch_api.catalogue import Alias
+    from ovbatch_api.services.models import Alias
     from ovbatch_core.backend import Backend
     from ovbatch_worker.process.config import WorkerConfig
 
@@ -43,9 +43,9 @@ def serve(
     ovbatch serve --model HuggingFaceTB/SmolLM2-135M-Instruct
     ovbatch serve --model small=./checkpoint --alias 'gpt-4o*=small'
     """
-    from ovbatch_api.catalogue import Served
     from ovbatch_api.server import HttpServer, listen, url_of
-    from ovbatch_api.services import Services
+    from ovbatch_api.services.models import Served
+    from ovbatch_api.state import AppState
     from ovbatch_core.backend import Backend
     from ovbatch_core.settings import read_settings
 
@@ -54,7 +54,7 @@ def serve(
     declared = [Served(choice.name, choice.precision) for choice in choices]
     aliases = [_alias(text, [choice.name for choice in choices]) for text in alias or ()]
     with listen(host, port, settings) as listener, Backend(settings) as backend, ExitStack() as own_worker:
-        server = HttpServer(Services(backend, declared, aliases))
+        server = HttpServer(AppState(backend, declared, aliases))
         if choices and not backend.broker:
             from ovbatch_worker.process.config import worker_config
             from ovbatch_worker.process.main import prepare_to_serve
@@ -70,7 +70,7 @@ def serve(
 
 
 def _alias(text: str, models: list[str]) -> "Alias":
-    from ovbatch_api.catalogue import Alias
+    from ovbatch_api.services.models import Alias
 
     pattern, _, model = text.partition("=")
     if not pattern or not model:

@@ -7,8 +7,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ovbatch_api.catalogue import Catalogue, Served
 from ovbatch_api.errors import NO_RETRY, ApiError
+from ovbatch_api.services.models import Served, ServedModels
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Fields
@@ -21,7 +21,7 @@ _SLOWEST_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Line:
+class PendingRequest:
     """One caller's wait. Cancelling `answer` hangs up, and the worker then drops the work."""
 
     served: Served
@@ -29,16 +29,16 @@ class Line:
     since: float = field(default_factory=time.monotonic)
 
 
-class Switchboard:
-    def __init__(self, backend: Backend, catalogue: Callable[[], Catalogue]) -> None:
+class PendingRequests:
+    def __init__(self, backend: Backend, served_models: Callable[[], ServedModels]) -> None:
         self._backend = backend
-        self._catalogue = catalogue
-        self._lines: dict[str, Line] = {}
+        self._served_models = served_models
+        self._lines: dict[str, PendingRequest] = {}
         self._free_lines = threading.Semaphore(backend.settings.max_waiting_requests)
         self._renew_at = 0.0
-        self.bell = threading.Event()
+        self.wake_event = threading.Event()
 
-    def place(self, line: Line, url: str, body: Fields) -> str:
+    def place(self, line: PendingRequest, url: str, body: Fields) -> str:
         """Returns the call's id."""
         backend, served = self._backend, line.served
         if not self._free_lines.acquire(blocking=False):
@@ -51,7 +51,7 @@ class Switchboard:
             self._free_lines.release()
             raise
         self._lines[request_id] = line
-        self.bell.set()
+        self.wake_event.set()
         if backend.broker:
             with suppress(UnavailableError):  # a busy worker finds the call without a message
                 backend.broker.wake(served.model, served.precision)
@@ -78,11 +78,11 @@ class Switchboard:
         waited = now - max(line.since for line in lines.values())
         return min(max(waited * _SHARE_OF_WAIT, _QUICKEST_SECONDS), _SLOWEST_SECONDS)
 
-    def _renew(self, lines: dict[str, Line]) -> None:
+    def _renew(self, lines: dict[str, PendingRequest]) -> None:
         self._backend.direct_requests.renew(lines)
-        catalogue = self._catalogue()
+        served_models = self._served_models()
         for line in lines.values():
-            if not catalogue.worker_count(line.served):
+            if not served_models.worker_count(line.served):
                 _settle(line, no_worker(line.served))
         self._renew_at = time.monotonic() + min(self._backend.settings.lease_seconds / 4, 2)
 
@@ -92,7 +92,7 @@ def no_worker(served: Served) -> ApiError:
     return ApiError(503, "no_worker", message, headers=NO_RETRY)
 
 
-def _settle(line: Line, outcome: Result | Exception) -> None:
+def _settle(line: PendingRequest, outcome: Result | Exception) -> None:
     with suppress(InvalidStateError):  # the caller has hung up
         if isinstance(outcome, Exception):
             line.answer.set_exception(outcome)

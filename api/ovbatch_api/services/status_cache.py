@@ -16,7 +16,7 @@ class _Answer:
     text: str
 
 
-class Polls:
+class StatusCache:
     """The job's own row is read every time, so no poll misses a change. Only what surrounds it is reused."""
 
     def __init__(self, jobs: JobService) -> None:

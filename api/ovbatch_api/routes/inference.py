@@ -1,19 +1,20 @@
 """Completions, chat and embeddings that are answered at once, by the workers that also run the batches."""
 
 import asyncio
+import json
 import time
+from collections.abc import Iterator
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 
-from ovbatch_api.bodies import JsonBody, described_by
-from ovbatch_api.catalogue import Catalogue, refuse_foreign_tokens
 from ovbatch_api.errors import ApiError
-from ovbatch_api.events import as_events
-from ovbatch_api.services import Server, Services
-from ovbatch_api.switchboard import Line, no_worker
+from ovbatch_api.parsing.json_body import JsonBody, described_by
+from ovbatch_api.services.direct_requests import PendingRequest, no_worker
+from ovbatch_api.services.models import ServedModels, refuse_foreign_tokens
+from ovbatch_api.state import AppState, State
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Fields
@@ -56,24 +57,24 @@ class EmbeddingRequest(EmbeddingOptions):
 
 
 @router.post(COMPLETIONS, openapi_extra=described_by(CompletionRequest))
-async def create_completion(request: Request, body: JsonBody, server: Server) -> Response:
+async def create_completion(request: Request, body: JsonBody, server: State) -> Response:
     """Continue or score prompts, given as text or as token ids."""
     return await _answer(COMPLETIONS, request, body, server)
 
 
 @router.post(CHAT, openapi_extra=described_by(ChatRequest))
-async def create_chat_completion(request: Request, body: JsonBody, server: Server) -> Response:
+async def create_chat_completion(request: Request, body: JsonBody, server: State) -> Response:
     """Answer a conversation."""
     return await _answer(CHAT, request, body, server)
 
 
 @router.post(EMBEDDINGS, openapi_extra=described_by(EmbeddingRequest))
-async def create_embeddings(request: Request, body: JsonBody, server: Server) -> Response:
+async def create_embeddings(request: Request, body: JsonBody, server: State) -> Response:
     """Give a vector for each input."""
     return await _answer(EMBEDDINGS, request, body, server)
 
 
-async def _answer(url: str, request: Request, body: Fields, server: Services) -> Response:
+async def _answer(url: str, request: Request, body: Fields, server: AppState) -> Response:
     envelope = fields.validated(Envelope, body)
     if url != EMBEDDINGS:
         body.pop("stream", None)
@@ -93,26 +94,26 @@ async def _answer(url: str, request: Request, body: Fields, server: Services) ->
     return await run_in_threadpool(render)
 
 
-def _place(url: str, body: Fields, envelope: Envelope, server: Services) -> tuple[str, Line]:
-    catalogue = server.catalogue()
-    name = envelope.model or _only_model(catalogue)
-    served = catalogue.find(name)
+def _place(url: str, body: Fields, envelope: Envelope, server: AppState) -> tuple[str, PendingRequest]:
+    served_models = server.served_models()
+    name = envelope.model or _only_model(served_models)
+    served = served_models.find(name)
     parse_body(url, body, JobOptions())
     refuse_foreign_tokens(body, name, served)
-    if not catalogue.worker_count(served):
+    if not served_models.worker_count(served):
         raise no_worker(served)
-    line = Line(served)
-    return server.switchboard.place(line, url, body), line
+    line = PendingRequest(served)
+    return server.pending_requests.place(line, url, body), line
 
 
-def _only_model(catalogue: Catalogue) -> str:
-    if len(catalogue.models) != 1:
-        message = f'"model" is missing; the served models are {", ".join(catalogue.models) or "none"}'
+def _only_model(served_models: ServedModels) -> str:
+    if len(served_models.models) != 1:
+        message = f'"model" is missing; the served models are {", ".join(served_models.models) or "none"}'
         raise ApiError(400, ErrorCode.INVALID_VALUE.value, message, param="model")
-    return catalogue.models[0]
+    return served_models.models[0]
 
 
-async def _unless_abandoned(line: Line, request: Request) -> Result:
+async def _unless_abandoned(line: PendingRequest, request: Request) -> Result:
     answer = asyncio.wrap_future(line.answer)
     # The body has been read, so the only message that can still come is the disconnect.
     departure = asyncio.ensure_future(request.receive())
@@ -124,3 +125,23 @@ async def _unless_abandoned(line: Line, request: Request) -> Result:
     finally:
         answer.cancel()
         departure.cancel()
+
+
+def as_events(reply: Fields, *, include_usage: bool) -> str:
+    is_chat = reply["object"] == "chat.completion"
+    head = {**reply, "object": "chat.completion.chunk" if is_chat else reply["object"], "usage": None}
+    pieces = [piece for choice in reply["choices"] for piece in (_chat_pieces(choice) if is_chat else [choice])]
+    chunks = [head | {"choices": [piece]} for piece in pieces]
+    if include_usage:
+        chunks.append(head | {"choices": [], "usage": reply["usage"]})
+    # ASCII only, since some clients also end a line at U+2028.
+    return "".join(f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]"))
+
+
+def _chat_pieces(choice: Fields) -> Iterator[Fields]:
+    """The role comes alone: the SDK's accumulator counts the logprobs of a choice's first chunk twice."""
+    blank = {"index": choice["index"], "logprobs": None, "finish_reason": None}
+    message = {name: value for name, value in choice["message"].items() if name != "role"}
+    yield blank | {"delta": {"role": "assistant", "content": ""}}
+    yield blank | {"delta": message, "logprobs": choice["logprobs"]}
+    yield blank | {"delta": {}, "finish_reason": choice["finish_reason"]}

@@ -11,27 +11,27 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
 
 
-class Chore(threading.Thread):
+class PeriodicTask(threading.Thread):
     """`work` returns the seconds until its next round, or None for never. The bell brings that round forward."""
 
-    def __init__(self, work: Callable[[], float | None], bell: threading.Event | None = None) -> None:
+    def __init__(self, work: Callable[[], float | None], wake_event: threading.Event | None = None) -> None:
         # A daemon, since all that a chore holds is held under a lease, and a stop need not wait for a long round.
         super().__init__(daemon=True)
         self._work = work
-        self._bell = bell or threading.Event()
+        self._wake_event = wake_event or threading.Event()
         self._is_stopping = False
         self._outage: str | None = None
 
     def run(self) -> None:
         while not self._is_stopping:
-            self._bell.clear()
+            self._wake_event.clear()
             pause = self._round()
             if not self._is_stopping:
-                self._bell.wait(pause)
+                self._wake_event.wait(pause)
 
     def stop(self) -> None:
         self._is_stopping = True
-        self._bell.set()
+        self._wake_event.set()
 
     def _round(self) -> float | None:
         try:

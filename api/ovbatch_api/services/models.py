@@ -1,15 +1,18 @@
 """The models that the operator serves. A request's `model` is only ever looked up here, and never opened."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, get_args
 
 from ovbatch_api.errors import ApiError
 from ovbatch_core.constants import Precision
-from ovbatch_core.domain.rows import Fields
+from ovbatch_core.domain.rows import Fault, Fields, Record
 from ovbatch_core.domain.workers import Registration, WorkerStatus
 from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.jobs.validation import RefusedInputError
+from ovbatch_core.protocol import sampling_params, shapes
 from ovbatch_core.protocol.fields import quote_value
 
 _MAY_HOLD_TOKENS = ("prompt", "input", "context", "continuation", "choices", "stop_token_ids")
@@ -27,7 +30,7 @@ class Alias:
     model: str
 
 
-class Catalogue:
+class ServedModels:
     """What is served at one moment: the models that the server was given, and those of the workers."""
 
     def __init__(self, declared: Sequence[Served], aliases: Sequence[Alias], statuses: Sequence[WorkerStatus]) -> None:
@@ -89,3 +92,47 @@ def refuse_foreign_tokens(request: Fields, name: str, served: Served) -> None:
 
 def _holds_tokens(value: Any) -> bool:
     return isinstance(value, list) and any(type(entry) is int or _holds_tokens(entry) for entry in value)
+
+
+def with_served_models(
+    records: Iterable[Record],
+    served_models: ServedModels,
+    model: str | None,
+    precision: Precision | None,
+    on_first_model: Callable[[Served], None] = lambda served: None,
+) -> Iterator[Record]:
+    """`model` overrides the rows' own. Intake takes no model from a record that has an error."""
+    find = lru_cache(maxsize=64)(served_models.find)
+    has_model = False
+    for record in records:
+        shape = shapes.shape_of(record.fields)
+        name = model or shapes.model_of(shape, record.fields)
+        if record.error or not name:
+            yield record
+            continue
+        try:
+            served = find(name, precision)
+        except ApiError as error:
+            if not has_model:
+                fault = Fault(record.line, error.code, str(error))
+                raise RefusedInputError(f"line {record.line}: {error}", [fault]) from None
+            yield record._replace(error=RowError(ErrorCode.MODEL_MISMATCH, str(error)))
+            continue
+        if not has_model:
+            on_first_model(served)
+            has_model = True
+        yield record if name == served.model else _unaliased(record, shape == "openai", name, served)
+
+
+def _unaliased(record: Record, is_openai: bool, name: str, served: Served) -> Record:
+    request = record.fields.get("body") if is_openai else record.fields
+    if not isinstance(request, dict):
+        return record
+    try:
+        refuse_foreign_tokens(request, name, served)
+        refuse_foreign_tokens(sampling_params.nested(request) or {}, name, served)
+    except RowError as error:
+        return record._replace(error=error)
+    if "model" in request:
+        request["model"] = served.model
+    return record

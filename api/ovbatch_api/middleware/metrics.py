@@ -9,20 +9,23 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ovbatch_api.services import Services
+from ovbatch_api.state import AppState
 
 
 class ClusterState(Collector):
     """Read from the database at each scrape, so every server reports the same."""
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: AppState) -> None:
         self._services = services
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        backend, catalogue = self._services.backend, self._services.catalogue()
+        backend, served_models = self._services.backend, self._services.served_models()
         backlogs = {(backlog.model, backlog.precision): backlog for backlog in backend.workers.backlogs()}
         workers: Counter[tuple[str, str]] = Counter(
-            {(served.model, served.precision): catalogue.able_worker_count(served) for served in catalogue.served}
+            {
+                (served.model, served.precision): served_models.able_worker_count(served)
+                for served in served_models.served
+            }
         )
         gauges = [
             ("waiting_rows", "Rows that no worker holds.", Counter({k: b.rows for k, b in backlogs.items()})),
@@ -42,7 +45,7 @@ class ClusterState(Collector):
         yield jobs
 
 
-class Stopwatch:
+class RequestTimer:
     """Times each request, under its route's pattern, so that no caller can add series."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:

@@ -25,7 +25,7 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
-class Gate:
+class SecurityMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._settings = settings

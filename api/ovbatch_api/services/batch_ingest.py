@@ -4,9 +4,8 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
-from ovbatch_api.catalogue import Catalogue, Served
-from ovbatch_api.uploads import Uploads
-from ovbatch_api.vetting import vetted
+from ovbatch_api.services.models import Served, ServedModels, with_served_models
+from ovbatch_api.services.uploads import Uploads
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.batch_requests import BatchParams
 from ovbatch_core.domain.jobs import Job
@@ -24,13 +23,13 @@ _MAX_ATTEMPTS = 3
 _IDLE_SECONDS = 1.0
 
 
-class Validator:
-    def __init__(self, backend: Backend, uploads: Uploads, catalogue: Callable[[], Catalogue]) -> None:
+class BatchIngester:
+    def __init__(self, backend: Backend, uploads: Uploads, served_models: Callable[[], ServedModels]) -> None:
         self._backend = backend
         self._uploads = uploads
-        self._catalogue = catalogue
+        self._served_models = served_models
 
-    def validate_next(self) -> float:
+    def ingest_next(self) -> float:
         """Returns the seconds until it is worth looking again."""
         claimed = self._backend.batch_requests.claim_validation()
         if claimed is None:
@@ -60,7 +59,7 @@ class Validator:
 
         file = self._backend.files.get(params.input_file_id, even_deleted=True)
         records = self._uploads.records(file, ReadOptions(), warn)
-        records = vetted(records, self._catalogue(), params.model, params.precision, use_precision)
+        records = with_served_models(records, self._served_models(), params.model, params.precision, use_precision)
         return ingest(self._backend, job, records, fatal=MALFORMED if params.strict else (), warn=warn)
 
     def _is_unpublished(self, job_id: str) -> bool:

@@ -1,0 +1,1 @@
+"""Request bodies: JSON, and multipart uploads."""
