@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from ovbatch.connection import connect
-from ovbatch.submission import Submission
+from ovbatch.connections.base import connect
+from ovbatch.connections.submission import Submission
 from ovbatch_core.settings import Settings
 from ovbatch_core.writers.destination import Output
 

@@ -18,8 +18,8 @@ from typing import Any
 
 import psutil
 
-from ovbatch.connection import Connection, connect
-from ovbatch.submission import Submission
+from ovbatch.connections.base import Connection, connect
+from ovbatch.connections.submission import Submission
 from ovbatch_core.settings import Settings
 from ovbatch_core.writers.destination import Output
 from ovbatch_worker.models.cache import prepare

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import SecretStr
 
-from ovbatch.connection import JobProgress, OwnWorker, connect
-from ovbatch.submission import Submission
+from ovbatch.connections.base import JobProgress, OwnWorker, connect
+from ovbatch.connections.submission import Submission
 from ovbatch_core.constants import Precision
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.read_options import ReadOptions

@@ -9,9 +9,10 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands import check, cluster, doctor, evaluate, jobs, models, results, run, serve
-from ovbatch.commands.flag_groups import with_groups
-from ovbatch.exit_codes import ExitCode
+from ovbatch.commands import check, doctor, evaluate, jobs, models, run, serve, workers
+from ovbatch.commands import jobs as results
+from ovbatch.commands.exit_codes import ExitCode
+from ovbatch.options.groups import with_groups
 from ovbatch_core.errors import OvbatchError, UsageError
 from ovbatch_core.logs import start_logging
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for group in (run, check, jobs, results, evaluate, serve, cluster, models, doctor):
+for group in (run, check, jobs, results, evaluate, serve, workers, models, doctor):
     app.add_typer(group.app)
 
 

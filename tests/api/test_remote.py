@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import ovbatch
-from ovbatch.connection import connect
-from ovbatch.submission import Submission
+from ovbatch.connections.base import connect
+from ovbatch.connections.submission import Submission
 from ovbatch_core.settings import Settings
 from tests.commandline import parse_jsonl
 from tests.models import MINILM

@@ -32,8 +32,8 @@ from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer, tiny_llama
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "'click", DeprecationWarning)  # typer imports names that Click will remove
-    from ovbatch.commands.flags import DefaultFlags, EmbeddingFlags, JobFlags
-    from ovbatch.commands.input_flags import InputFlags
+    from ovbatch.options.input import InputFlags
+    from ovbatch.options.job import DefaultFlags, EmbeddingFlags, JobFlags
 
 TEMPLATE = (
     "{% for each in messages %}{{ each.role }}: {{ each.content }}.{% endfor %}"

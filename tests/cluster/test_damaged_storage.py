@@ -2,7 +2,7 @@
 
 import pytest
 
-from ovbatch.submission import Submission
+from ovbatch.connections.submission import Submission
 from ovbatch_core.db import tables
 from tests.api.serving import Server
 from tests.cluster.cluster import score_rows

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.made_up_results import finish
-from ovbatch.submission import Submission
+from ovbatch.connections.submission import Submission
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.domain.results import Generation, Likelihood, Result

@@ -86,8 +86,8 @@ def test_generation_follows_the_models_own_settings_and_the_tasks(tiny):
 def test_a_completion_is_decoded_as_a_text_of_its_own(tiny):
     from lm_eval.models.huggingface import HFLM
 
-    from ovbatch.harness.description import TokenizerOptions, describe_served
     from ovbatch.harness.generation import Generations
+    from ovbatch.harness.model_info import TokenizerOptions, describe_served
 
     tokenizer = sentencepiece_tokenizer()
     tokenizer.clean_up_tokenization_spaces = True

@@ -2,10 +2,10 @@
 
 import typer
 
-from ovbatch.commands.flag_groups import with_groups
-from ovbatch.commands.flags import JobFlags
-from ovbatch.commands.worker_flags import SourceFlags
-from ovbatch.exit_codes import ExitCode
+from ovbatch.commands.exit_codes import ExitCode
+from ovbatch.options.groups import with_groups
+from ovbatch.options.job import JobFlags
+from ovbatch.options.worker import SourceFlags
 
 app = typer.Typer()
 
@@ -20,7 +20,7 @@ def check(job: JobFlags, source: SourceFlags) -> None:
     \b
     ovbatch check reviews.csv --template "Summarise: {body}" --model HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    from ovbatch.input_check import check_rows
+    from ovbatch.diagnostics.input_file import check_rows
 
     checked = check_rows(job.submission(), base=source.base, trust_remote_code=source.trust_remote_code)
     typer.echo(checked.report())

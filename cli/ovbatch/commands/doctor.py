@@ -2,7 +2,7 @@
 
 import typer
 
-from ovbatch.exit_codes import ExitCode
+from ovbatch.commands.exit_codes import ExitCode
 
 app = typer.Typer()
 
@@ -10,7 +10,7 @@ app = typer.Typer()
 @app.command()
 def doctor() -> None:
     """Check the devices, memory, database, storage, broker and workers, and say how to mend what is wrong."""
-    from ovbatch.checkup import check_everything
+    from ovbatch.diagnostics.environment import check_everything
     from ovbatch_core.settings import read_settings
 
     is_well = True

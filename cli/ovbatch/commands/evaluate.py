@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands.flag_groups import with_groups
-from ovbatch.commands.flags import DeviceFlags
-from ovbatch.exit_codes import ExitCode
+from ovbatch.commands.exit_codes import ExitCode
+from ovbatch.options.groups import with_groups
+from ovbatch.options.job import DeviceFlags
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import UsageError
 

@@ -1,14 +1,15 @@
-"""The commands that look at a job, or change one."""
+"""The command that takes a job's results away."""
 
 import json
 from typing import Annotated
 
 import typer
 
-from ovbatch.commands.flag_groups import with_groups
-from ovbatch.commands.flags import AsJson, DefaultFlags, DeviceFlags, JobId
-from ovbatch.commands.worker_flags import SourceFlags
-from ovbatch.exit_codes import ExitCode
+from ovbatch.commands.exit_codes import ExitCode
+from ovbatch.options.groups import with_groups
+from ovbatch.options.job import AsJson, DefaultFlags, DeviceFlags, JobId, OutputPath
+from ovbatch.options.worker import SourceFlags
+from ovbatch_core.errors import OvbatchError, UsageError
 
 app = typer.Typer()
 
@@ -20,9 +21,9 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Show progress until the job ends.")] = False,
 ) -> None:
     """Show how far a job is, and why it waits if it does. With --json, as OpenAI's batch object."""
-    from ovbatch.connection import connect
-    from ovbatch.display import progress_display
-    from ovbatch.summary import summary
+    from ovbatch.connections.base import connect
+    from ovbatch.terminal.progress import progress_display
+    from ovbatch.terminal.reports import summary
 
     with connect() as jobs:
         batch = jobs.status(job_id)
@@ -40,8 +41,8 @@ def list_jobs(
     limit: Annotated[int | None, typer.Option(min=1, help="Show only this many.")] = None,
 ) -> None:
     """List the jobs, newest first."""
-    from ovbatch.connection import connect
-    from ovbatch.summary import job_table
+    from ovbatch.connections.base import connect
+    from ovbatch.terminal.reports import job_table
 
     with connect() as jobs:
         batches = jobs.newest(limit)
@@ -54,7 +55,7 @@ def list_jobs(
 @app.command()
 def cancel(job_id: JobId) -> None:
     """Stop a job. Its finished rows are kept."""
-    from ovbatch.connection import connect
+    from ovbatch.connections.base import connect
 
     with connect() as jobs:
         typer.echo(f"{job_id} is {jobs.cancel(job_id).status.value}.", err=True)
@@ -67,9 +68,9 @@ def retry(job_id: JobId, overrides: DefaultFlags, source: SourceFlags, device: D
 
     With no broker and no worker for the job's model, the rows run here and now.
     """
-    from ovbatch.connection import connect
-    from ovbatch.display import progress_display
-    from ovbatch.summary import summary
+    from ovbatch.connections.base import connect
+    from ovbatch.terminal.progress import progress_display
+    from ovbatch.terminal.reports import summary
 
     with connect(own_worker=device.own_worker(source)) as jobs:
         batch = jobs.retry(job_id, overrides.given())
@@ -84,8 +85,89 @@ def retry(job_id: JobId, overrides: DefaultFlags, source: SourceFlags, device: D
 @app.command()
 def delete(job_id: JobId) -> None:
     """Delete a job with its input and results. A job that runs is stopped."""
-    from ovbatch.connection import connect
+    from ovbatch.connections.base import connect
 
     with connect() as jobs:
         jobs.delete(job_id)
     typer.echo(f"{job_id} is deleted.", err=True)
+
+
+app = typer.Typer()
+
+
+@app.command()
+def results(
+    job_id: JobId,
+    output: OutputPath = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the job to end.")] = False,
+    partial: Annotated[bool, typer.Option("--partial", help="Write the finished rows of an unfinished job.")] = False,
+    changed_only: Annotated[
+        bool, typer.Option("--changed-only", help="Leave out the rows that --reuse copied from an earlier job.")
+    ] = False,
+    to_table: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Load the rows into this table, upserting on custom_id.")
+    ] = None,
+    to_url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="The table's database, postgresql:// or sqlite:///. Default: ovbatch's own."),
+    ] = None,
+    mix_models: Annotated[
+        bool, typer.Option("--mix-models", help="Load vectors even if another model's stay in the table.")
+    ] = False,
+    keep_column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Do not load this column of the input into the table. Repeat it for more."),
+    ] = None,
+) -> None:
+    """Write a job's results, in input order.
+
+    \b
+    ovbatch results "$job" -o vectors.parquet
+    ovbatch results "$job" --to-table documents --to-url postgresql://app@db/search
+    """
+    from ovbatch.connections.base import connect
+    from ovbatch.terminal.progress import progress_display
+    from ovbatch_core.writers.destination import Output
+
+    for flag, value in {"--to-url": to_url, "--mix-models": mix_models, "--keep-column": keep_column}.items():
+        if value and to_table is None:
+            raise UsageError(f"{flag} needs --to-table")
+    if to_table is not None and output is not None:
+        raise UsageError("-o and --to-table both say where the results go; give one of them")
+    if to_table is None:
+        destination = Output(output, changed_only=changed_only)
+    else:
+        from ovbatch_core.writers.sql.upsert import TableOutput
+
+        destination = TableOutput(
+            to_table,
+            to_url or _own_database(),
+            changed_only=changed_only,
+            mix_models=mix_models,
+            kept_columns=keep_column or (),
+        )
+    with connect() as jobs:
+        batch = jobs.status(job_id)
+        destination.spare(batch.input_name)
+        if wait:
+            with progress_display() as display:
+                batch = jobs.wait(job_id, display.update)
+        if batch.status != "completed" and not partial:
+            state = f"{batch.status.value}, with {batch.finished_rows:,} of {batch.request_counts.total:,} rows done"
+            remedy = f"run `ovbatch retry {job_id}`" if batch.status.is_final else "pass --wait"
+            raise OvbatchError(f"{job_id} is {state}; {remedy}, or pass --partial for those rows")
+        jobs.write_results(job_id, destination)
+    if changed_only:
+        left_out = f"{batch.reused_rows:,} of {batch.finished_rows:,} rows are left out"
+        typer.echo(f"{left_out}: those that --reuse copied, even where the id or another column is new.", err=True)
+    if batch.status == "completed":
+        raise typer.Exit(ExitCode.of(batch))
+
+
+def _own_database() -> str:
+    from ovbatch_core.settings import read_settings
+
+    settings = read_settings()
+    if settings.url and not settings.database_url:
+        raise UsageError("with OVBATCH_URL set, --to-table needs --to-url")
+    return settings.database_url or f"sqlite:///{settings.home / 'ovbatch.db'}"

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands.flag_groups import with_groups
-from ovbatch.commands.flags import AsJson, DeviceFlags
-from ovbatch.commands.worker_flags import SourceFlags
+from ovbatch.options.groups import with_groups
+from ovbatch.options.job import AsJson, DeviceFlags
+from ovbatch.options.worker import SourceFlags
 from ovbatch_core.constants import Precision
 
 app = typer.Typer()
@@ -39,7 +39,7 @@ def add(model: Model, source: SourceFlags, precision: PrecisionFlag = "exact") -
 @models.command("list")
 def list_models(as_json: AsJson = False) -> None:
     """List the prepared models."""
-    from ovbatch.summary import table
+    from ovbatch.terminal.reports import table
     from ovbatch_core.settings import read_settings
     from ovbatch_worker.models.cache import list_prepared
 
@@ -87,7 +87,7 @@ def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: D
     \b
     ovbatch models check HuggingFaceTB/SmolLM2-135M-Instruct --precision int8
     """
-    from ovbatch.summary import table
+    from ovbatch.terminal.reports import table
     from ovbatch_core.settings import read_settings
     from ovbatch_worker.engines.accuracy import take_sample
     from ovbatch_worker.engines.loader import ModelEngines

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import typer
 
-from ovbatch.commands.flag_groups import with_groups
-from ovbatch.commands.flags import DeviceFlags, JobFlags, OutputPath
-from ovbatch.commands.worker_flags import SourceFlags
-from ovbatch.exit_codes import ExitCode
+from ovbatch.commands.exit_codes import ExitCode
+from ovbatch.options.groups import with_groups
+from ovbatch.options.job import DeviceFlags, JobFlags, OutputPath
+from ovbatch.options.worker import SourceFlags
 from ovbatch_worker.process.spawn import Spawner
 
 app = typer.Typer()
@@ -32,9 +32,9 @@ def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputP
 
 
 def _run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputPath, spawner: Spawner) -> None:
-    from ovbatch.connection import connect
-    from ovbatch.display import progress_display
-    from ovbatch.summary import summary
+    from ovbatch.connections.base import connect
+    from ovbatch.terminal.progress import progress_display
+    from ovbatch.terminal.reports import summary
     from ovbatch_core.writers.destination import Output
 
     submission = job.submission()
@@ -63,7 +63,7 @@ def submit(job: JobFlags) -> None:
     job=$(ovbatch submit corpus.jsonl --model sentence-transformers/all-MiniLM-L6-v2)
     ovbatch results "$job" --wait -o vectors.parquet
     """
-    from ovbatch.connection import connect
+    from ovbatch.connections.base import connect
 
     with connect() as jobs:
         batch = jobs.submit(job.submission())

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ovbatch.commands.flag_groups import with_groups
-from ovbatch.commands.flags import DeviceFlags
-from ovbatch.commands.worker_flags import ServedFlags
+from ovbatch.options.groups import with_groups
+from ovbatch.options.job import DeviceFlags
+from ovbatch.options.worker import ServedFlags
 from ovbatch_core.errors import UsageError
 from ovbatch_core.logs import start_logging
 

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ovbatch.connection import OwnWorker
-from ovbatch.harness.description import TokenizerOptions
+from ovbatch.connections.base import OwnWorker
+from ovbatch.harness.model_info import TokenizerOptions
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import UsageError
 from ovbatch_worker.engines.device import Device

@@ -6,7 +6,7 @@ from typing import Any
 
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 
-from ovbatch.harness.description import Description
+from ovbatch.harness.model_info import ModelInfo
 from ovbatch_core.domain.requests import Tokens
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import UsageError
@@ -32,7 +32,7 @@ _NEUTRAL = {
 
 
 class Generations:
-    def __init__(self, model: Description, seed: int | None, think_end_token: str | int | None) -> None:
+    def __init__(self, model: ModelInfo, seed: int | None, think_end_token: str | int | None) -> None:
         self._tokenizer = model.tokenizer
         self._max_length = model.max_length
         stated = {name: value for name, value in model.generation_config.items() if value is not None}

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ovbatch.connection import OwnWorker, connect
-from ovbatch.display import progress_display
-from ovbatch.submission import Submission
-from ovbatch.summary import summary
+from ovbatch.connections.base import OwnWorker, connect
+from ovbatch.connections.submission import Submission
+from ovbatch.terminal.progress import progress_display
+from ovbatch.terminal.reports import summary
 from ovbatch_core.constants import Precision
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import OvbatchError

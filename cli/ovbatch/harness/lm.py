@@ -21,9 +21,9 @@ from lm_eval.api.registry import model_registry
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from ovbatch.harness.arguments import Arguments, read_arguments
-from ovbatch.harness.description import Description, describe_local, describe_served
 from ovbatch.harness.generation import Generations
 from ovbatch.harness.jobs import EvaluationJobs
+from ovbatch.harness.model_info import ModelInfo, describe_local, describe_served
 from ovbatch.harness.scoring import Pair, choice_rows, likelihoods
 from ovbatch_core.domain.requests import Tokens
 from ovbatch_core.errors import ModelError, UsageError
@@ -162,7 +162,7 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
             log.warning("%s are cut from the left, to fit max_length=%d.", share, self.max_length)
 
 
-def _described(arguments: Arguments, settings: Settings) -> Description:
+def _described(arguments: Arguments, settings: Settings) -> ModelInfo:
     wanted = arguments.max_length
     if settings.broker_url or settings.url:
         model = describe_served(arguments.model, arguments.tokenizer_options)

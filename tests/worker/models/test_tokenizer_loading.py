@@ -49,7 +49,7 @@ def test_the_steps_of_the_file_are_followed(tmp_path, cache, name, make):
 
 def test_the_harness_gets_the_same_tokens(tmp_path):
     pytest.importorskip("lm_eval")
-    from ovbatch.harness.description import TokenizerOptions, describe_served
+    from ovbatch.harness.model_info import TokenizerOptions, describe_served
 
     folder = misnamed(tmp_path / "model", "LlamaTokenizerFast")
     assert describe_served(str(folder), TokenizerOptions()).tokenizer.encode(TEXT) == stated_tokens(folder)

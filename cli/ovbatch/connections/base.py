@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ovbatch.submission import Submission
+from ovbatch.connections.submission import Submission
 from ovbatch_core.errors import UnavailableError
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.settings import Settings, read_settings
@@ -120,12 +120,12 @@ def announce_resumption(batch: Batch, submission: Submission) -> Batch:
 def connect(settings: Settings | None = None, own_worker: OwnWorker | None = None) -> Iterator[Connection]:
     settings, own_worker = settings or read_settings(), own_worker or OwnWorker()
     if settings.url:
-        from ovbatch.remote_connection import RemoteConnection
+        from ovbatch.connections.http import HttpConnection
 
-        with closing(RemoteConnection(settings.url, settings.api_key, own_worker)) as remote:
+        with closing(HttpConnection(settings.url, settings.api_key, own_worker)) as remote:
             yield remote
     else:
-        from ovbatch.database_connection import DatabaseConnection
+        from ovbatch.connections.database import DatabaseConnection
         from ovbatch_core.backend import Backend
 
         with Backend(settings) as backend, closing(DatabaseConnection(backend, own_worker)) as connection:

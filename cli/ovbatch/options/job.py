@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ovbatch.commands.input_flags import InputFlags
+from ovbatch.options.input import InputFlags
 from ovbatch_core.constants import MAX_PRIORITY, Precision, Side
 from ovbatch_core.errors import UsageError
 
 if TYPE_CHECKING:
-    from ovbatch.commands.worker_flags import SourceFlags
-    from ovbatch.connection import OwnWorker
-    from ovbatch.submission import Submission
+    from ovbatch.connections.base import OwnWorker
+    from ovbatch.connections.submission import Submission
+    from ovbatch.options.worker import SourceFlags
     from ovbatch_worker.engines.device import Device
 
 JobId = Annotated[str, typer.Argument(metavar="JOB")]
@@ -113,7 +113,7 @@ class JobFlags:
     ] = None
 
     def submission(self) -> "Submission":
-        from ovbatch.submission import Submission
+        from ovbatch.connections.submission import Submission
         from ovbatch_core.domain.jobs import JobOptions
 
         embedding = dict(vars(self.embedding))
@@ -146,6 +146,6 @@ class DeviceFlags:
         return Device(self.device.upper(), self.threads, self.cache_gb)
 
     def own_worker(self, source: "SourceFlags") -> "OwnWorker":
-        from ovbatch.connection import OwnWorker
+        from ovbatch.connections.base import OwnWorker
 
         return OwnWorker(self.chosen(), source.base, source.trust_remote_code)

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from ovbatch.connection import JobProgress
+from ovbatch.connections.base import JobProgress
 
 _LINE_SECONDS = 10
 

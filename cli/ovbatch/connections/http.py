@@ -11,8 +11,8 @@ from urllib.parse import quote
 import httpx
 from pydantic import SecretStr
 
-from ovbatch.connection import Connection, OwnWorker, announce_resumption
-from ovbatch.submission import Submission
+from ovbatch.connections.base import Connection, OwnWorker, announce_resumption
+from ovbatch.connections.submission import Submission
 from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError, UsageError, no_such_job
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.submit import SubmitRequest, SubmitResponse
@@ -28,7 +28,7 @@ _UPLOAD_SECONDS = 86_400
 _PAGE_SIZE = 100
 
 
-class RemoteConnection(Connection):
+class HttpConnection(Connection):
     def __init__(self, url: str, api_key: SecretStr | None, own_worker: OwnWorker) -> None:
         self._own_worker = own_worker
         address = _parsed(url)

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ovbatch.submission import Submission
-from ovbatch.summary import table
+from ovbatch.connections.submission import Submission
+from ovbatch.terminal.reports import table
 from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import ErrorCode, RowError

@@ -7,8 +7,8 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
-from ovbatch.connection import Connection, JobProgress, OnProgress, OwnWorker, announce_resumption
-from ovbatch.submission import Submission
+from ovbatch.connections.base import Connection, JobProgress, OnProgress, OwnWorker, announce_resumption
+from ovbatch.connections.submission import Submission
 from ovbatch_core.backend import Backend
 from ovbatch_core.constants import Precision
 from ovbatch_core.domain.jobs import Job, Status

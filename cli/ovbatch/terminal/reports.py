@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 
-from ovbatch.display import Speed, duration
+from ovbatch.terminal.progress import Speed, duration
 from ovbatch_core.domain.workers import WorkerStatus
 from ovbatch_core.protocol.openai.batch import Batch, Estimate
 from ovbatch_core.protocol.openai.endpoints import EMBEDDINGS

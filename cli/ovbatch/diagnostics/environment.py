@@ -11,7 +11,7 @@ from typing import Literal
 import psutil
 import pyarrow as pa
 
-from ovbatch.connection import connect
+from ovbatch.connections.base import connect
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import Status
 from ovbatch_core.errors import OvbatchError

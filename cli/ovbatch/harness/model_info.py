@@ -16,7 +16,7 @@ from ovbatch_worker.models.sources.resolve import Source, full_name
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelInfo:
     tokenizer: Any
     max_length: int
     generation_config: dict[str, Any]
@@ -32,7 +32,7 @@ class TokenizerOptions:
     trust_remote_code: bool = False
 
 
-def describe_local(model: str, precision: Precision, cache: Path, options: TokenizerOptions) -> Description:
+def describe_local(model: str, precision: Precision, cache: Path, options: TokenizerOptions) -> ModelInfo:
     """Prepares the model, and reads the very files that its fingerprint covers."""
     prepared = prepare(model, cache, precision=precision, trust_remote_code=options.trust_remote_code)
     if prepared.kind != "language":
@@ -46,13 +46,13 @@ def describe_local(model: str, precision: Precision, cache: Path, options: Token
     return replace(description, max_length=prepared.max_length, fingerprint=prepared.fingerprint)
 
 
-def describe_served(model: str, options: TokenizerOptions) -> Description:
+def describe_served(model: str, options: TokenizerOptions) -> ModelInfo:
     """The weights are the workers' affair, and this machine fetches none."""
     name = options.tokenizer or model
     return _describe(name, name, options)
 
 
-def _describe(config_source: str, tokenizer_source: str, options: TokenizerOptions) -> Description:
+def _describe(config_source: str, tokenizer_source: str, options: TokenizerOptions) -> ModelInfo:
     from ovbatch_worker.models.convert.tokenizer_loading import load_tokenizer
 
     name, revision = _split(tokenizer_source)
@@ -68,7 +68,7 @@ def _describe(config_source: str, tokenizer_source: str, options: TokenizerOptio
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ModelError(f"{tokenizer_source} has no tokenizer; {advice}")
     sizes = SimpleNamespace(**config.get("text_config") or config)
-    return Description(tokenizer, resolve_max_length(sizes, tokenizer), generation_config)
+    return ModelInfo(tokenizer, resolve_max_length(sizes, tokenizer), generation_config)
 
 
 def _read(source: str, file: str) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ovbatch.commands.flag_groups import with_groups
-from ovbatch.commands.flags import AsJson, DeviceFlags
-from ovbatch.commands.worker_flags import ServedFlags
-from ovbatch.exit_codes import ExitCode
+from ovbatch.commands.exit_codes import ExitCode
+from ovbatch.options.groups import with_groups
+from ovbatch.options.job import AsJson, DeviceFlags
+from ovbatch.options.worker import ServedFlags
 from ovbatch_core.errors import UsageError
 from ovbatch_core.logs import start_logging
 
@@ -58,7 +58,7 @@ def workers(
     ] = False,
 ) -> None:
     """List the workers, with their models and when each was last heard from."""
-    from ovbatch.summary import worker_table
+    from ovbatch.terminal.reports import worker_table
     from ovbatch_core.backend import Backend
     from ovbatch_worker.process.host_lock import is_on_this_host
 

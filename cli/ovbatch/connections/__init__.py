@@ -1,0 +1,1 @@
+"""How the commands and the client reach jobs: through the database, or through a server."""
