@@ -22,10 +22,10 @@ from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.loader import step_tokens
 from ovbatch_worker.models.cache import prepare
-from tests import servers
 from tests.api.serving import Server, completions, register_stalled_worker
-from tests.commandline import CommandLine, wait_until
-from tests.models import MINILM, SMOLLM
+from tests.support import servers
+from tests.support.command_line import CommandLine, wait_until
+from tests.support.real_models import MINILM, SMOLLM
 
 POLLS_PER_SECOND = 200
 

@@ -22,9 +22,9 @@ from ovbatch_core.domain.jobs import JobCounts, ModelVersion, NewJob
 from ovbatch_core.domain.workers import Registration
 from ovbatch_core.settings import Settings
 from ovbatch_worker.process.supervisor import send_heartbeat
-from tests.commandline import CommandLine, wait_until
-from tests.models import MINILM, SMOLLM
-from tests.servers import Postgres, Redis
+from tests.support.command_line import CommandLine, wait_until
+from tests.support.real_models import MINILM, SMOLLM
+from tests.support.servers import Postgres, Redis
 
 CLAIMERS, PROCESSES, SECONDS = 100, 2, 15
 WARM_UP_SECONDS = 20  # for a hundred to connect and compile their statements

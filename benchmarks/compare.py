@@ -20,8 +20,8 @@ from benchmarks.report import Measurement, Report
 from benchmarks.roster import OVBATCH, ROSTER, Entrant
 from benchmarks.workloads import WORKLOADS, Arithmetic, Workload
 from ovbatch_worker.engines.device import Device
-from tests.models import MINILM, SMOLLM
 from tests.reference import TOLERANCE
+from tests.support.real_models import MINILM, SMOLLM
 
 _TRIAL_SHARE = {"score": 3, "generate": 1, "embed": 4}  # a batch size is tried on one in so many of its rows
 

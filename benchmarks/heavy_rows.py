@@ -21,7 +21,7 @@ import psutil
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from benchmarks.random_llama import LLAMA_1B, write_llama
+from tests.support.random_llama import LLAMA_1B, write_llama
 
 CAP_BYTES = 2e9
 ROW_CHARACTERS = 16_000_000

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.jobs import job_seconds
 from benchmarks.timing import side_by_side
-from tests.models import SMOLLM
+from tests.support.real_models import SMOLLM
 
 THINGS = ("kettle", "novel", "bicycle", "hotel", "camera", "sofa", "concert", "backpack")
 

@@ -52,10 +52,10 @@ def write_input(path: Path, form: str, count: int) -> None:
 def make_up_embeddings(home: Path, job_id: str) -> None:
     import numpy as np
 
-    from benchmarks.made_up_results import finish
     from ovbatch_core.backend import Backend
     from ovbatch_core.domain.results import Result
     from ovbatch_core.settings import Settings
+    from tests.support.made_up_results import finish
 
     numbers = np.random.default_rng(0)
     with Backend(Settings(home=home)) as backend:

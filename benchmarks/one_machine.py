@@ -15,8 +15,8 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from benchmarks.timing import first_rows, side_by_side
-from tests.commandline import CommandLine, parse_jsonl, wait_until
-from tests.models import MINILM, SMOLLM
+from tests.support.command_line import CommandLine, parse_jsonl, wait_until
+from tests.support.real_models import MINILM, SMOLLM
 
 
 def seconds_of(action: Callable[[], object]) -> float:

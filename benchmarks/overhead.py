@@ -18,7 +18,7 @@ from benchmarks.hosted import OUTPUT, Hosted, Request, in_slices
 from benchmarks.roster import OVBATCH, Entrant
 from benchmarks.timing import first_rows
 from benchmarks.workloads import Arithmetic
-from tests.models import SMOLLM
+from tests.support.real_models import SMOLLM
 
 STANDARD_ROWS = {
     "score-hellaswag": 50,

@@ -21,10 +21,10 @@ from ovbatch_core.errors import OvbatchError
 from ovbatch_core.jobs.cleanup import collect_garbage
 from tests.cluster.cluster import Cluster, score_rows
 from tests.cluster.faulty import CRASH, PACE
-from tests.commandline import CommandLine, wait_until
-from tests.servers import Postgres, Redis
-from tests.worker.bench import Bench
-from tests.worker.models.tiny import tiny_llama
+from tests.support.command_line import CommandLine, wait_until
+from tests.support.servers import Postgres, Redis
+from tests.support.tiny_models import tiny_llama
+from tests.worker.engine_fixture import EngineFixture
 
 LEASE_SECONDS = 3
 
@@ -154,7 +154,7 @@ def main() -> None:
             PACE: "0.01",
         }
         model = str(tiny_llama(cli.folder / "tiny"))
-        cluster = Cluster(cli, model, Bench(model, cli.folder))
+        cluster = Cluster(cli, model, EngineFixture(model, cli.folder))
         with cluster.backend:
             soak(cluster, Saboteur(cluster, postgres, redis, chance), chance, options.faults)
 

@@ -7,10 +7,10 @@ from hypothesis import HealthCheck, settings
 from ovbatch_core.errors import ModelError
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.models.cache import remove_prepared
-from tests import servers
-from tests.commandline import CommandLine
-from tests.models import MINILM, SMOLLM
-from tests.worker.bench import Bench
+from tests.support import servers
+from tests.support.command_line import CommandLine
+from tests.support.real_models import MINILM, SMOLLM
+from tests.worker.engine_fixture import EngineFixture
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -82,7 +82,7 @@ def _running(kind):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a seeded random Llama that loads at once, for the tests that are not about answers."""
-    from tests.worker.models.tiny import tiny_llama
+    from tests.support.tiny_models import tiny_llama
 
     folder = tiny_llama(tmp_path_factory.mktemp("models") / "tiny")
     yield str(folder)
@@ -92,15 +92,15 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smollm(tmp_path_factory):
-    return Bench(SMOLLM, tmp_path_factory.mktemp("smollm"))
+    return EngineFixture(SMOLLM, tmp_path_factory.mktemp("smollm"))
 
 
 @pytest.fixture(scope="session")
 def minilm(tmp_path_factory):
-    return Bench(MINILM, tmp_path_factory.mktemp("minilm"))
+    return EngineFixture(MINILM, tmp_path_factory.mktemp("minilm"))
 
 
 @pytest.fixture(scope="session")
 def tiny(tiny_model, tmp_path_factory):
     """A random Llama with 128 positions, whose tokens are single bytes but for two."""
-    return Bench(tiny_model, tmp_path_factory.mktemp("tiny"))
+    return EngineFixture(tiny_model, tmp_path_factory.mktemp("tiny"))

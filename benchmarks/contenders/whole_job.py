@@ -33,7 +33,7 @@ class Contender(ExitStack):
         return self._run(rows, "embedding").flatten().to_numpy().reshape(len(rows), -1)
 
     def _start_cluster(self) -> None:
-        from tests.servers import Postgres, Redis
+        from tests.support.servers import Postgres, Redis
 
         os.environ["OVBATCH_DATABASE_URL"] = self.enter_context(Postgres()).new_database()
         os.environ["OVBATCH_BROKER_URL"] = self.enter_context(Redis()).url

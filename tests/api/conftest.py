@@ -1,8 +1,8 @@
 import pytest
 
 from tests.api.serving import Server, register_stalled_worker
-from tests.commandline import CommandLine
-from tests.models import GPT2, MINILM, SMOLLM
+from tests.support.command_line import CommandLine
+from tests.support.real_models import GPT2, MINILM, SMOLLM
 
 
 @pytest.fixture(scope="package")

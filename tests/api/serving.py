@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 from ovbatch_core.domain.workers import Registration
-from tests.commandline import parse_jsonl, wait_until
+from tests.support.command_line import parse_jsonl, wait_until
 
 ENDINGS = ("completed", "failed", "cancelled", "expired")
 # The SDK marks its method for /v1/completions with this bare word.

@@ -10,8 +10,8 @@ from openai.types import Batch, Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
 from tests.api.serving import ALLOW_LEGACY_COMPLETIONS, Server, completions, line
-from tests.commandline import parse_jsonl, wait_until
-from tests.models import GPT2, MINILM
+from tests.support.command_line import parse_jsonl, wait_until
+from tests.support.real_models import GPT2, MINILM
 
 pytestmark = ALLOW_LEGACY_COMPLETIONS
 

@@ -8,8 +8,8 @@ import pytest
 from openai.types import Completion
 
 from tests.api.serving import ALLOW_LEGACY_COMPLETIONS
-from tests.commandline import wait_until
-from tests.models import MINILM
+from tests.support.command_line import wait_until
+from tests.support.real_models import MINILM
 
 pytestmark = ALLOW_LEGACY_COMPLETIONS
 

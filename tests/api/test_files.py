@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from tests.api.serving import completions
-from tests.commandline import wait_until
+from tests.support.command_line import wait_until
 
 
 def stored_uploads(server):

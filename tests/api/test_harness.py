@@ -1,7 +1,7 @@
 import pytest
 
-from tests.harness.local_tasks import TASKS, assert_same, evaluate, stored
-from tests.models import GPT2, SMOLLM
+from tests.cli.harness.local_tasks import TASKS, assert_same, evaluate, stored
+from tests.support.real_models import GPT2, SMOLLM
 
 # The harness's client leaves its HTTP sessions and event loops for the collector to close.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")

@@ -10,8 +10,8 @@ import ovbatch
 from ovbatch.connections.base import connect
 from ovbatch.connections.submission import Submission
 from ovbatch_core.settings import Settings
-from tests.commandline import parse_jsonl
-from tests.models import MINILM
+from tests.support.command_line import parse_jsonl
+from tests.support.real_models import MINILM
 
 
 @pytest.fixture

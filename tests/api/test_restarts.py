@@ -2,7 +2,7 @@ import http.client
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.api.serving import Server, register_stalled_worker
-from tests.commandline import wait_until
+from tests.support.command_line import wait_until
 
 ROWS = 60_000  # more than OpenAI takes, and enough to be killed in the middle of
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.api.serving import Server
-from tests.commandline import wait_until
+from tests.support.command_line import wait_until
 
 
 def test_another_address_is_refused_without_a_key(cli):

@@ -6,7 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.api.serving import completions
-from tests.commandline import parse_jsonl
+from tests.support.command_line import parse_jsonl
 
 expect.set_options(timeout=60_000)
 

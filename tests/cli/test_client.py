@@ -3,7 +3,7 @@
 import pytest
 
 import ovbatch
-from tests.worker.models.tiny import tiny_llama
+from tests.support.tiny_models import tiny_llama
 
 
 @pytest.fixture

@@ -27,8 +27,8 @@ from ovbatch_core.readers.detect import read_rows
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.cache import remove_prepared
-from tests.worker.bench import Bench
-from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer, tiny_llama, write_json
+from tests.support.tiny_models import VOCABULARY_SIZE, byte_tokenizer, tiny_llama, write_json
+from tests.worker.engine_fixture import EngineFixture
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "'click", DeprecationWarning)  # typer imports names that Click will remove
@@ -178,7 +178,7 @@ def run(tmp_path_factory):
         "language": tiny_llama(folder / "language", tokenizer=byte_tokenizer(chat_template=TEMPLATE)),
         "embedding": tiny_embedder(folder / "embedding"),
     }
-    benches = {kind: Bench(str(model), folder, cache_gb=0.01) for kind, model in models.items()}
+    benches = {kind: EngineFixture(str(model), folder, cache_gb=0.01) for kind, model in models.items()}
 
     @cache
     def run_once(arguments):

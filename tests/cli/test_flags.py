@@ -3,7 +3,7 @@
 import json
 
 from ovbatch_core.domain.jobs import ModelVersion
-from tests.commandline import wait_until
+from tests.support.command_line import wait_until
 
 
 def test_the_flags_become_the_jobs_options(cli):

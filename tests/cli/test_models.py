@@ -6,10 +6,10 @@ import re
 import pytest
 
 from ovbatch_worker.engines.device import present_devices
-from tests.commandline import PROGRAM, parse_jsonl
-from tests.models import GPT2, MINILM, SMOLLM
 from tests.reference import TOLERANCE, cases, stored_reference
 from tests.reference.checks import check_embeddings, check_openai_rows
+from tests.support.command_line import PROGRAM, parse_jsonl
+from tests.support.real_models import GPT2, MINILM, SMOLLM
 
 
 def test_a_model_is_added_listed_checked_and_removed(cli, tiny_model, tmp_path):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.models import GPT2, MINILM, SMOLLM
 from tests.reference import cases, stored_reference
 from tests.reference.checks import GREEDY, check_embeddings, check_openai_rows, check_plain_rows
+from tests.support.real_models import GPT2, MINILM, SMOLLM
 
 # Four blocks of 32 tokens, where the cases' distinct prefixes fill dozens.
 FOUR_BLOCKS_GB = {SMOLLM: 0.0058, GPT2: 0.0094}

@@ -15,8 +15,8 @@ import pytest
 from openai.types import Batch
 
 from tests.cluster.cluster import score_rows
-from tests.commandline import PROGRAM, parse_jsonl, wait_until
-from tests.worker.models.tiny import tiny_llama
+from tests.support.command_line import PROGRAM, parse_jsonl, wait_until
+from tests.support.tiny_models import tiny_llama
 
 INTERRUPTED_ROWS = 3000
 

@@ -8,7 +8,7 @@ import pytest
 
 from ovbatch_core.domain.workers import Registration
 from tests.cluster.cluster import score_rows
-from tests.commandline import parse_jsonl, wait_until
+from tests.support.command_line import parse_jsonl, wait_until
 
 ROWS = 1500
 WAIT_IN_PYTHON = "import ovbatch, sys; sys.exit(ovbatch.Client().wait(sys.argv[1]).request_counts.completed != 1500)"

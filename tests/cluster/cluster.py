@@ -18,8 +18,8 @@ from ovbatch_core.errors import UnavailableError
 from ovbatch_core.jobs.export import Export
 from ovbatch_core.jobs.service import JobService
 from tests.cluster.faulty import HOLD
-from tests.commandline import wait_until
 from tests.reference import TOLERANCE
+from tests.support.command_line import wait_until
 
 ROOT = Path(__file__).parents[2]
 

@@ -13,8 +13,8 @@ import pytest
 import redis
 
 from tests.cluster.cluster import ROOT, score_rows
-from tests.commandline import wait_until
-from tests.servers import find_program, free_port, require
+from tests.support.command_line import wait_until
+from tests.support.servers import find_program, free_port, require
 
 SECRETS = {"POSTGRES_PASSWORD": "one", "REDIS_PASSWORD": "two", "OVBATCH_API_KEY": "three-three-three"}
 

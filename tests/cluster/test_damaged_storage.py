@@ -6,8 +6,8 @@ from ovbatch.connections.submission import Submission
 from ovbatch_core.db import tables
 from tests.api.serving import Server
 from tests.cluster.cluster import score_rows
-from tests.commandline import parse_jsonl, wait_until
-from tests.damage import flipped
+from tests.support.command_line import parse_jsonl, wait_until
+from tests.support.damage import flipped
 
 
 def files_of(cli, job_id, pattern):

@@ -11,7 +11,7 @@ from ovbatch_core.jobs.cleanup import collect_garbage
 from ovbatch_core.storage.job_files import job_folder
 from tests.cluster.cluster import score_rows
 from tests.cluster.faulty import CRASH, HANG
-from tests.commandline import wait_until
+from tests.support.command_line import wait_until
 
 ROWS = score_rows(700, held=250)
 on_both = pytest.mark.parametrize("where", ["cluster", "lone_machine"])

@@ -9,9 +9,9 @@ import psutil
 import sqlalchemy as sa
 
 from tests.cluster.cluster import Cluster, score_rows
-from tests.commandline import parse_jsonl, wait_until
-from tests.servers import free_port
-from tests.worker.models.tiny import tiny_llama
+from tests.support.command_line import parse_jsonl, wait_until
+from tests.support.servers import free_port
+from tests.support.tiny_models import tiny_llama
 
 
 def start(cluster, model, *flags):

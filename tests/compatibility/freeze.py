@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 
 from tests.api.serving import Server
 from tests.cluster.cluster import score_rows
-from tests.commandline import CommandLine, wait_until
-from tests.worker.models.tiny import tiny_llama
+from tests.support.command_line import CommandLine, wait_until
+from tests.support.tiny_models import tiny_llama
 
 HALF_DONE = ("run", "scores.jsonl", "--model", "tiny")
 

@@ -10,9 +10,9 @@ import pytest
 from ovbatch_core.errors import DamagedError
 from ovbatch_core.jobs.export import Export
 from tests.api.serving import Server
-from tests.commandline import parse_jsonl
 from tests.compatibility.freeze import HALF_DONE
-from tests.damage import BREAKAGES, damaged, flipped_bits
+from tests.support.command_line import parse_jsonl
+from tests.support.damage import BREAKAGES, damaged, flipped_bits
 
 
 @pytest.fixture(params=["format-1"])

@@ -9,8 +9,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from sentence_transformers import SentenceTransformer
 
-from tests.models import GPT2, MINILM, SMOLLM
 from tests.reference import cases, reference_file
+from tests.support.real_models import GPT2, MINILM, SMOLLM
 
 
 class LanguageReference:

@@ -6,8 +6,8 @@ import torch
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import list_prepared, prepare
-from tests.models import MINILM
 from tests.peers.tiny_models import embed, logprobs, save_tiny
+from tests.support.real_models import MINILM
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from tests.api.serving import Server
-from tests.commandline import CommandLine
-from tests.models import SMOLLM
+from tests.support.command_line import CommandLine
+from tests.support.real_models import SMOLLM
 
 # Otherwise DSPy and LiteLLM fetch a price list.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"

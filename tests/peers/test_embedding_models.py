@@ -9,9 +9,9 @@ from transformers import AutoModel, AutoModelForMaskedLM
 
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.tokenizer import Tokenizer
-from tests.models import MINILM
 from tests.peers.tiny_models import embed, randomise, save_tiny
-from tests.worker.models.tiny import byte_tokenizer
+from tests.support.real_models import MINILM
+from tests.support.tiny_models import byte_tokenizer
 
 TEXTS = [
     "The harbour was quiet before dawn.",

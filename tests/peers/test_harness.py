@@ -6,9 +6,9 @@ import pytest
 from lm_eval.api.instance import Instance
 
 from ovbatch.harness.lm import OvbatchLM
-from tests.harness.local_tasks import ALL_TASKS, CASES, Case, assert_same, evaluate, evaluate_with_hf, stored
+from tests.cli.harness.local_tasks import ALL_TASKS, CASES, Case, assert_same, evaluate, evaluate_with_hf, stored
 from tests.peers.tiny_models import save_tiny
-from tests.worker.models.tiny import byte_tokenizer, sentencepiece_tokenizer
+from tests.support.tiny_models import byte_tokenizer, sentencepiece_tokenizer
 
 NO_SYSTEM_TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.models import GPT2, MINILM, SMOLLM
 from tests.peers.reference import live_reference
 from tests.reference import stored_reference
 from tests.reference.checks import check_embeddings, check_openai_rows, check_plain_rows
+from tests.support.real_models import GPT2, MINILM, SMOLLM
 
 
 def leaves(value):

@@ -14,7 +14,7 @@ from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.loader import ModelEngines, engine_kind
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.text_to_embed import TextEncoder
-from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer
+from tests.support.tiny_models import VOCABULARY_SIZE, byte_tokenizer
 
 SIZES = {
     "vocab_size": VOCABULARY_SIZE,

@@ -11,8 +11,8 @@ from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.loader import ModelEngines, step_tokens
 from ovbatch_worker.engines.memory import MemoryBudget, cgroup_room
 from ovbatch_worker.models.cache import prepare
-from tests.worker.bench import Bench
-from tests.worker.models.tiny import tiny_llama
+from tests.support.tiny_models import tiny_llama
+from tests.worker.engine_fixture import EngineFixture
 
 ROOM_FOR_ONE, ROOM_FOR_TWO = 400_000_000, 850_000_000  # a tiny model's engine counts as a little over 300 MB
 
@@ -27,7 +27,7 @@ def test_the_least_recently_used_engine_is_dropped(tiny, minilm):
 
 
 def test_two_kinds_of_work_take_turns_where_one_engine_fits(tiny, tiny_model, tmp_path):
-    bench = Bench(tiny_model, tmp_path)
+    bench = EngineFixture(tiny_model, tmp_path)
     bench.engines = ModelEngines(bench.engines.model, Device(), MemoryBudget(lambda: ROOM_FOR_ONE))
     requests = [ScoreRequest("one", (" two",)), CompletionRequest(("one",), Sampling(max_tokens=5))] * 2
     cramped, roomy = bench.answer(*requests), tiny.answer(*requests)

@@ -14,6 +14,6 @@ def cache(tmp_path: Path) -> Path:
 
 @pytest.fixture
 def checkpoint(tmp_path: Path) -> Path:
-    from tests.worker.models.tiny import tiny_llama
+    from tests.support.tiny_models import tiny_llama
 
     return tiny_llama(tmp_path / "llama")

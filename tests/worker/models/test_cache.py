@@ -13,7 +13,7 @@ import pytest
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import list_prepared, prepare, remove_prepared
 from ovbatch_worker.models.convert import prepare as conversion
-from tests.worker.models.tiny import logits, tiny_llama, write_json
+from tests.support.tiny_models import logits, tiny_llama, write_json
 
 PREPARE = """
 import sys, pathlib

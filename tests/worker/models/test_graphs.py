@@ -17,7 +17,7 @@ from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.convert import prepare as conversion
 from ovbatch_worker.models.convert.save import narrow_weights
 from ovbatch_worker.models.prepared import GRAPH_FILE
-from tests.worker.models.tiny import compiled, logits, replace_weights, tensors_of, tiny_llama
+from tests.support.tiny_models import compiled, logits, replace_weights, tensors_of, tiny_llama
 
 
 def running_layers(model, layer_type):

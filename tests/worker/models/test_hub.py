@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import prepare
-from tests.worker.models.tiny import tiny_llama
+from tests.support.tiny_models import tiny_llama
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 

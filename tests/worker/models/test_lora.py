@@ -6,7 +6,7 @@ import pytest
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.architectures.weights import widened, write_tensors
 from ovbatch_worker.models.cache import prepare
-from tests.worker.models.tiny import logits, replace_weights, tensors_of, tiny_llama, write_json
+from tests.support.tiny_models import logits, replace_weights, tensors_of, tiny_llama, write_json
 
 MODULE = "model.layers.1.self_attn.v_proj"
 DOWN = np.random.default_rng(1).standard_normal((4, 32), np.float32) / 8

@@ -16,7 +16,7 @@ from ovbatch_worker.models.architectures.pooling import embedding_graph
 from ovbatch_worker.models.architectures.weights import write_tensors
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.tokenizer import Tokenizer
-from tests.worker.models.tiny import VOCABULARY_SIZE, byte_tokenizer, compiled, write_json
+from tests.support.tiny_models import VOCABULARY_SIZE, byte_tokenizer, compiled, write_json
 
 TABLE = np.random.default_rng(0).standard_normal((VOCABULARY_SIZE, 8), np.float32)
 TEXTS = [[5, 6, 7, 8], [9, 10]]

@@ -7,7 +7,7 @@ import pytest
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import list_prepared, prepare
 from ovbatch_worker.models.convert import optimum, quantize
-from tests.worker.models.tiny import TINY_LLAMA, write_json
+from tests.support.tiny_models import TINY_LLAMA, write_json
 
 PART = "model-00002-of-00003.safetensors"
 

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.tokenizer import Tokenizer
-from tests.worker.models.tiny import byte_tokenizer, sentencepiece_tokenizer, tiny_llama
+from tests.support.tiny_models import byte_tokenizer, sentencepiece_tokenizer, tiny_llama
 
 TEXTS = ["", "the  theme\n\tof it ", "naïve 日本語 🙂", "a</s>b", "long " * 100]
 TEMPLATE = (

@@ -13,7 +13,7 @@ from ovbatch_worker.models.cache import list_prepared, prepare, record_of, remov
 from ovbatch_worker.models.convert.tokenizer_loading import check_round_trip
 from ovbatch_worker.models.sources.resolve import Source
 from ovbatch_worker.models.tokenizer import Tokenizer
-from tests.worker.models.tiny import byte_tokenizer, sentencepiece_tokenizer, tiny_llama, write_json
+from tests.support.tiny_models import byte_tokenizer, sentencepiece_tokenizer, tiny_llama, write_json
 
 TEXT = "the theme of <unk> 1234,\nnaïve 🙂"
 

@@ -1,0 +1,22 @@
+import pytest
+
+from ovbatch_core.jobs import ingest
+from tests.support.job_fixture import JobFixture
+
+
+@pytest.fixture
+def job_fixture(cli):
+    """It shares its folder and its jobs with `cli`."""
+    with cli.backend() as backend:
+        yield JobFixture(cli.folder, backend)
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """So that a few rows cross the edges that a large file does."""
+    monkeypatch.setattr(ingest, "WINDOW_ROWS", 3)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def url(request, tmp_path):
+    return f"sqlite:///{tmp_path}/app.db" if request.param == "sqlite" else request.getfixturevalue("postgres_url")

@@ -1,0 +1,70 @@
+"""A model's engines in this process, with no job around them."""
+
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.errors import RowError
+from ovbatch_core.protocol import kinds
+from ovbatch_core.protocol.openai import endpoints, responses
+from ovbatch_core.settings import read_settings
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.loader import ModelEngines
+from ovbatch_worker.inference.executor import ActiveRequest, Executor
+from ovbatch_worker.inference.planner import Planner
+from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.shared_state import RunnerState
+
+
+class EngineFixture:
+    def __init__(self, model, folder, **device):
+        self.engines = ModelEngines(prepare(model, read_settings().model_cache), Device(**device))
+        self.tokenizer = self.engines.tokenizer
+        self.executor = Executor(RunnerState(folder / "pulse"))
+        self.outcomes = []  # of the requests that landed since the last `answer` began
+        self._keys = 0
+
+    def plan(self, request, **options):
+        self._keys += 1
+        return Planner(self.engines.model, self.tokenizer, JobOptions(**options)).plan(request, f"row {self._keys}")
+
+    def launch(self, plan, answers, key):
+        def on_done(answer, outcomes):
+            answers[key] = answer
+            self.outcomes += outcomes
+
+        active = ActiveRequest(plan, self.engines, on_done)
+        self.executor.launch(active)
+        return active
+
+    def finish(self):
+        while self.executor.is_busy:
+            self.executor.step()
+
+    def answer(self, *requests, **options):
+        """A Result or a RowError for each request, all run together."""
+        answers, self.outcomes = {}, []
+        for index, request in enumerate(requests):
+            try:
+                self.launch(self.plan(request, **options), answers, index)
+            except RowError as error:
+                answers[index] = error
+        self.finish()
+        return [answers[index] for index in range(len(requests))]
+
+    def rows(self, *rows, **options):
+        return self.answer(*(kinds.parse_row(row, JobOptions(**options)) for row in rows), **options)
+
+    def post(self, url, **body):
+        """OpenAI's response body."""
+        (result,) = self.answer(endpoints.parse_body(url, body, JobOptions()))
+        if isinstance(result, RowError):
+            raise result
+        return responses.response_body(url, body, result, request_id="1", model="m", created=0)
+
+    def complete(self, **body):
+        return self.post(endpoints.COMPLETIONS, **body)
+
+    def chat(self, **body):
+        return self.post(endpoints.CHAT, **body)
+
+    @property
+    def computed_tokens(self):
+        return sum(outcome.computed_tokens for outcome in self.outcomes)

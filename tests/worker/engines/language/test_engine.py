@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreRequest
+from ovbatch_core.errors import ErrorCode
+from ovbatch_worker.engines.language.graph_split import BODY_INPUTS, CACHE_PREFIXES, body_and_head
+from ovbatch_worker.models.prepared import GRAPH_FILE
+from tests.reference import TOLERANCE
+from tests.support.tiny_models import compiled
+from tests.worker.engine_fixture import EngineFixture
+
+
+@pytest.fixture(scope="module")
+def cramped(tiny_model, tmp_path_factory):
+    """Five blocks, for sequences of up to four."""
+    return EngineFixture(tiny_model, tmp_path_factory.mktemp("cramped"), cache_gb=5 * 32 * 256 / 1e9)
+
+
+@pytest.fixture(scope="module")
+def one_by_one(tiny):
+    """The logprobs of a sequence on the model's plain graph, with no paged cache and no neighbours."""
+    request = compiled(tiny.engines.model.folder / GRAPH_FILE).create_infer_request()
+
+    def logprobs(sequence):
+        tokens = np.array([sequence])
+        request.reset_state()
+        positions, beams = np.arange(tokens.size)[None], np.zeros(1, np.int32)
+        inputs = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "position_ids": positions}
+        logits = request.infer({**inputs, "beam_idx": beams})["logits"][0, :-1].astype(np.float64)
+        return (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[np.arange(len(logits)), sequence[1:]]
+
+    return logprobs
+
+
+# Made of runs, so that requests share long prefixes and part inside blocks as well as at their ends.
+runs = st.lists(st.tuples(st.integers(5, 7), st.sampled_from([1, 2, 15, 16])), min_size=1, max_size=4)
+tokens = runs.map(lambda runs: tuple(token + offset for token, length in runs for offset in range(length)))
+scores = st.builds(ScoreRequest, tokens, st.lists(tokens, min_size=1, max_size=3).map(tuple))
+
+
+@pytest.mark.parametrize("cache", ["tiny", "cramped"])
+@settings(max_examples=40)
+@given(requests=st.lists(scores, min_size=1, max_size=8))
+def test_any_requests_score_the_same_through_the_tree_as_one_by_one(request, one_by_one, cache, requests):
+    for score, result in zip(requests, request.getfixturevalue(cache).answer(*requests), strict=True):
+        for continuation, likelihood in zip(score.continuations, result.likelihoods, strict=True):
+            expected = one_by_one([*score.context, *continuation])[-len(continuation) :].sum()
+            assert likelihood.logprob == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_a_prefix_outlives_its_request_and_can_be_scored_later(tiny, one_by_one):
+    context = tuple(range(100, 170))
+    tiny.answer(ScoreRequest(context, ((3, 4, 5), (3, 4, 6), (7, 8))))
+    assert tiny.computed_tokens == len(context) + 3
+    (result,) = tiny.answer(ScoreRequest(context[:1], ((*context[1:], 9),)))
+    assert tiny.computed_tokens == 0
+    assert result.likelihoods[0].logprob == pytest.approx(one_by_one([*context, 9]).sum(), abs=TOLERANCE)
+
+
+def test_generation_in_a_cramped_cache_gives_the_pipelines_text(tiny, cramped):
+    prompts = [tuple(range(10, 10 + length)) for length in (1, 31, 32, 33, 60, 61)]
+    plain = tiny.answer(*(CompletionRequest((prompt,), Sampling(max_tokens=40, ignore_eos=True)) for prompt in prompts))
+    scored = cramped.answer(
+        *(CompletionRequest((p,), Sampling(max_tokens=40, ignore_eos=True, logprobs=1)) for p in prompts)
+    )
+    assert [result.generations[0].text for result in scored] == [result.generations[0].text for result in plain]
+
+
+@pytest.mark.parametrize("logprobs", [None, 1], ids=["pipeline", "tree"])
+def test_a_request_larger_than_the_cache_fails_alone(tiny_model, tmp_path, logprobs):
+    bench = EngineFixture(tiny_model, tmp_path, cache_gb=3 * 32 * 256 / 1e9)
+    sampling = Sampling(max_tokens=10, ignore_eos=True, logprobs=logprobs)
+    before, large, after = bench.answer(
+        *(CompletionRequest((tuple(range(9, end)),), sampling) for end in (30, 120, 50))
+    )
+    assert large.code is ErrorCode.CACHE_TOO_SMALL
+    assert before.completion_tokens == after.completion_tokens == 10
+
+
+def test_a_cancelled_request_lets_go_of_its_blocks(cramped):
+    for start in range(10, 16):
+        request = CompletionRequest(
+            (tuple(range(start, start + 100)),), Sampling(max_tokens=20, ignore_eos=True, logprobs=0)
+        )
+        answers = {}
+        active = cramped.launch(cramped.plan(request), answers, "cancelled")
+        cramped.executor.step()
+        cramped.executor.cancel(active)
+        assert not answers
+    assert cramped.answer(ScoreRequest(tuple(range(200, 320)), ((1,),)))[0].likelihoods[0].tokens == 1
+
+
+def test_openvinos_private_transformation_still_gives_the_inputs_that_a_step_fills(tiny):
+    body, head = body_and_head(tiny.engines.model.folder / GRAPH_FILE, "llama")
+    caches = {f"{prefix}{layer}" for prefix in CACHE_PREFIXES for layer in range(2)}
+    assert {port.any_name for port in body.inputs} == BODY_INPUTS | caches
+    assert head.outputs[0].partial_shape[2].get_length() == tiny.engines.model.vocabulary_size
