@@ -16,7 +16,11 @@ from ovbatch_core.readers.template import BRACES, Template
 
 IDS = ("custom_id", "id")
 INPUTS = tuple(dict.fromkeys(name for names in kinds.KINDS.values() for name in names))
-TEXTS = (*IDS, "text", "prompt", "context", "continuation", "model")
+TEXTS = TEXT_FIELDS = (*IDS, "text", "prompt", "context", "continuation", "model")
+STRUCTURED_FIELDS = (
+    *("messages", "choices", "body"),
+    *("stop", "stop_token_ids", "logit_bias", "response_format", "chat_template_kwargs"),
+)
 OPENAI = ("method", "url", "body")
 
 # Other tools' names for our options.

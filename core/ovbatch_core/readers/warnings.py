@@ -38,7 +38,8 @@ def _of_nested(fields: Fields, nested: Fields | None) -> Iterator[str]:
         yield f'"{sampling_params.FIELD}" is only carried through where it is no object'
     for name, value in (nested or {}).items():
         if (rival := sampling_params.outranked(fields, name)) and fields[rival] != value:
-            yield f"{quote_value(rival)} and {quote_value(f'{sampling_params.FIELD}.{name}')} differ, and the first counts"
+            nested_name = f"{sampling_params.FIELD}.{name}"
+            yield f"{quote_value(rival)} and {quote_value(nested_name)} differ, and the first counts"
 
 
 def _of_chat(options: Fields, conversation: Any) -> Iterator[str]:
