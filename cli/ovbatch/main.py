@@ -10,7 +10,6 @@ from typing import Annotated
 import typer
 
 from ovbatch.commands import check, doctor, evaluate, jobs, models, run, serve, workers
-from ovbatch.commands import jobs as results
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
 from ovbatch_core.errors import OvbatchError, UsageError
@@ -24,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for group in (run, check, jobs, results, evaluate, serve, workers, models, doctor):
+for group in (run, check, jobs, evaluate, serve, workers, models, doctor):
     app.add_typer(group.app)
 
 

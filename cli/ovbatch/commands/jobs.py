@@ -1,4 +1,4 @@
-"""The command that takes a job's results away."""
+"""The commands that show, change and export existing jobs."""
 
 import json
 from typing import Annotated
@@ -90,9 +90,6 @@ def delete(job_id: JobId) -> None:
     with connect() as jobs:
         jobs.delete(job_id)
     typer.echo(f"{job_id} is deleted.", err=True)
-
-
-app = typer.Typer()
 
 
 @app.command()
