@@ -8,8 +8,10 @@ from typing import Any
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import Job, NewJob, Status
 from ovbatch_core.domain.rows import Record
+from ovbatch_core.domain.workers import WorkerStatus
 from ovbatch_core.errors import DamagedError, ErrorCode, OvbatchError, UnavailableError
 from ovbatch_core.jobs.damage import Inspection
+from ovbatch_core.jobs.export import Export
 from ovbatch_core.jobs.ingest import ingest
 from ovbatch_core.jobs.status import activity, waiting_reason
 from ovbatch_core.protocol.openai.batch import Batch
@@ -37,11 +39,32 @@ class JobService:
         self.wake_workers(job)
         return job
 
+    def get(self, job_id: str) -> Job:
+        return self.backend.jobs.get(job_id)
+
+    def newest(self, limit: int | None = None, *, after: str | None = None) -> list[Job]:
+        """`after` is the last job of the previous page."""
+        return self.backend.jobs.newest(limit, after=after)
+
+    def resumable(self, key: str) -> list[Job]:
+        """The jobs of one command that still run, or whose results have not been delivered. Newest first."""
+        return self.backend.jobs.resumable(key)
+
+    def mark_delivered(self, job_id: str) -> None:
+        """From now on the same command makes a new job."""
+        self.backend.jobs.mark_delivered(job_id)
+
+    def export(self, job_id: str, *, changed_only: bool = False) -> Export:
+        return Export(self.backend, self.get(job_id), changed_only=changed_only)
+
+    def workers(self) -> list[WorkerStatus]:
+        return self.backend.workers.statuses()
+
     def status(self, job_id: str) -> Batch:
-        job = self.backend.jobs.get(job_id)
-        if job.status is Status.CANCELLING:
-            self.backend.shards.release_expired()  # if its worker has died, there may be no other to notice
-            job = self.backend.jobs.get(job_id)
+        job = self.get(job_id)
+        if job.status in (Status.VALIDATING, Status.CANCELLING):
+            self.clean_up()  # if its submitter or its worker has died, there may be no other process to notice
+            job = self.get(job_id)
         return self.describe([job])[0]
 
     def describe(self, jobs: Sequence[Job]) -> list[Batch]:
@@ -64,7 +87,7 @@ class JobService:
 
     def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Batch:
         check_defaults(overrides or {})
-        self.backend.shards.release_expired()  # it ends a cancel that waits for a dead worker
+        self.clean_up()  # it ends a cancel that waits for a dead worker
         job = self.backend.jobs.get(job_id)
         loss = Inspection(self.backend, job).loss() if job.status.is_final else None
         self.wake_workers(self.backend.jobs.retry(job_id, overrides, loss))
@@ -93,6 +116,13 @@ class JobService:
         """The record goes first. A file that a worker still writes for it is then one for `gc`."""
         self.backend.jobs.delete(job_id)
         self.backend.storage.remove_folder(job_folder(job_id))
+
+    def clean_up(self) -> None:
+        """Frees what dead processes held. Every worker and server calls it periodically."""
+        self.backend.shards.release_expired()
+        self.backend.direct_requests.sweep()
+        self.backend.jobs.fail_abandoned_intakes()
+        self.backend.workers.forget_the_dead()
 
     def wake_workers(self, job: Job) -> None:
         """Only saves the job a wait: an idle worker that sees waiting work sends itself the same message."""
