@@ -1,6 +1,6 @@
 """Writes a Llama checkpoint of random bfloat16 weights, by default in the shape of Llama 3.2 1B.
 
-    python benchmarks/random_llama.py FOLDER
+    python -m tests.support.random_llama FOLDER
 
 It costs what the real model costs in time and memory, and needs neither a licence nor PyTorch.
 """
@@ -80,7 +80,7 @@ def _random(generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
     """Scaled so that activations stay near 1 from layer to layer."""
     values = generator.standard_normal(shape, np.float32)
     values = values * shape[1] ** -0.5 if len(shape) == 2 else 1 + values / 10
-    bits: Array = (values.view(np.uint32) >> 16).astype(BFLOAT16)
+    bits: Array = (values.view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
     return bits
 
 

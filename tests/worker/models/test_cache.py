@@ -102,8 +102,8 @@ def test_two_processes_at_once_prepare_it_once(checkpoint, cache):
 def test_a_killed_preparation_leaves_nothing_that_looks_ready(checkpoint, cache):
     die_after_saving_the_graph = """
 import os
-from ovbatch_worker.models import tokenizer_files
-tokenizer_files.write_tokenizer = lambda *_, **__: os.kill(os.getpid(), 9)
+from ovbatch_worker.models.convert import prepare as conversion
+conversion.write_tokenizer = lambda *_, **__: os.kill(os.getpid(), 9)
 """
     process = start(die_after_saving_the_graph + PREPARE, checkpoint, cache)
     process.communicate()

@@ -12,7 +12,7 @@ from scipy import special
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.architectures import layers
-from ovbatch_worker.models.architectures.weights import widened
+from ovbatch_worker.models.architectures.weights import as_float32
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.convert import prepare as conversion
 from ovbatch_worker.models.convert.save import narrow_weights
@@ -47,7 +47,7 @@ def ready(checkpoint, tmp_path):
 
 def test_one_float32_file_equals_bfloat16_parts_which_stay_half_the_size(checkpoint, cache):
     narrow = prepare(str(checkpoint), cache)
-    replace_weights(checkpoint, {name: widened(array) for name, array in tensors_of(checkpoint).items()})
+    replace_weights(checkpoint, {name: as_float32(array) for name, array in tensors_of(checkpoint).items()})
     wide = prepare(str(checkpoint), cache)
     np.testing.assert_allclose(logits(narrow), logits(wide), atol=1e-5)
     narrow_size, wide_size = ((m.folder / "openvino_model.bin").stat().st_size for m in (narrow, wide))

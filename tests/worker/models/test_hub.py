@@ -12,9 +12,13 @@ from huggingface_hub import constants
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import prepare
-from tests.support.tiny_models import tiny_llama
+from tests.support.tiny_models import tiny_llama, write_json
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -28,11 +32,12 @@ class Hub(BaseHTTPRequestHandler):
             case ["api", "models", "owner", name, "revision", revision]:
                 self.list_files(name, revision)
             case ["api", "models", "owner", _, "tree", commit]:
-                paths = self.server.versions[commit].iterdir()
-                tree = [{"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "c" * 40} for p in paths]
+                files = files_in(self.server.versions[commit]).items()
+                tree = [{"type": "file", "path": n, "size": p.stat().st_size, "oid": "c" * 40} for n, p in files]
                 self.reply(200, json.dumps(tree).encode(), {})
-            case ["owner", "llama", "resolve", commit, file]:
-                body = (self.server.versions[commit] / file).read_bytes()
+            case ["owner", "llama", "resolve", revision, *file]:
+                commit = COMMITS.get(revision, revision)
+                body = self.server.versions[commit].joinpath(*file).read_bytes()
                 self.reply(200, body, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(body).hexdigest()})
             case ["owner", "gated", *_]:
                 self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
@@ -44,7 +49,7 @@ class Hub(BaseHTTPRequestHandler):
     def list_files(self, name, revision):
         if revision not in COMMITS:
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        files = [{"rfilename": path.name} for path in self.server.versions[COMMITS[revision]].iterdir()]
+        files = [{"rfilename": file} for file in files_in(self.server.versions[COMMITS[revision]])]
         listing = {"id": f"owner/{name}", "sha": COMMITS[revision], "siblings": files}
         return self.reply(200, json.dumps(listing).encode(), {})
 
@@ -80,6 +85,12 @@ def hub(checkpoint, tmp_path, monkeypatch):
 def test_only_the_needed_files_are_fetched_and_they_make_the_same_model(hub, checkpoint, cache):
     assert prepare("owner/llama", cache) == prepare(str(checkpoint), cache)
     assert not any("pytorch_model" in path for path in hub.paths)
+
+
+def test_the_folders_that_modules_json_names_are_fetched(hub, checkpoint, cache):
+    write_json(checkpoint / "modules.json", [{"path": "pool", "type": "sentence_transformers.models.Pooling"}])
+    write_json(checkpoint / "pool" / "config.json", {"pooling_mode": "cls"})
+    assert prepare("owner/llama", cache) == prepare(str(checkpoint), cache)
 
 
 def test_a_revision_names_its_own_files(hub, cache, tmp_path):

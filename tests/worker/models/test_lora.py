@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.architectures.weights import widened, write_tensors
+from ovbatch_worker.models.architectures.weights import as_float32, write_tensors
 from ovbatch_worker.models.cache import prepare
 from tests.support.tiny_models import logits, replace_weights, tensors_of, tiny_llama, write_json
 
@@ -31,7 +31,7 @@ def test_an_adapter_is_merged_at_its_scale(checkpoint, cache, tmp_path, settings
     assert {path: path.read_bytes() for path in checkpoint.iterdir()} == before
 
     tensors = tensors_of(checkpoint)
-    tensors[f"{MODULE}.weight"] = widened(tensors[f"{MODULE}.weight"]) + scale * UP @ DOWN
+    tensors[f"{MODULE}.weight"] = as_float32(tensors[f"{MODULE}.weight"]) + scale * UP @ DOWN
     summed = prepare(str(replace_weights(checkpoint, tensors)), cache)
     np.testing.assert_allclose(logits(merged), logits(summed), atol=1e-5)
 

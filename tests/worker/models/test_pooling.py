@@ -12,9 +12,9 @@ from ovbatch_core.domain.requests import TextRequest
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.inference.planner import Planner
 from ovbatch_worker.models.architectures import layers
-from ovbatch_worker.models.architectures.pooling import embedding_graph
 from ovbatch_worker.models.architectures.weights import write_tensors
 from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.models.prepared import GRAPH_FILE
 from ovbatch_worker.models.tokenizer import Tokenizer
 from tests.support.tiny_models import VOCABULARY_SIZE, byte_tokenizer, compiled, write_json
 
@@ -45,7 +45,7 @@ def add_modules(folder, **modules):
 
 def embed(model):
     padded = np.array([[5, 6, 7, 8], [9, 10, 0, 0]])
-    return compiled(embedding_graph(model))({"input_ids": padded, "attention_mask": np.sign(padded)})[0]
+    return compiled(model.folder / GRAPH_FILE)({"input_ids": padded, "attention_mask": np.sign(padded)})[0]
 
 
 @pytest.mark.parametrize(
@@ -79,6 +79,15 @@ def test_a_dense_layer_and_normalisation_follow_the_pooling(encoder, cache):
     expected = np.tanh(TABLE[[5, 9]] @ weight.T + bias)
     np.testing.assert_allclose(embed(model), expected / np.linalg.norm(expected, axis=1)[:, None], atol=1e-6)
     assert (model.kind, model.width, model.kv_values_per_token) == ("embedding", 3, 0)
+
+
+def test_a_modules_folder_may_have_any_name_and_other_folders_do_not_count(encoder, cache):
+    write_json(encoder / "modules.json", [{"path": "pool", "type": "sentence_transformers.models.Pooling"}])
+    write_json(encoder / "pool" / "config.json", {"pooling_mode": "cls"})
+    model = prepare(str(encoder), cache)
+    np.testing.assert_allclose(embed(model), TABLE[[5, 9]], atol=1e-6)
+    write_json(encoder / "checkpoint-500" / "config.json", {})
+    assert prepare(str(encoder), cache).fingerprint == model.fingerprint
 
 
 def test_prompts_length_and_lower_casing_are_read(encoder, cache):

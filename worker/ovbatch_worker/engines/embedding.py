@@ -1,37 +1,30 @@
 """The engine for embeddings: batches of texts of about one length, on parallel streams."""
 
 from collections import OrderedDict, defaultdict, deque
-from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
+from numpy.typing import NDArray
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.base import EmbeddingTask, Finished, Outcome
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.language.sampler import Floats
-from ovbatch_worker.models.architectures.pooling import embedding_graph
-from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
 
 BATCH_TOKENS = 512  # padding included
 # A batch takes in shorter texts only while each is at least this share of its longest.
-_LEAST_FILL = 0.85
-
-
-@dataclass(frozen=True)
-class _Batch:
-    request: ov.InferRequest
-    tasks: list[EmbeddingTask]
+_MIN_LENGTH_RATIO = 0.85
 
 
 class EmbeddingEngine:
     def __init__(self, model: PreparedModel, device: Device) -> None:
-        compiled = device.compile(embedding_graph(model), device.embedding_properties(model.precision))
+        graph = ov.Core().read_model(model.folder / GRAPH_FILE)
+        compiled = device.compile(graph, device.embedding_properties(model.precision))
         # Twice the streams, so that each finds its next batch queued while the runner tokenises or writes.
         count: int = 2 * compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self._idle = [compiled.create_infer_request() for _ in range(count)]
-        self._enough_tokens = 4 * count * BATCH_TOKENS
-        self._started: deque[_Batch] = deque()
+        self._max_waiting_tokens = 4 * count * BATCH_TOKENS
+        self._started: deque[tuple[ov.InferRequest, list[EmbeddingTask]]] = deque()
         self._waiting: OrderedDict[EmbeddingTask, None] = OrderedDict()
         self._by_length: defaultdict[int, dict[EmbeddingTask, None]] = defaultdict(dict)
         self._waiting_tokens = 0
@@ -43,7 +36,7 @@ class EmbeddingEngine:
 
     @property
     def has_capacity(self) -> bool:
-        return self._waiting_tokens < self._enough_tokens
+        return self._waiting_tokens < self._max_waiting_tokens
 
     def add(self, task: EmbeddingTask) -> None:
         self._waiting[task] = self._by_length[len(task.tokens)][task] = None
@@ -52,7 +45,7 @@ class EmbeddingEngine:
 
     def cancel(self, task: EmbeddingTask) -> None:
         if task in self._waiting:
-            self._take(task)
+            self._dequeue(task)
         self._running.discard(task)
 
     def step(self) -> Finished:
@@ -60,30 +53,30 @@ class EmbeddingEngine:
             self._start(self._idle.pop(), self._next_batch())
         if not self._started:
             return []
-        batch = self._started.popleft()
-        batch.request.wait()
-        vectors = zip(batch.tasks, batch.request.get_output_tensor().data, strict=True)
+        request, tasks = self._started.popleft()
+        request.wait()
+        vectors = zip(tasks, request.get_output_tensor().data, strict=True)
         finished: Finished = [(task, _outcome(task, vector)) for task, vector in vectors if task in self._running]
-        self._running.difference_update(batch.tasks)
-        self._idle.append(batch.request)
+        self._running.difference_update(tasks)
+        self._idle.append(request)
         return finished
 
     def _next_batch(self) -> list[EmbeddingTask]:
         """The oldest text, so that none waits for ever, with the others that are nearest to it in length."""
         oldest = next(iter(self._waiting))
         batch, shortest, longest = [oldest], len(oldest.tokens), len(oldest.tokens)
-        self._take(oldest)
+        self._dequeue(oldest)
         for length in sorted(self._by_length, key=lambda length: abs(length - len(oldest.tokens))):
             low, high = min(shortest, length), max(longest, length)
             room = BATCH_TOKENS // high - len(batch)
-            if room > 0 and low >= _LEAST_FILL * high:
+            if room > 0 and low >= _MIN_LENGTH_RATIO * high:
                 shortest, longest = low, high
                 for task in list(self._by_length[length])[:room]:
-                    self._take(task)
+                    self._dequeue(task)
                     batch.append(task)
         return batch
 
-    def _take(self, task: EmbeddingTask) -> None:
+    def _dequeue(self, task: EmbeddingTask) -> None:
         length = len(task.tokens)
         del self._waiting[task], self._by_length[length][task]
         if not self._by_length[length]:
@@ -98,10 +91,10 @@ class EmbeddingEngine:
             mask[index, : len(task.tokens)] = 1
         request.start_async({"input_ids": ids, "attention_mask": mask})
         self._running.update(tasks)
-        self._started.append(_Batch(request, tasks))
+        self._started.append((request, tasks))
 
 
-def _outcome(task: EmbeddingTask, vector: Floats) -> Outcome | RowError:
+def _outcome(task: EmbeddingTask, vector: NDArray[np.float32]) -> Outcome | RowError:
     if task.dimensions:
         vector = vector[: task.dimensions]
         vector = vector / (np.linalg.norm(vector) or 1)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,8 +20,9 @@ from ovbatch_worker.models.sources.resolve import Source, full_name
 
 # Raise it when prepared files change in a way that makes the older ones wrong.
 FORMAT = 2
-# Most folders of format 1 are right. Each is checked at its first use, and then gets this file.
+# Most folders of format 1 are correct. Each is checked at its first use, and then gets this file.
 _CHECKED_FILE = "checked"
+_STORED_PRECISIONS: tuple[Precision, ...] = ("exact", "int8", "int4")
 
 
 def prepare(
@@ -49,8 +51,8 @@ def prepare(
         ) from error
 
 
-def folder_of(cache: Path, fingerprint: str, precision: Precision) -> Path:
-    """In format 1 if the cache has the model in that one only."""
+def _folder_in_use(cache: Path, fingerprint: str, precision: Precision) -> Path:
+    """The folder in the current format, unless the cache has the model only in format 1."""
     is_old = _folder(cache, fingerprint, 1).exists() and not _folder(cache, fingerprint, FORMAT).exists()
     return _folder(cache, fingerprint, 1 if is_old else FORMAT, precision)
 
@@ -71,7 +73,7 @@ def record_of(cache: Path, source: Source) -> Path:
 
 
 @contextmanager
-def locked(path: Path, progress: Progress) -> Iterator[Path]:
+def _locked(path: Path, progress: Progress) -> Iterator[Path]:
     """Keeps other processes away from `path`, and gives a free name beside it for work in progress."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_name(f".{path.name}.lock"))
@@ -94,17 +96,17 @@ def _prepare(
     source: Source, cache: Path, precision: Precision, trust_remote_code: bool, progress: Progress
 ) -> PreparedModel:
     record = record_of(cache, source)
-    remembered = Source.load(record) if record.exists() else source
-    source, files = deepcopy(remembered), {}
+    stored = Source.load(record) if record.exists() else source
+    source, files = deepcopy(stored), {}
     if source.can_change or not _is_ready(cache, source.fingerprints[-1]):
         files = source.find_files(progress, with_code=trust_remote_code)
-        source.take_fingerprint(files, progress)
+        source.update_fingerprint(files, progress)
     fingerprint = source.fingerprints[-1]
     old = _folder(cache, fingerprint, 1)
     if old.exists() and not _is_ready(cache, fingerprint):
-        from ovbatch_worker.models.convert.prepare import is_right
+        from ovbatch_worker.models.convert.prepare import is_correct
 
-        if is_right(source.name, files, old, progress, trust_remote_code=trust_remote_code):
+        if is_correct(source.name, files, old, progress, trust_remote_code=trust_remote_code):
             (old / _CHECKED_FILE).touch()
         else:
             progress.note("an earlier ovbatch prepared it wrongly, so compute again what it answered then")
@@ -120,23 +122,23 @@ def _prepare(
     def compress(folder: Path) -> None:
         from ovbatch_worker.models.convert.quantize import compress
 
-        compress(PreparedModel.load(folder_of(cache, fingerprint, "exact"), "exact"), precision, folder, progress)
+        compress(PreparedModel.load(_folder_in_use(cache, fingerprint, "exact"), "exact"), precision, folder, progress)
 
     if not _is_ready(cache, fingerprint):
         _publish(_folder(cache, fingerprint, FORMAT), convert, progress)
-    if source != remembered:
-        with locked(record, progress):
+    if source != stored:
+        with _locked(record, progress):
             source.save(record)
-    wanted = folder_of(cache, fingerprint, precision)
+    wanted = _folder_in_use(cache, fingerprint, precision)
     _publish(wanted, compress, progress)
     return PreparedModel.load(wanted, precision)
 
 
 def _publish(folder: Path, write: Callable[[Path], None], progress: Progress) -> None:
-    """Makes `folder` exist, unless it does, by letting `write` fill another that then takes its name."""
+    """Makes `folder` exist, unless it does, atomically: `write` fills a temporary folder, which is then renamed."""
     if folder.exists():
         return
-    with locked(folder, progress) as unfinished:
+    with _locked(folder, progress) as unfinished:
         if folder.exists():
             return
         unfinished.mkdir()
@@ -145,9 +147,6 @@ def _publish(folder: Path, write: Callable[[Path], None], progress: Progress) ->
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         unfinished.rename(folder)
-
-
-_STORED_PRECISIONS: tuple[Precision, ...] = ("exact", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -162,7 +161,12 @@ class CachedModel:
 
 def list_prepared(cache: Path) -> list[CachedModel]:
     """One entry for each name, version and stored precision. `half` uses the files of `exact`."""
-    entries = [entry for source in _sources(cache).values() for entry in _entries(cache, source)]
+    entries = []
+    for source in _sources(cache).values():
+        for fingerprint, precision in product(source.fingerprints, _STORED_PRECISIONS):
+            if (folder := _folder_in_use(cache, fingerprint, precision)).exists():
+                model, is_current = PreparedModel.load(folder, precision), fingerprint == source.fingerprints[-1]
+                entries.append(CachedModel(source.name, source.base, model, _disk_bytes(folder), is_current))
     return sorted(entries, key=lambda entry: (entry.source, not entry.is_current))
 
 
@@ -186,20 +190,8 @@ def _sources(cache: Path) -> dict[Path, Source]:
     return {record: Source.load(record) for record in cache.glob("sources/*.json")}
 
 
-def _entries(cache: Path, source: Source) -> Iterator[CachedModel]:
-    for fingerprint in source.fingerprints:
-        for precision in _STORED_PRECISIONS:
-            folder = folder_of(cache, fingerprint, precision)
-            if folder.exists():
-                model, is_current = (
-                    PreparedModel.load(folder, precision),
-                    fingerprint == source.fingerprints[-1],
-                )
-                yield CachedModel(source.name, source.base, model, _disk_bytes(folder), is_current)
-
-
 def _remove(folder: Path) -> int:
-    with Progress(folder.name) as progress, locked(folder, progress) as unfinished:
+    with Progress(folder.name) as progress, _locked(folder, progress) as unfinished:
         size = _disk_bytes(folder)
         # Renamed first, so that a removal that is cut short leaves nothing that looks ready.
         shutil.rmtree(folder.rename(unfinished))

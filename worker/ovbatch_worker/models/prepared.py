@@ -11,9 +11,9 @@ from ovbatch_core.constants import Precision
 Kind = Literal["language", "embedding"]
 
 GRAPH_FILE = "openvino_model.xml"
-FACTS_FILE = "prepared.json"
+_METADATA_FILE = "prepared.json"
 
-# On AVX2, widening 16-bit weights as they load makes a batch 10 to 20% faster, for three or four times the
+# On AVX2, loading 16-bit weights as float32 makes a batch 10 to 20% faster, for three or four times the
 # memory. From this many parameters on, the memory matters more.
 LARGE_PARAMETER_COUNT = 400_000_000
 
@@ -22,7 +22,7 @@ LARGE_PARAMETER_COUNT = 400_000_000
 class PreparedModel:
     folder: Path
     fingerprint: str
-    """A hash of the source files, so it is the same for every precision. See `conversion.convert` for an exception."""
+    """A hash of the source files, so it is the same for every precision. See `convert` for an exception."""
     precision: Precision
     kind: Kind
     architecture: str
@@ -44,18 +44,18 @@ class PreparedModel:
 
     @property
     def weight_bytes(self) -> int:
-        """What the weights take in an engine. Widened ones are held twice: as they are, and packed for the CPU."""
+        """What the weights take in an engine. Float32 ones are held twice: as they are, and packed for the CPU."""
         stored = (self.folder / GRAPH_FILE).with_suffix(".bin").stat().st_size
         is_widened = self.precision in ("exact", "half") and self.parameter_count < LARGE_PARAMETER_COUNT
         return 2 * 4 * self.parameter_count if is_widened else stored
 
     def save(self) -> None:
-        facts = asdict(self) | {"end_tokens": sorted(self.end_tokens)}
-        del facts["folder"], facts["precision"]
-        (self.folder / FACTS_FILE).write_text(json.dumps(facts, indent=2))
+        metadata = asdict(self) | {"end_tokens": sorted(self.end_tokens)}
+        del metadata["folder"], metadata["precision"]
+        (self.folder / _METADATA_FILE).write_text(json.dumps(metadata, indent=2))
 
     @classmethod
     def load(cls, folder: Path, precision: Precision) -> "PreparedModel":
-        facts = json.loads((folder / FACTS_FILE).read_bytes())
-        facts["end_tokens"] = frozenset(facts["end_tokens"])
-        return cls(folder=folder, precision=precision, **facts)
+        metadata = json.loads((folder / _METADATA_FILE).read_bytes())
+        metadata["end_tokens"] = frozenset(metadata["end_tokens"])
+        return cls(folder=folder, precision=precision, **metadata)

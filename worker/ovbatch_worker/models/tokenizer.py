@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, islice, takewhile
 from typing import Any, Literal
 
@@ -21,13 +21,13 @@ SETTINGS_FILE = "tokenizer_settings.json"
 
 Side = Literal["left", "right"]
 
-# A text up to this length is tokenised in one call, which is faster, and tells an error its number of tokens.
-_WHOLE_CHARACTERS = 4 * PIECE_CHARACTERS
+# A text up to this length is tokenised in one call, which is faster, and lets an error give its exact length.
+_ONE_CALL_CHARACTERS = 4 * PIECE_CHARACTERS
 _ENDING_CHARACTERS = 1024
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
-# Byte-level BPE spells each printable byte as itself, and the others as the characters from U+0100 on.
+# Byte-level BPE writes each printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
@@ -36,7 +36,7 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 @dataclass(frozen=True)
 class Excerpt:
-    """A text's tokens, or those at one end of it, which are then more than were asked for."""
+    """All of a text's tokens or, for a long text, one more than were asked for from one end of it."""
 
     tokens: Tokens
     is_whole: bool = True
@@ -51,18 +51,18 @@ class Tokenizer:
         self._backend = tokenizers.Tokenizer.from_file(str(model.folder / BACKEND_FILE))
         self._settings = json.loads((model.folder / SETTINGS_FILE).read_bytes())
         self._backend.encode_special_tokens = self._settings["split_special_tokens"]
-        self._added = self._backend.get_added_tokens_decoder()
-        self._bytes: dict[int, bytes] = {}
-        self.special_tokens = frozenset(token for token, added in self._added.items() if added.special)
+        self.token_bytes = cache(self._token_bytes)
+        added = self._backend.get_added_tokens_decoder()
+        self.special_tokens = frozenset(token for token in added if added[token].special)
         self.prefix_token: int | None = self._settings["prefix_token"]
         self.has_chat_template = self._settings["chat_template"] is not None
         self.adds_leading_space: bool = self._settings["adds_leading_space"]
         self.truncation_side: Side = self._settings["truncation_side"]
         self._shared_ids: dict[int, int] = {}
-        framed = self._backend.encode("a")
-        before = len(list(takewhile(lambda sequence: sequence is None, framed.sequence_ids)))
-        self._opening = tuple(framed.ids[:before])
-        self._closing = tuple(framed.ids[before + framed.sequence_ids.count(0) :])
+        probe = self._backend.encode("a")
+        before = len(list(takewhile(lambda sequence: sequence is None, probe.sequence_ids)))
+        self._special_before = tuple(probe.ids[:before])
+        self._special_after = tuple(probe.ids[before + probe.sequence_ids.count(0) :])
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         return list(self.stream(text, special_tokens=special_tokens))
@@ -70,23 +70,25 @@ class Tokenizer:
     def stream(self, text: str, *, special_tokens: bool = True) -> Iterator[int]:
         """The tokens of `encode`. A long text is tokenised only as far as they are read."""
         runs: Iterable[list[int]]
-        if len(text) <= _WHOLE_CHARACTERS:
+        if len(text) <= _ONE_CALL_CHARACTERS:
             # The batch call is the one that skips the work of tracking offsets.
             runs = [self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids]
         else:
             runs = (piece.tokens for piece in pieces(self._backend, text))
-        tokens = self._joined(runs)
-        return chain(self._opening, tokens, self._closing) if special_tokens else tokens
+        tokens = self._flatten(runs)
+        return chain(self._special_before, tokens, self._special_after) if special_tokens else tokens
 
     def excerpt(self, text: str, count: int, side: Side = "right", *, special_tokens: bool = True) -> Excerpt:
         """Enough of the text's tokens to cut them on that side to `count`, and to see whether any are lost."""
-        if len(text) <= _WHOLE_CHARACTERS:
+        if len(text) <= _ONE_CALL_CHARACTERS:
             return Excerpt(tuple(self.stream(text, special_tokens=special_tokens)))
         if side == "right":
             tokens = tuple(islice(self.stream(text, special_tokens=special_tokens), count + 1))
         else:
             last = self._last_tokens(text, count + 1)
-            tokens = (*self._opening, *last, *self._closing)[-count - 1 :] if special_tokens else tuple(last)
+            tokens = (
+                (*self._special_before, *last, *self._special_after)[-count - 1 :] if special_tokens else tuple(last)
+            )
         return Excerpt(tokens, len(tokens) <= count)
 
     def ending(self, text: str) -> str:
@@ -97,27 +99,21 @@ class Tokenizer:
         return text[last.cut :]
 
     def starts(self, text: str) -> Iterator[int]:
-        """The character at which each token starts, the added special ones aside."""
+        """The character at which each token starts, without the special ones that `encode` adds."""
         return chain.from_iterable(piece.starts for piece in pieces(self._backend, text))
 
     def offsets(self, text: str) -> list[int]:
         """The character at which each token of `encode(text)` starts."""
-        return [*[0] * len(self._opening), *self.starts(text), *[len(text)] * len(self._closing)]
+        return [*[0] * len(self._special_before), *self.starts(text), *[len(text)] * len(self._special_after)]
 
     def encode_to_embed(
         self, text: str, max_length: int | None = None, side: Side | None = None
     ) -> tuple[Tokens, bool]:
         """The text's tokens, cut to fit between the special ones, and whether any were lost."""
-        room = max((max_length or self._model.max_length) - len(self._opening) - len(self._closing), 0)
+        room = max((max_length or self._model.max_length) - len(self._special_before) - len(self._special_after), 0)
         side = side or self.truncation_side
         excerpt = self.excerpt(text, room, side, special_tokens=False)
-        return self._opening + excerpt.cut_to(room, side) + self._closing, len(excerpt.tokens) > room
-
-    def token_bytes(self, token: int) -> bytes:
-        """What the token adds in the middle of a text, which may be a part of a character."""
-        if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
-        return self._bytes[token]
+        return self._special_before + excerpt.cut_to(room, side) + self._special_after, len(excerpt.tokens) > room
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any) -> str:
         if not self.has_chat_template:
@@ -147,7 +143,7 @@ class Tokenizer:
             **self._settings["named_tokens"],
         )
 
-    def _joined(self, runs: Iterable[list[int]]) -> Iterator[int]:
+    def _flatten(self, runs: Iterable[list[int]]) -> Iterator[int]:
         # With one object for each id, a token takes 8 bytes instead of 40.
         return chain.from_iterable(map(self._shared_ids.setdefault, run, run) for run in runs)
 
@@ -155,12 +151,13 @@ class Tokenizer:
         characters = 4 * count
         while True:
             cut = cut_before(text, characters)
-            tokens = deque(self._joined(piece.tokens for piece in pieces(self._backend, text, cut)), count)
+            tokens = deque(self._flatten(piece.tokens for piece in pieces(self._backend, text, cut)), count)
             if len(tokens) == count or cut == 0:
                 return tokens
             characters = 4 * (len(text) - cut)
 
-    def _spell(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text, which may be a part of a character."""
         piece: str | None = self._backend.id_to_token(token)
         decoders = self._settings["decoders"]
         if piece is None:
@@ -172,6 +169,6 @@ class Tokenizer:
             return bytes(map(_BYTE_OF_CHARACTER.__getitem__, piece)) if is_bytes else piece.encode()
         if "ByteFallback" in decoders and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
-        # Decoders treat the first token apart, so another goes before this one.
+        # Decoders treat the first token specially, so another goes before this one.
         text: str = self._backend.decoder.decode(["a", piece]) if decoders else f"a {piece}"
         return text.removeprefix("a").encode()

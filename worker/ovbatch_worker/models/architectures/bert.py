@@ -6,11 +6,11 @@ import openvino.opset15 as op
 
 from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.architectures.layers import Config, Node, integer, integers, real
-from ovbatch_worker.models.architectures.weights import Unsupported, Weights, widened
+from ovbatch_worker.models.architectures.weights import Unsupported, Weights, as_float32
 from ovbatch_worker.models.prepared import Kind
 
 # Not minus infinity, and within float16's range, so that no arithmetic turns the mask into NaN.
-_HIDDEN = float(np.finfo(np.float16).min)
+_MASKED = float(np.finfo(np.float16).min)
 
 
 def build(config: Config, weights: Weights, kind: Kind) -> ov.Model:
@@ -24,7 +24,7 @@ def build(config: Config, weights: Weights, kind: Kind) -> ov.Model:
     activation = layers.activation(config.hidden_act)
     tokens, attention_mask = layers.token_input("input_ids"), layers.token_input("attention_mask")
     is_padding = op.equal(op.unsqueeze(attention_mask, integers(1, 2)), integer(0))
-    mask = op.select(is_padding, real(_HIDDEN), real(0))
+    mask = op.select(is_padding, real(_MASKED), real(0))
 
     def linear(x: Node, *names: str) -> Node:
         return layers.linear(x, weights, *names, bias=True)
@@ -35,8 +35,8 @@ def build(config: Config, weights: Weights, kind: Kind) -> ov.Model:
     def embed(name: str) -> Node:
         words = layers.token_table(config, weights, f"{name}.word_embeddings.weight")
         # A text to embed is all of the first segment, so that segment's vector is part of every position's.
-        first_segment = widened(weights.read(f"{name}.token_type_embeddings.weight"))[0]
-        positions = real(widened(weights.read(f"{name}.position_embeddings.weight")) + first_segment)
+        first_segment = as_float32(weights.read(f"{name}.token_type_embeddings.weight"))[0]
+        positions = real(as_float32(weights.read(f"{name}.position_embeddings.weight")) + first_segment)
         x = op.add(layers.look_up(words, tokens), layers.look_up(positions, layers.token_indices(tokens)))
         return norm(x, name)
 

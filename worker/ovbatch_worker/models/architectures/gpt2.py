@@ -43,7 +43,4 @@ def build(config: Config, weights: Weights, kind: Kind) -> ov.Model:
         name = f"{body}h.{index}"
         x = op.add(x, attention(norm(x, f"{name}.ln_1"), f"{name}.attn", index))
         x = op.add(x, feed_forward(norm(x, f"{name}.ln_2"), f"{name}.mlp"))
-    x = norm(x, f"{body}ln_f")
-    if not decoder.generates:
-        return decoder.without_head(x)
-    return decoder.with_head(x, layers.output_head(config, weights, embeddings))
+    return decoder.finish(norm(x, f"{body}ln_f"), config, weights, embeddings)

@@ -1,6 +1,7 @@
 """The layers that every architecture is made of, as OpenVINO nodes in the forms that the plugins fuse."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,7 +9,7 @@ import openvino as ov
 import openvino.opset15 as op
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.architectures.weights import BFLOAT16, Array, Unsupported, Weights, widened
+from ovbatch_worker.models.architectures.weights import BFLOAT16, Array, Unsupported, Weights
 
 Node: TypeAlias = ov.Node
 Config: TypeAlias = Any
@@ -62,7 +63,7 @@ def token_indices(tokens: Node) -> Node:
 
 
 def matrix(array: Array) -> Node:
-    """A float32 node whose values are stored as narrow as they were published."""
+    """A float32 node whose constant keeps the type that the weights were published in."""
     if array.dtype == np.float32:
         return op.constant(np.ascontiguousarray(array), shared_memory=True)
     if array.dtype not in (BFLOAT16, np.float16):
@@ -78,7 +79,7 @@ def look_up(table: Node, indices: Node) -> Node:
 
 
 def linear(x: Node, weights: Weights, *names: str, bias: bool, transposed: bool = False) -> Node:
-    """Several names make one wide product, which is faster than several narrow ones."""
+    """Several names are fused into one matrix product, which is faster than one for each."""
     stacked = weights.stacked([f"{name}.weight" for name in names], axis=int(transposed))
     x = op.matmul(x, matrix(stacked.T if transposed else stacked), False, True)
     return op.add(x, _along_last_axis(x, weights.stacked([f"{n}.bias" for n in names]))) if bias else x
@@ -92,14 +93,6 @@ def token_table(config: Config, weights: Weights, name: str) -> Node:
             "check that its weights belong to its config.json"
         )
     return matrix(table)
-
-
-def output_head(config: Config, weights: Weights, embeddings: Node) -> Node:
-    # Like transformers, this trusts a head that is in the checkpoint over a config that says it is tied.
-    # Where the two are equal, OpenVINO stores them once.
-    if config.tie_word_embeddings and "lm_head.weight" not in weights.names:
-        return embeddings
-    return token_table(config, weights, "lm_head.weight")
 
 
 def rms_norm(x: Node, scale: Array, epsilon: float) -> Node:
@@ -134,6 +127,47 @@ def merge_heads(x: Node, width: int) -> Node:
     return op.reshape(heads_first(x), integers(0, 0, width), True)
 
 
+class RotaryEmbedding:
+    """RoPE, with the scalings that stretch a model's context by a fixed factor."""
+
+    def __init__(self, positions: Node, head_size: int, settings: Mapping[str, Any]) -> None:
+        self._half = head_size // 2
+        inv_freq = real(np.tile(_rope_frequencies(head_size, settings), 2))
+        angles = op.multiply(op.unsqueeze(op.convert(positions, "f32"), integers(-1)), inv_freq)
+        self._cos = op.unsqueeze(op.cos(angles), integers(1))
+        self._sin = op.unsqueeze(op.sin(angles), integers(1))
+
+    def apply(self, x: Node) -> Node:
+        """Rotates each head of [batch, heads, length, head size] by its token's position."""
+        step, axis = integers(1), integers(3)
+        first = op.slice(x, integers(0), integers(self._half), step, axis)
+        second = op.slice(x, integers(self._half), integers(np.iinfo(np.int64).max), step, axis)
+        rotated_half = op.concat([op.multiply(second, real(-1)), first], -1)
+        return op.add(op.multiply(x, self._cos), op.multiply(rotated_half, self._sin))
+
+
+def _rope_frequencies(head_size: int, settings: Mapping[str, Any]) -> Array:
+    """Radians per position, rounded step by step as transformers does: long prompts magnify the last bit."""
+    if settings.get("partial_rotary_factor", 1) != 1:
+        raise Unsupported("RoPE on a part of each head")
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    plain: Array = 1 / (float(settings["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
+    match settings["rope_type"]:
+        case "default":
+            return plain
+        case "linear":
+            return plain / float(settings["factor"])
+        case "llama3":
+            # Low frequencies are scaled, high ones are left alone, and those between are blended.
+            turns = settings["original_max_position_embeddings"] / (2 * math.pi / plain)
+            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
+            kept = np.clip((turns - low) / (high - low), 0, 1)
+            blended: Array = (1 - kept) * plain / settings["factor"] + kept * plain
+            return blended
+        case other:
+            raise Unsupported(f"RoPE of type {other}")
+
+
 def _along_last_axis(x: Node, vector: Array) -> Node:
     rank = x.get_output_partial_shape(0).rank.get_length()
-    return real(widened(vector).reshape(*[1] * (rank - 1), -1))
+    return real(vector.reshape(*[1] * (rank - 1), -1))

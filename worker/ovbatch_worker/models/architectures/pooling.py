@@ -1,6 +1,9 @@
 """Ends an embedding model's graph in one vector for each text: pooling, dense layers and normalisation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import openvino as ov
@@ -10,8 +13,6 @@ from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.architectures.layers import Node, integer, integers, real
 from ovbatch_worker.models.architectures.weights import Weights
-from ovbatch_worker.models.convert.sentence_transformers import Dense, Recipe
-from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
 
 _DENSE_ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "Identity": lambda x: x,
@@ -23,13 +24,22 @@ _DENSE_ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
 }
 
 
-def embedding_graph(model: PreparedModel) -> ov.Model:
-    """From `input_ids` and `attention_mask`, padded on the right, to embeddings of shape [batch, width]."""
-    return ov.Core().read_model(model.folder / GRAPH_FILE)
+@dataclass(frozen=True)
+class Dense:
+    weights: Path
+    bias: bool
+    activation: str
+    residual: bool
 
 
-def with_pooling(body: ov.Model, recipe: Recipe) -> ov.Model:
-    """`body` may come from any exporter, as long as it gives each token's hidden state."""
+Step = Dense | Literal["normalize"]
+
+
+def with_pooling(body: ov.Model, modes: Sequence[str], steps: Sequence[Step], dimensions: int | None) -> ov.Model:
+    """From `input_ids` and `attention_mask`, padded on the right, to embeddings of shape [batch, width].
+
+    `body` may come from any exporter, as long as it gives each token's hidden state.
+    """
     tokens, attention_mask = layers.token_input("input_ids"), layers.token_input("attention_mask")
     fed = {
         "input_ids": tokens,
@@ -48,12 +58,12 @@ def with_pooling(body: ov.Model, recipe: Recipe) -> ov.Model:
             reader.replace_source_output(replacement.output(0))
 
     mask = op.convert(attention_mask, "f32")
-    x = op.concat([_pooled(op.convert(states, "f32"), mask, mode) for mode in recipe.pool.modes], 1)
-    for step in recipe.steps:
+    x = op.concat([_pooled(op.convert(states, "f32"), mask, mode) for mode in modes], 1)
+    for step in steps:
         x = _dense(x, step) if isinstance(step, Dense) else op.normalize_l2(x, integers(1), 1e-24, "max")
-    if recipe.dimensions:
+    if dimensions:
         # sentence-transformers cuts last, and does not normalise again.
-        x = op.slice(x, integers(0), integers(recipe.dimensions), integers(1), integers(1))
+        x = op.slice(x, integers(0), integers(dimensions), integers(1), integers(1))
     return ov.Model([layers.named(x, "embedding")], [tokens, attention_mask])
 
 

@@ -8,16 +8,13 @@ import openvino as ov
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.architectures import architecture_of
 from ovbatch_worker.models.architectures.layers import Config
-from ovbatch_worker.models.convert.sentence_transformers import Recipe
 from ovbatch_worker.models.prepared import Kind
 from ovbatch_worker.models.sources.files import read_json
 
 # What lm-eval assumes of a model that states no length.
-_UNSTATED_LENGTH = 2048
-
-# These count their positions from after the padding token's id, so the first two are never used.
-_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
+_DEFAULT_LENGTH = 2048
 
 
 def load_config(name: str, source: Path, *, trust_remote_code: bool) -> Config:
@@ -49,8 +46,7 @@ def kind_of(name: str, config: Config, source: Path) -> Kind:
 
 
 def end_tokens(config: Config, tokenizer: Any, source: Path) -> frozenset[int]:
-    path = source / "generation_config.json"
-    generation = read_json(path) if path.exists() else {}
+    generation = read_json(source / "generation_config.json", missing_ok=True)
     stated = [generation.get("eos_token_id"), getattr(config, "eos_token_id", None), tokenizer.eos_token_id]
     tokens = [token for entry in stated for token in (entry if isinstance(entry, list) else [entry])]
     return frozenset(token for token in tokens if token is not None and 0 <= token < config.vocab_size)
@@ -58,14 +54,8 @@ def end_tokens(config: Config, tokenizer: Any, source: Path) -> frozenset[int]:
 
 def positions(config: Config) -> int:
     stated = [getattr(config, key, None) for key in ("max_position_embeddings", "max_seq_len", "seq_length")]
-    count: int = next(filter(None, stated), _UNSTATED_LENGTH)
-    return count - 2 if config.model_type in _OFFSET_POSITIONS else count
-
-
-def max_length(config: Config, tokenizer: Any, recipe: Recipe | None) -> int:
-    if not recipe:
-        return positions(config)
-    return min(positions(config), recipe.processing_length or recipe.max_length or int(tokenizer.model_max_length))
+    count: int = next(filter(None, stated), _DEFAULT_LENGTH)
+    return count - architecture_of(config.model_type).unused_positions
 
 
 def kv_values_per_token(graph: ov.Model) -> int:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.architectures import architecture_of
 from ovbatch_worker.models.architectures.weights import (
     INDEX_FILE,
     Array,
     Weights,
+    as_float32,
     checkpoint_files,
-    widened,
     write_tensors,
 )
 from ovbatch_worker.models.progress import Progress
@@ -27,8 +28,8 @@ _PLAIN_SETTINGS = re.compile(
     r"|(target|exclude)_modules|modules_to_save|layers_(to_transform|pattern)"
     r"|megatron_core|qalora_group_size|eva_config|runtime_config"
 )
-# The other ways to start training change the base's weights too, and the adapter does not hold that change.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# The other initialisations change the base's weights too, and the adapter does not hold that change.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 _TENSOR_NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\."
@@ -44,20 +45,21 @@ def merge_adapter(name: str, source: Path, progress: Progress) -> None:
     if not base_files or config.get("quantization_config"):
         raise ModelError(f"the base of {name} is not plain safetensors; name one that is with --base")
     base = Weights(base_files, progress)
-    adapter = _Adapter(name, source, base.names, transposed=config["model_type"] == "gpt2")
+    transposed = architecture_of(config["model_type"]).has_transposed_weights
+    adapter = _Adapter(name, source, base.names, transposed=transposed)
 
     origins = {tensor: tensor for tensor in base.names}
     table = next((tensor for tensor in base.names if re.search(r"(embed_tokens|wte)\.weight$", tensor)), "")
     if table and _HEAD not in origins and adapter.changes.keys() & {table, _HEAD}:
-        # PEFT adapts the two uses of a tied matrix apart.
+        # PEFT adapts the embeddings and the head separately, even where they are tied.
         origins[_HEAD], config["tie_word_embeddings"] = table, False
-    if strays := adapter.changes.keys() - origins.keys():
-        raise adapter.misfit(min(strays))
+    if unmatched := adapter.changes.keys() - origins.keys():
+        raise adapter.mismatch(min(unmatched))
 
     progress.begin("merging the adapter", base.byte_count)
     parts = {tensor: f"merged-{number}.safetensors" for number, tensor in enumerate(origins)}
     for tensor, origin in origins.items():
-        merged = adapter.applied(tensor, adapter.base_of(origin, base))
+        merged = adapter.apply(tensor, adapter.base_of(origin, base))
         write_tensors(source / parts[tensor], {tensor: merged})
         if tensor == table:
             config["vocab_size"] = len(merged)
@@ -79,7 +81,7 @@ class _Adapter:
             if not (found := _TENSOR_NAME.fullmatch(stored)):
                 raise ModelError(f"{name} holds {stored}, which plain LoRA does not; merge it with PEFT")
             role = "bias" if found["part"].endswith("bias") else "weight"
-            tensor = _as_base_names_it(f"{found['module']}.{role}", base_names)
+            tensor = _name_in_base(f"{found['module']}.{role}", base_names)
             self.changes[tensor][found["part"].replace("bias", "weight")] = stored
             self._modules[tensor] = found["module"]
 
@@ -88,7 +90,7 @@ class _Adapter:
         stored = self.changes.get(tensor, {}).get("base_layer.weight")
         return self._weights.read(stored) if stored else base.read(tensor)
 
-    def applied(self, tensor: str, array: Array) -> Array:
+    def apply(self, tensor: str, array: Array) -> Array:
         parts = {part: self._weights.read(stored) for part, stored in self.changes.get(tensor, {}).items()}
         array = parts.get("weight", parts.get("base_layer.weight", array))
         if "lora_A.weight" in parts:
@@ -98,15 +100,15 @@ class _Adapter:
             down, up, transposed = parts["lora_embedding_A"], parts["lora_embedding_B"], True
         else:
             return array
-        change = widened(up) @ widened(down) * self._scale(self._modules[tensor], rank=len(down))
+        change = as_float32(up) @ as_float32(down) * self._scale(self._modules[tensor], rank=len(down))
         change = change.T if transposed else change
         if change.shape != array.shape:
-            raise self.misfit(tensor)
+            raise self.mismatch(tensor)
         # The sum stays in float32: rounding it to 16 bits would lose much of a small change.
-        merged: Array = widened(array) + change
+        merged: Array = as_float32(array) + change
         return merged
 
-    def misfit(self, tensor: str) -> ModelError:
+    def mismatch(self, tensor: str) -> ModelError:
         return ModelError(f"{self._name} does not fit its base at {tensor}; name the right base with --base")
 
     def _scale(self, module: str, rank: int) -> float:
@@ -122,14 +124,14 @@ def _plain_settings(name: str, source: Path) -> dict[str, Any]:
     if settings.get("peft_type") != "LORA":
         raise ModelError(f"{name} is an adapter of type {settings.get('peft_type')}, not LORA; {remedy}")
     variants = [key for key, value in settings.items() if value and not _PLAIN_SETTINGS.fullmatch(key)]
-    if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
+    if settings.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
         variants.append("init_lora_weights")
     if variants:
         raise ModelError(f"{name} is a variant of LoRA ({variants[0]}={settings[variants[0]]!r}); {remedy}")
     return settings
 
 
-def _as_base_names_it(tensor: str, base_names: Collection[str]) -> str:
-    """One of the two may have been saved with the model's head around its body, and the other without."""
-    spellings = [tensor, tensor.partition(".")[2], *(n for n in base_names if n.partition(".")[2] == tensor)]
-    return next((spelling for spelling in spellings if spelling in base_names), tensor)
+def _name_in_base(tensor: str, base_names: Collection[str]) -> str:
+    """One checkpoint may have a prefix such as "model." in its names where the other has none."""
+    candidates = [tensor, tensor.partition(".")[2], *(n for n in base_names if n.partition(".")[2] == tensor)]
+    return next((candidate for candidate in candidates if candidate in base_names), tensor)

@@ -31,10 +31,10 @@ def export(name: str, reason: str, source: Path, kind: Kind, progress: Progress,
         return target
     if status < 0:
         raise ModelError(f"the export of {name} was ended by signal {-status}; it may need more memory")
-    last_words = log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
-    newest = re.search(r"Maximum required is (\d[\d.]*\d)", last_words)
+    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2][:300]
+    newest = re.search(r"Maximum required is (\d[\d.]*\d)", last_line)
     remedy = f"run pip install 'transformers<={newest[1]}'" if newest else "use a ready OpenVINO copy"
-    raise ModelError(f"optimum-intel cannot export {name} ({last_words}); {remedy}")
+    raise ModelError(f"optimum-intel cannot export {name} ({last_line}); {remedy}")
 
 
 def _export_here(source: str, target: str, task: str, trust_remote_code: str) -> None:

@@ -1,9 +1,10 @@
-"""Checks how far paged attention, which every language engine runs on, serves a graph rightly."""
+"""Checks up to what length a graph gives correct answers on paged attention, which both language engines use."""
 
 import openvino as ov
 from openvino._offline_transformations import paged_attention_transformation
 
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.architectures.decoder import sliding_window
 from ovbatch_worker.models.architectures.layers import Config
 
 _WINDOW_INPUT = 10
@@ -13,14 +14,6 @@ _EXPORT_AGAIN = "export it with `optimum-cli export openvino --task text-generat
 def put_on_paged_attention(graph: ov.Model) -> None:
     """The one use of OpenVINO's private interface, and the reason for the tight bound on its version."""
     paged_attention_transformation(graph)
-
-
-def sliding_window(config: Config) -> int | None:
-    """How far back a token can look, where that is less than the whole context."""
-    window: int | None = getattr(config, "sliding_window", None) or getattr(config, "window_size", None)
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    positions = getattr(config, "max_position_embeddings", None)
-    return window if window and slides and (not positions or window < positions) else None
 
 
 def servable_length(name: str, graph: ov.Model, config: Config, positions: int) -> int:

@@ -39,7 +39,7 @@ def compress(exact: PreparedModel, precision: Precision, folder: Path, progress:
             graph = nncf.compress_weights(graph, mode=mode, group_size=_group_size(graph))
     all_but_graph = shutil.ignore_patterns("openvino_model.*")
     shutil.copytree(exact.folder, folder, ignore=all_but_graph, dirs_exist_ok=True)
-    save_graph(graph, folder, stays_narrow=False)
+    save_graph(graph, folder, keep_16_bit=False)
 
 
 def _is_quantised(graph: ov.Model) -> bool:

@@ -1,4 +1,4 @@
-"""Saves a graph with its weights no wider than they were published."""
+"""Saves a graph, with weights that were published in 16 bits still in 16 bits."""
 
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,15 +11,15 @@ from ovbatch_worker.models.architectures.weights import BFLOAT16, Array
 from ovbatch_worker.models.prepared import GRAPH_FILE
 
 
-def save_graph(graph: ov.Model, folder: Path, *, stays_narrow: bool) -> None:
-    """Unless it `stays_narrow`, OpenVINO widens the graph's 16-bit weights to float32 as it loads them."""
+def save_graph(graph: ov.Model, folder: Path, *, keep_16_bit: bool) -> None:
+    """Without `keep_16_bit`, OpenVINO converts the graph's 16-bit weights to float32 as it loads them."""
     ov.save_model(graph, folder / GRAPH_FILE, compress_to_fp16=False)
-    if stays_narrow:
+    if keep_16_bit:
         _mark_decompression(folder / GRAPH_FILE)
 
 
 def narrow_weights(graph: ov.Model) -> None:
-    """Gives 16 bits back to the matrices that an exporter widened, where that changes no value."""
+    """Stores an exporter's float32 matrices in 16 bits, where that changes no value."""
     for node in graph.get_ops():
         if node.get_type_name() != "Constant" or node.get_element_type() != ov.Type.f32:
             continue
@@ -30,12 +30,9 @@ def narrow_weights(graph: ov.Model) -> None:
 
 
 def _without_loss(values: Array) -> Array | None:
-    low, high = np.moveaxis(values[..., None].view(BFLOAT16), -1, 0)
-    if not low.any():
-        return np.asarray(high)
     with np.errstate(over="ignore"):
-        halved = values.astype(np.float16)
-    return halved if np.array_equal(halved, values) else None
+        candidates = (values.astype(dtype) for dtype in (BFLOAT16, np.float16))
+        return next((narrow for narrow in candidates if np.array_equal(narrow, values)), None)
 
 
 def _mark_decompression(path: Path) -> None:

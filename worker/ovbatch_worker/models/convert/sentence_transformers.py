@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.architectures.pooling import Dense, Step
 from ovbatch_worker.models.sources.files import read_json
 
 _POOLING_SWITCHES = {
@@ -19,25 +20,20 @@ _POOLING_SWITCHES = {
 
 # Each file's settings that are read below, or that cannot change a vector.
 _KNOWN = {
-    "whole": {"prompts", "default_prompt_name", "truncate_dim", "__version__", "model_type", "similarity_fn_name"},
+    "model": {"prompts", "default_prompt_name", "truncate_dim", "__version__", "model_type", "similarity_fn_name"},
     "Transformer": {"max_seq_length", "do_lower_case", "query_length", "document_length"}
     | {"modality_config", "processing_kwargs", "unpad_inputs"},
-    "Pooling": {
-        *_POOLING_SWITCHES,
-        "pooling_mode",
-        "include_prompt",
-        "embedding_dimension",
-        "word_embedding_dimension",
-    },
+    "Pooling": {*_POOLING_SWITCHES, "pooling_mode", "include_prompt"}
+    | {"embedding_dimension", "word_embedding_dimension"},
     "Dense": {"in_features", "out_features", "bias", "activation_function", "use_residual"},
     "Normalize": set(),
 }
-# Settings of which ovbatch follows only the usual values.
+# Settings for which only these values are supported.
 _AFTER_POOLING: Mapping[str, list[Any]] = {
     "module_input_name": ["sentence_embedding"],
     "module_output_name": ["sentence_embedding", None],
 }
-_USUAL: dict[str, Mapping[str, list[Any]]] = {
+_SUPPORTED: dict[str, Mapping[str, list[Any]]] = {
     "Transformer": {
         "transformer_task": ["feature-extraction"],
         "module_output_name": ["token_embeddings"],
@@ -46,12 +42,12 @@ _USUAL: dict[str, Mapping[str, list[Any]]] = {
     "Dense": _AFTER_POOLING,
     "Normalize": _AFTER_POOLING,
 }
-_USUAL_OUTPUT: Mapping[str, list[Any]] = {
+_SUPPORTED_OUTPUT: Mapping[str, list[Any]] = {
     "method": ["forward"],
     "method_output_name": ["last_hidden_state"],
     "format": ["flat", "structured"],
 }
-_USUAL_PROCESSING: Mapping[str, list[Any]] = {
+_SUPPORTED_PROCESSING: Mapping[str, list[Any]] = {
     "padding": [True, "longest"],
     "truncation": [True, "longest_first"],
     "return_tensors": ["pt"],
@@ -60,27 +56,9 @@ _USUAL_PROCESSING: Mapping[str, list[Any]] = {
 
 
 @dataclass(frozen=True)
-class Pool:
-    modes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Dense:
-    weights: Path
-    bias: bool
-    activation: str
-    residual: bool
-
-
-@dataclass(frozen=True)
-class Normalize:
-    pass
-
-
-@dataclass(frozen=True)
-class Recipe:
-    pool: Pool
-    steps: tuple[Dense | Normalize, ...]
+class EmbeddingConfig:
+    pooling_modes: tuple[str, ...]
+    steps: tuple[Step, ...]
     max_length: int | None
     lower_case: bool
     prompts: dict[str, str]
@@ -92,58 +70,61 @@ class Recipe:
     chat: dict[str, Any] | None
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it has only settings that a model in the cache's format 1 follows."""
+    def fits_format_1(self) -> bool:
+        """Whether it has none of the settings that the model cache's format 1 ignored."""
         return not (self.dimensions or self.processing_length or self.task_lengths or self.chat)
 
 
-def read_recipe(folder: Path, warn: Callable[[str], None]) -> Recipe:
+def read_embedding_config(folder: Path, warn: Callable[[str], None]) -> EmbeddingConfig:
     """Without such files a model gets mean pooling and nothing else, as in sentence-transformers."""
 
     def settings_of(kind: str, path: Path) -> dict[str, Any]:
-        settings: dict[str, Any] = _read(path, required=kind in ("Pooling", "Dense"))
-        usual, file = _USUAL.get(kind, {}), path.relative_to(folder)
-        _require_usual(f"{file}: ", {key: settings[key] for key in usual if key in settings}, usual)
-        for key in sorted(settings.keys() - _KNOWN[kind] - usual.keys()):
+        if kind in ("Pooling", "Dense") and not path.exists():
+            raise ModelError(f"the model lacks {path.parent.name}/{path.name}; copy or download it again")
+        settings: dict[str, Any] = read_json(path, missing_ok=True)
+        supported, file = _SUPPORTED.get(kind, {}), path.relative_to(folder)
+        _require_supported(f"{file}: ", {key: settings[key] for key in supported if key in settings}, supported)
+        for key in sorted(settings.keys() - _KNOWN[kind] - supported.keys()):
             warn(f'warning: ovbatch does not know "{key}" in {file}, so its vectors may differ from the model\'s own')
         return settings
 
-    pool, steps = Pool(("mean",)), list[Dense | Normalize]()
-    for module in _read(folder / "modules.json"):
+    modes: tuple[str, ...] = ("mean",)
+    steps: list[Step] = []
+    for module in read_json(folder / "modules.json", missing_ok=True):
         place = folder / module["path"]
         match kind := module["type"].rpartition(".")[2]:
             case "Transformer":
                 pass
             case "Pooling":
-                pool = _pool(settings_of(kind, place / "config.json"))
+                modes = _pooling_modes(settings_of(kind, place / "config.json"))
             case "Dense":
                 steps.append(_dense(place, settings_of(kind, place / "config.json")))
             case "Normalize":
                 settings_of(kind, place / "config.json")
-                steps.append(Normalize())
+                steps.append("normalize")
             case other:
                 raise ModelError(
                     f"the model has a sentence-transformers module {other}; "
                     "use one made of Transformer, Pooling, Dense and Normalize"
                 )
     body = settings_of("Transformer", next(folder.glob("sentence_*_config.json"), folder / "sentence_bert_config.json"))
-    whole = settings_of("whole", folder / "config_sentence_transformers.json")
+    overall = settings_of("model", folder / "config_sentence_transformers.json")
     chat = _chat(body)
     processing_length = _processing_length(body.get("processing_kwargs") or {}, has_chat=bool(chat), warn=warn)
     task_lengths = {task: length for task in ("query", "document") if (length := body.get(f"{task}_length"))}
-    prompts = {name: text or "" for name, text in (whole.get("prompts") or {}).items()}
+    prompts = {name: text or "" for name, text in (overall.get("prompts") or {}).items()}
     prompts = prompts if any(prompts.values()) else {}
     if task_lengths or chat:
         # An empty prompt's name still chooses a length, and tells the template its task.
         prompts = {"query": "", "document": ""} | prompts
-    return Recipe(
-        pool=pool,
+    return EmbeddingConfig(
+        pooling_modes=modes,
         steps=tuple(steps),
         max_length=body.get("max_seq_length"),
         lower_case=body.get("do_lower_case", False),
         prompts=prompts,
-        default_prompt=prompts.get(whole.get("default_prompt_name", ""), ""),
-        dimensions=whole.get("truncate_dim"),
+        default_prompt=prompts.get(overall.get("default_prompt_name", ""), ""),
+        dimensions=overall.get("truncate_dim"),
         processing_length=processing_length,
         task_lengths={} if processing_length else task_lengths,
         chat=chat,
@@ -157,11 +138,11 @@ def _chat(body: dict[str, Any]) -> dict[str, Any] | None:
     if used not in modalities:
         raise ModelError("the model's modality_config has neither text nor message; use a text embedding model")
     stated = {"format": "auto", **modalities[used]} if used == "message" else modalities[used]
-    _require_usual(f"modality_config.{used}.", stated, _USUAL_OUTPUT)
+    _require_supported(f"modality_config.{used}.", stated, _SUPPORTED_OUTPUT)
     if used == "text":
         return None
     given = (body.get("processing_kwargs") or {}).get("chat_template") or {}
-    arguments = {key: value for key, value in given.items() if key not in (*_USUAL_PROCESSING, "max_length")}
+    arguments = {key: value for key, value in given.items() if key not in (*_SUPPORTED_PROCESSING, "max_length")}
     return {"format": stated["format"], "restore_suffix": arguments.pop("restore_suffix", True), "arguments": arguments}
 
 
@@ -175,18 +156,18 @@ def _processing_length(processing: dict[str, Any], *, has_chat: bool, warn: Call
         options = dict(processing.get(group) or {})
         length = options.pop("max_length", length)
         if group == "chat_template":
-            options = {key: value for key, value in options.items() if key in _USUAL_PROCESSING}
-        _require_usual(f"processing_kwargs.{group}.", options, _USUAL_PROCESSING)
+            options = {key: value for key, value in options.items() if key in _SUPPORTED_PROCESSING}
+        _require_supported(f"processing_kwargs.{group}.", options, _SUPPORTED_PROCESSING)
     return length
 
 
-def _require_usual(place: str, settings: Mapping[str, Any], usual: Mapping[str, list[Any]]) -> None:
+def _require_supported(place: str, settings: Mapping[str, Any], supported: Mapping[str, list[Any]]) -> None:
     for key, value in settings.items():
-        if value not in usual.get(key, []):
+        if value not in supported.get(key, []):
             raise ModelError(f"the model sets {place}{key} to {value!r}, which ovbatch cannot follow; use another")
 
 
-def _pool(settings: dict[str, Any]) -> Pool:
+def _pooling_modes(settings: dict[str, Any]) -> tuple[str, ...]:
     if not settings.get("include_prompt", True):
         raise ModelError("the model leaves its prompt out of the pooling, which ovbatch cannot; use another")
     switched_on = [mode for switch, mode in _POOLING_SWITCHES.items() if settings.get(switch)]
@@ -194,7 +175,7 @@ def _pool(settings: dict[str, Any]) -> Pool:
     modes = (stated,) if isinstance(stated, str) else tuple(stated)
     if unknown := set(modes) - set(_POOLING_SWITCHES.values()):
         raise ModelError(f"the model pools by {min(unknown)}, which ovbatch cannot; use another")
-    return Pool(modes)
+    return modes
 
 
 def _dense(place: Path, settings: dict[str, Any]) -> Dense:
@@ -203,11 +184,3 @@ def _dense(place: Path, settings: dict[str, Any]) -> Dense:
         raise ModelError(f"{place.name} has no model.safetensors; save it again with sentence-transformers")
     activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
     return Dense(weights, settings.get("bias", True), activation, settings.get("use_residual", False))
-
-
-def _read(path: Path, *, required: bool = False) -> Any:
-    if path.exists():
-        return read_json(path)
-    if required:
-        raise ModelError(f"the model lacks {path.parent.name}/{path.name}; copy or download it again")
-    return {}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -35,11 +35,13 @@ _WEIGHT_FORMATS = [
 ]
 
 
-def model_files(paths: Collection[str], *, with_code: bool) -> dict[str, str]:
-    """Each of the model's files by its usual name, and the one among `paths` that holds it."""
+def model_files(paths: Collection[str], fetch: Callable[[str], Path], *, with_code: bool) -> dict[str, str]:
+    """Each of the model's files by its standard name, and the one among `paths` that holds it."""
     named = {path: path for path in paths} | _newest_version(paths)
     wanted = [TOKENIZER_FILES, _SETTINGS_FILES]
     wanted += [weights for weights in _WEIGHT_FORMATS if any(map(weights.fullmatch, named))][:1]
+    if "modules.json" in named:
+        wanted += _module_files(fetch(named["modules.json"]))
     if with_code:
         wanted.append(_CODE_FILES)
     return {name: path for name, path in named.items() if any(kind.fullmatch(name) for kind in wanted)}
@@ -49,11 +51,19 @@ def has_weights(names: Collection[str]) -> bool:
     return any(weights.fullmatch(name) for weights in _WEIGHT_FORMATS for name in names)
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, *, missing_ok: bool = False) -> Any:
+    if missing_ok and not path.exists():
+        return {}
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ModelError(f"{path.resolve()} is not JSON ({error}); mend it, or download it again") from None
+
+
+def _module_files(listing: Path) -> list[re.Pattern[str]]:
+    """sentence-transformers numbers its modules' folders, as in 1_Pooling, but modules.json may name any."""
+    folders = [PurePosixPath(module["path"]) for module in read_json(listing) if "Transformer" not in module["type"]]
+    return [re.compile(rf"{re.escape(str(folder))}/(config\.json|model\.safetensors)") for folder in folders]
 
 
 def _newest_version(paths: Collection[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from huggingface_hub import HfApi, errors, snapshot_download
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from ovbatch_core.errors import ModelError
@@ -14,9 +14,9 @@ from ovbatch_worker.models.sources.files import model_files
 
 _TIMEOUT_SECONDS = 30
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
-# Offline, the library takes a download to be broken if it lacks any file that is asked for. Only some are
-# ever fetched, so it is asked for those whose absence nothing later would notice.
-_VITAL = [
+# Offline, the library refuses a snapshot that lacks any requested file, and only some files are ever downloaded.
+# So it is asked for just those whose absence would go unnoticed later.
+_REQUIRED_OFFLINE = [
     "config.json",
     "generation_config.json",
     "tokenizer_config.json",
@@ -30,28 +30,35 @@ _FAILURES = (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotF
 
 def download(name: str, progress: Progress, *, with_code: bool) -> Path:
     """The folder, in Hugging Face's own cache, that holds the model `id` or `id@revision`."""
-    repository, _, stated = name.partition("@")
-    revision = stated or None
+    repository, _, requested = name.partition("@")
+    revision = requested or None
     try:
         listing = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
     except errors.HFValidationError:
         raise ModelError(f"{name} is neither a folder nor a Hugging Face id such as owner/name") from None
     except _FAILURES as error:
         try:
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=_VITAL, local_files_only=True))
+            return Path(
+                snapshot_download(
+                    repository, revision=revision, allow_patterns=_REQUIRED_OFFLINE, local_files_only=True
+                )
+            )
         except errors.LocalEntryNotFoundError:
-            raise _explained(name, error) from None
+            raise _download_error(name, error) from None
+
+    def fetch(path: str) -> Path:
+        return Path(hf_hub_download(repository, path, revision=revision, tqdm_class=_bar(progress)))
 
     sizes = {file.rfilename: file.size or 0 for file in listing.siblings or []}
-    paths = list(model_files(sizes, with_code=with_code).values())
-    if not paths:
-        raise ModelError(f"{repository} holds no model in safetensors, PyTorch or OpenVINO form; use another")
-    progress.begin("fetching", sum(sizes[path] for path in paths))
     try:
+        paths = list(model_files(sizes, fetch, with_code=with_code).values())
+        if not paths:
+            raise ModelError(f"{repository} holds no model in safetensors, PyTorch or OpenVINO form; use another")
+        progress.begin("fetching", sum(sizes[path] for path in paths))
         folder = snapshot_download(repository, revision=revision, allow_patterns=paths, tqdm_class=_bar(progress))
     except _FAILURES as error:
-        raise _explained(name, error) from None
-    # When the connection drops, the library settles for whatever an earlier attempt left.
+        raise _download_error(name, error) from None
+    # When the connection drops, the library returns whatever an earlier attempt left.
     if not all(Path(folder, path).exists() for path in paths):
         raise ModelError(f"the download of {name} broke off; check the connection and try again")
     return Path(folder)
@@ -73,7 +80,7 @@ def _bar(progress: Progress) -> type[tqdm]:
     return Bar
 
 
-def _explained(name: str, error: Exception) -> ModelError:
+def _download_error(name: str, error: Exception) -> ModelError:
     match error:
         case errors.GatedRepoError():
             return ModelError(f"{name} is gated; accept its terms on Hugging Face, then {_LOG_IN}")

@@ -13,6 +13,8 @@ from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.sources.files import ADAPTER_CONFIG, TOKENIZER_FILES, has_weights, model_files, read_json
 
 _CHUNK_BYTES = 1 << 22
+# The folder itself, Model Server's numbered versions, and sentence-transformers modules.
+_SEARCHED = ("*", "[0-9]*/*", "[0-9]*/*/*", "*/config.json", "*/model.safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
 
 
@@ -24,7 +26,7 @@ def full_name(name: str) -> str:
 
 @dataclass
 class Source:
-    """A model's name, and what was learnt about it last time, which spares the network and the hashing."""
+    """A model's name, with the downloads and hashes of its last use, so that neither is repeated."""
 
     name: str
     base: str | None = None
@@ -49,7 +51,7 @@ class Source:
         unfinished.replace(path)
 
     def find_files(self, progress: Progress, *, with_code: bool) -> dict[str, Path]:
-        """The model's files by their usual names. An adapter's lie over those of its base."""
+        """The model's files by their standard names. An adapter's files replace those of its base."""
         self.can_change = False
         files = self._files_of(self.name, progress, with_code)
         if ADAPTER_CONFIG in files and GRAPH_FILE not in files:
@@ -60,7 +62,7 @@ class Source:
             raise ModelError(f"{self.name} has no config.json; name the folder that save_pretrained wrote")
         return files
 
-    def take_fingerprint(self, files: dict[str, Path], progress: Progress) -> None:
+    def update_fingerprint(self, files: dict[str, Path], progress: Progress) -> None:
         stamps = {name: _stamp(path) for name, path in files.items()}
         changed = [name for name in files if stamps[name] not in self.digests]
         if changed:
@@ -72,7 +74,7 @@ class Source:
         self.fingerprints = [*(old for old in self.fingerprints if old != fingerprint), fingerprint]
 
     def has_changed(self, files: dict[str, Path]) -> bool:
-        """Whether a file was written to since `fingerprint` read it."""
+        """Whether a file was written to since `update_fingerprint` read it."""
         return any(_stamp(path) not in self.digests for path in files.values())
 
     def _files_of(self, name: str, progress: Progress, with_code: bool) -> dict[str, Path]:
@@ -88,14 +90,14 @@ class Source:
 
             folder = download(name, progress, with_code=with_code)
             self.downloads[name] = str(folder)
-        paths = [path for depth in ("*", "[0-9]*/*", "[0-9]*/*/*") for path in folder.glob(depth)]
-        names = model_files([path.relative_to(folder).as_posix() for path in paths], with_code=with_code)
+        paths = [path.relative_to(folder).as_posix() for pattern in _SEARCHED for path in folder.glob(pattern)]
+        names = model_files(paths, folder.joinpath, with_code=with_code)
         if not has_weights(names):
             raise ModelError(
                 f"{name} holds no weights; it needs model.safetensors, pytorch_model.bin, "
                 "adapter_model.safetensors or openvino_model.xml"
             )
-        return {usual: folder / path for usual, path in names.items()}
+        return {standard: folder / path for standard, path in names.items()}
 
     def _base_of(self, adapter: dict[str, Path]) -> str:
         if self.base:
