@@ -12,4 +12,4 @@ class Unbuildable(ModelEngines):
 
 def test_an_engine_that_cannot_be_built_for_any_reason_is_a_model_error(tiny):
     with pytest.raises(ModelError, match=r"cannot load the model on CPU: AttributeError: .*get_context"):
-        Unbuildable(tiny.engines.model, Device()).get("tree")
+        Unbuildable(tiny.engines.model, Device()).get("prefix_cache")

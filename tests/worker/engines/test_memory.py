@@ -20,8 +20,8 @@ ROOM_FOR_ONE, ROOM_FOR_TWO = 400_000_000, 850_000_000  # a tiny model's engine c
 def test_the_least_recently_used_engine_is_dropped(tiny, minilm):
     budget = MemoryBudget(lambda: ROOM_FOR_TWO)
     language, embedder = (ModelEngines(bench.engines.model, Device(), budget) for bench in (tiny, minilm))
-    tree, pipeline = weakref.ref(language.get("tree")), weakref.ref(language.get("pipeline"))
-    assert language.get("tree") is tree()
+    tree, pipeline = weakref.ref(language.get("prefix_cache")), weakref.ref(language.get("pipeline"))
+    assert language.get("prefix_cache") is tree()
     embedder.get("embedding")
     assert (tree() is not None, pipeline() is not None) == (True, False)
 

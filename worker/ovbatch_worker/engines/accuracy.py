@@ -1,4 +1,4 @@
-"""How far one way of running a model is from another: a precision from `exact`, or a device from the CPU."""
+"""Measures how far a model's answers at one precision are from `exact`, or on one device from the CPU's."""
 
 import hashlib
 import time
@@ -56,21 +56,19 @@ def take_sample(engines: ModelEngines, repeats: int = 1) -> Sample:
 def check_against_cpu(engines: ModelEngines) -> None:
     """A GPU's driver can give wrong numbers with no error, so its first use of a model is compared with the CPU's."""
     model, device = engines.model, engines.device
-    proof = model.folder / f"checked-{hashlib.sha256(f'{device.identity} {model.precision}'.encode()).hexdigest()[:16]}"
-    if proof.exists():
+    stamp = model.folder / f"checked-{hashlib.sha256(f'{device.identity} {model.precision}'.encode()).hexdigest()[:16]}"
+    if stamp.exists():
         return
     expected = take_sample(ModelEngines(model, replace(device, name="CPU", cache_gb=None)))
-    drift, allowed = (
-        take_sample(engines).drift_from(expected).max(),
-        _ALLOWED_DRIFT[model.kind][model.precision != "exact"],
-    )
+    drift = take_sample(engines).drift_from(expected).max()
+    allowed = _ALLOWED_DRIFT[model.kind][model.precision != "exact"]
     if not drift <= allowed:
         raise ModelError(
             f"{device.name} differs from the CPU by {drift:.3g} on this model, and {allowed:g} is allowed; "
             "update its driver, or pass --device CPU"
         )
     with suppress(OSError):
-        proof.touch()
+        stamp.touch()
 
 
 def _tasks(engines: ModelEngines, texts: list[str]) -> list[Task]:

@@ -1,4 +1,4 @@
-"""What goes into an engine, what comes out, and the face that all engines share."""
+"""The interface of an engine: the tasks that go in, and the outcomes that come out."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
@@ -7,19 +7,21 @@ from ovbatch_core.domain.requests import Sampling, Tokens
 from ovbatch_core.domain.results import FinishReason, Likelihood
 from ovbatch_core.errors import ErrorCode, RowError
 
+_SAMPLING_EPSILON = 1e-5  # dividing by a lower temperature overflows, and would choose the same tokens
+
 Preamble = Literal["nothing", "space", "optional_reasoning", "open_reasoning"]
-"""What may stand before an answer that has a schema. Open reasoning is that which the prompt has begun."""
+"""What the model may write before a JSON answer. With `open_reasoning`, the prompt has already opened <think>."""
 
 
 @dataclass(frozen=True, eq=False)
 class LanguageTask:
-    """Score a sequence's tokens, continue it, or both. A task is its own key: equal ones are still two."""
+    """Score a sequence's tokens, continue it, or both. Tasks compare by identity, so they can be dict keys."""
 
     tokens: Tokens
     score_from: int | None = None  # the index of the first token to score, at least 1
     sampling: Sampling | None = None  # for one choice, with a seed, and with at least one token to generate
     alternatives: int = 0
-    is_urgent: bool = False  # somebody waits for it, so it goes before the others
+    is_urgent: bool = False  # part of a direct request, so it goes before batch work
     preamble: Preamble = "nothing"
 
     @property
@@ -49,7 +51,7 @@ class TokenScore:
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     scores: tuple[TokenScore, ...] = ()  # from `score_from` on, and then the generated tokens' if asked for
-    likelihood: Likelihood | None = None  # stands for `scores` where only their sum is wanted
+    likelihood: Likelihood | None = None  # replaces `scores` where only their sum is wanted
     generated: Tokens = ()
     text: str = ""
     finish_reason: FinishReason = "length"
@@ -81,6 +83,16 @@ class Engine(Protocol[_Task]):
     @property
     def has_capacity(self) -> bool:
         """Whether its next steps would run part empty without more tasks."""
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    """Whether the options leave only the likeliest token."""
+    return (
+        sampling.temperature < _SAMPLING_EPSILON
+        or sampling.top_k == 1
+        or sampling.top_p < _SAMPLING_EPSILON
+        or sampling.min_p == 1
+    )
 
 
 def cache_too_small(task: LanguageTask, capacity: int) -> RowError:

@@ -66,7 +66,7 @@ class Device:
         return min(free, free_host_memory()) if is_shared else free
 
     def arithmetic(self, precision: Precision) -> str:
-        """The number type that the model computes in. Left alone, OpenVINO takes the narrowest that it can."""
+        """The number type that the model computes in. By default, OpenVINO takes the narrowest that it can."""
         if precision == "exact":
             return "f32"
         capabilities = self._property("OPTIMIZATION_CAPABILITIES")
@@ -92,7 +92,7 @@ class Device:
 
 
 def present_devices() -> dict[str, str]:
-    """Each device's name for --device, with its maker's name for it."""
+    """Each device's name for --device, with its full name."""
     return {name: _core().get_property(name, "FULL_DEVICE_NAME").strip() for name in _core().available_devices}
 
 

@@ -9,32 +9,32 @@ from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.embedding import EmbeddingEngine
 from ovbatch_worker.engines.genai.engine import PipelineEngine, suits_pipeline
 from ovbatch_worker.engines.language.engine import PrefixCacheEngine
-from ovbatch_worker.engines.language.grammar import Constraints
+from ovbatch_worker.engines.language.grammar import GrammarCompiler
 from ovbatch_worker.engines.language.model_runner import ModelRunner
-from ovbatch_worker.engines.memory import STEP_BYTES, MemoryBudget, Needs
+from ovbatch_worker.engines.memory import STEP_BYTES, MemoryBudget, MemoryNeeds
 from ovbatch_worker.engines.stopping import Vocabulary
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Tokenizer
 
-EngineKind = Literal["embedding", "pipeline", "tree"]
+EngineKind = Literal["embedding", "pipeline", "prefix_cache"]
 
 # A cancel, a stop and a direct request each wait for the step under way, so a step should take about two seconds.
 _STEP_FLOPS_PER_THREAD = 100e9
-_LEAST_STEP_TOKENS = 128  # with fewer, the matrix products wait for the weights
-_MOST_STEP_TOKENS = 512  # more is no faster
+_MIN_STEP_TOKENS = 128  # with fewer, the matrix products wait for the weights
+_MAX_STEP_TOKENS = 512  # more is no faster
 
 
 def step_tokens(parameter_count: int, device: Device) -> int:
     if not device.is_cpu:
-        return _MOST_STEP_TOKENS
+        return _MAX_STEP_TOKENS
     affordable = device.thread_count * _STEP_FLOPS_PER_THREAD // (2 * parameter_count)
-    return min(max(int(affordable), _LEAST_STEP_TOKENS), _MOST_STEP_TOKENS)
+    return min(max(int(affordable), _MIN_STEP_TOKENS), _MAX_STEP_TOKENS)
 
 
 def engine_kind(task: Task) -> EngineKind:
     if isinstance(task, EmbeddingTask):
         return "embedding"
-    return "pipeline" if suits_pipeline(task) else "tree"
+    return "pipeline" if suits_pipeline(task) else "prefix_cache"
 
 
 class ModelEngines:
@@ -75,13 +75,12 @@ class ModelEngines:
         step = step_tokens(model.parameter_count, self.device)
         if kind == "pipeline":
             return PipelineEngine(model, self.device, vocabulary, cache_tokens, step)
-        return PrefixCacheEngine(
-            ModelRunner(model, self.device, cache_tokens), vocabulary, Constraints(vocabulary, tokenizer), step
-        )
+        runner = ModelRunner(model, self.device, cache_tokens)
+        return PrefixCacheEngine(runner, vocabulary, GrammarCompiler(vocabulary, tokenizer), step)
 
-    def _needs(self) -> Needs:
+    def _needs(self) -> MemoryNeeds:
         model, cache_gb = self.model, self.device.cache_gb
         number_bytes = 4 if self.device.arithmetic(model.precision) == "f32" else 2
         token_bytes = model.kv_values_per_token * number_bytes
         chosen = max(1, int(cache_gb * 1e9 / token_bytes)) if cache_gb and token_bytes else None
-        return Needs(model.weight_bytes + STEP_BYTES, token_bytes, chosen)
+        return MemoryNeeds(model.weight_bytes + STEP_BYTES, token_bytes, chosen)

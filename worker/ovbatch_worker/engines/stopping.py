@@ -1,56 +1,63 @@
-"""A text as it is generated: when it ends, why, and what of it is kept."""
+"""Ends a generation at a stop string, an end token or the token limit, and makes its outcome, for both engines."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ovbatch_core.domain.requests import Sampling
 from ovbatch_core.domain.results import FinishReason
+from ovbatch_worker.engines.base import Outcome
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     size: int
-    spell: Callable[[int], bytes]
+    token_bytes: Callable[[int], bytes]
     end_tokens: frozenset[int]
     special_tokens: frozenset[int]  # a stop string can match their names, but the text leaves them out
 
 
 class Completion:
-    """Stops are matched on bytes, so one is found inside a token, across tokens, and across a split character."""
+    """One generation so far. Stop strings are matched on bytes, so they may begin or end inside a token."""
 
     def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self.is_cut = True  # until the text comes to its own end
+        self._is_cut = True  # until the text comes to its own end
         self.end_tokens = set(sampling.stop_token_ids) | (set() if sampling.ignore_eos else vocabulary.end_tokens)
         self._vocabulary = vocabulary
         self._max_tokens = sampling.max_tokens
         self._stops = [stop.encode() for stop in sampling.stop]
-        self._spelt = bytearray()
+        self._bytes = bytearray()
 
     def push(self, token: int, *, is_last: bool = False) -> None:
         """`is_last` says that a grammar allows nothing after this token."""
         self.tokens.append(token)
         if token in self.end_tokens:
-            self.finish_reason, self.is_cut = "stop", False
+            self.finish_reason, self._is_cut = "stop", False
             return
-        searched = len(self._spelt)
-        self._spelt += self._vocabulary.spell(token)
-        found = [self._spelt.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops]
+        searched = len(self._bytes)
+        self._bytes += self._vocabulary.token_bytes(token)
+        found = [self._bytes.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops]
         if starts := [start for start in found if start >= 0]:
-            del self._spelt[min(starts) :]
+            del self._bytes[min(starts) :]
             self.finish_reason = "stop"
         elif is_last:
-            self.finish_reason, self.is_cut = "stop", False
+            self.finish_reason, self._is_cut = "stop", False
         elif len(self.tokens) == self._max_tokens:
             self.finish_reason = "length"
 
+    def outcome(self) -> Outcome:
+        """Of a finished generation. The engine adds its scores and token counts."""
+        assert self.finish_reason is not None
+        tokens = tuple(self.tokens)
+        return Outcome(generated=tokens, text=self.text, finish_reason=self.finish_reason, is_cut=self._is_cut)
+
     @property
     def text(self) -> str:
-        shown, start = bytearray(), 0
+        text, start = bytearray(), 0
         for token in self.tokens:
-            end = start + len(self._vocabulary.spell(token))
+            end = start + len(self._vocabulary.token_bytes(token))
             if token not in self._vocabulary.special_tokens:
-                shown += self._spelt[start:end]
+                text += self._bytes[start:end]
             start = end
-        return shown.decode(errors="replace")
+        return text.decode(errors="replace")

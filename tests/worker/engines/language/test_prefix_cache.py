@@ -18,9 +18,9 @@ class Machine:
         self.cache = [[None] * BLOCK for _ in range(block_count)]
         self.step_tokens = step_tokens
 
-    def run(self, sequences, ending_from=None):
-        """Returns the number of tokens computed. Each walk, as it ends, must read its own tokens back."""
-        sequences = [Sequence(list(tokens), ending_from) for tokens in sequences]
+    def run(self, sequences, continuation_from=None):
+        """Returns the number of tokens computed. Each sequence, as it ends, must read its own tokens back."""
+        sequences = [Sequence(list(tokens), continuation_from) for tokens in sequences]
         active = list(sequences)
         for _ in range(10_000):
             self.compute(self.scheduler.schedule(active))
@@ -29,19 +29,19 @@ class Machine:
                 assert [token for block in table for token in self.cache[block]][
                     : len(sequence.tokens)
                 ] == sequence.tokens
-                self.scheduler.leave(sequence)
+                self.scheduler.release(sequence)
                 active.remove(sequence)
             if not active:
                 return sum(sequence.computed for sequence in sequences)
         raise AssertionError("the scheduler is stuck")
 
-    def compute(self, runs):
-        assert sum(len(run.tokens) for run in runs) <= self.step_tokens
+    def compute(self, segments):
+        assert sum(len(segment.tokens) for segment in segments) <= self.step_tokens
         for source, target in self.tree.take_copies():
             self.cache[target] = list(self.cache[source])
-        for run in runs:
-            for token, node in zip(run.tokens, run.nodes, strict=True):
-                self.cache[run.block_table[node.position // BLOCK]][node.position % BLOCK] = token
+        for segment in segments:
+            for token, node in zip(segment.tokens, segment.nodes, strict=True):
+                self.cache[segment.block_table[node.position // BLOCK]][node.position % BLOCK] = token
                 node.is_computed = True
 
 
@@ -53,10 +53,10 @@ def test_each_distinct_prefix_is_computed_once_while_the_cache_has_room(waves, s
 
 
 @given(waves, st.integers(1, 30), st.integers(5, 9), st.none() | st.integers(1, 3 * BLOCK))
-def test_a_cache_that_holds_one_sequence_serves_any_number(waves, step_tokens, block_count, ending_from):
+def test_a_cache_that_holds_one_sequence_serves_any_number(waves, step_tokens, block_count, continuation_from):
     machine = Machine(block_count, step_tokens)
     for wave in waves:
-        machine.run(wave, ending_from)
+        machine.run(wave, continuation_from)
     machine.tree.clear()
     assert not machine.tree.root.children
     assert machine.run([[7] * BLOCK * block_count]) == BLOCK * block_count, "a block was lost"
@@ -71,11 +71,11 @@ def test_the_least_recently_used_prefix_is_evicted_first():
     assert machine.run([second]) == len(second)
 
 
-def test_old_endings_make_way_for_new_ones_while_contexts_and_free_blocks_stay():
+def test_old_continuations_make_way_for_new_ones_while_contexts_and_free_blocks_stay():
     machine = Machine(40, 100)
     early, question = [1] * BLOCK, [2] * BLOCK
     machine.run([early])
     for choice in range(100):
-        assert machine.run([[*question, choice]], ending_from=BLOCK) == (1 if choice else BLOCK + 1)
+        assert machine.run([[*question, choice]], continuation_from=BLOCK) == (1 if choice else BLOCK + 1)
     assert sum(block[0] is not None for block in machine.cache) == 2 + 40 // 4 + 1
     assert machine.run([early, [*question, 99]]) == 0

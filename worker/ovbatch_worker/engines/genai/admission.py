@@ -1,7 +1,7 @@
-"""Decides when a request may enter the generation pipeline, which does not guard itself.
+"""Decides when a request may enter the generation pipeline, to avoid three of the pipeline's faults.
 
 - It looks for a cached prefix only at the moment a request is added, so requests added together share nothing.
-- A request that it cannot fit ends the others that wait with it.
+- When a request does not fit its cache, it also drops the requests that wait behind it.
 - It lends the half-filled last block of an earlier request to any prompt that begins with that request's, and
   does not copy it first. Two different prompts that borrow it at once overwrite each other's keys and values.
 """
@@ -22,9 +22,9 @@ class Footprint:
     """A prompt's prefixes, each as a hash, and the cache blocks that its request can come to fill."""
 
     prefixes: frozenset[int]
-    whole: int
+    whole: int  # the hash of the whole prompt
     shareable: tuple[int, ...]  # the prefixes that end a block
-    own_blocks: int
+    own_blocks: int  # those that no other request can share
 
     @classmethod
     def of(cls, prompt: Tokens, max_tokens: int, block_size: int) -> "Footprint":
@@ -44,32 +44,32 @@ class Admission:
     def __init__(self, block_count: int) -> None:
         self.block_count = block_count
         self._own_blocks = 0
-        self._holders: Counter[int] = Counter()
+        self._ref_counts: Counter[int] = Counter()
         self._released: OrderedDict[int, None] = OrderedDict()  # blocks that are likely still cached, oldest first
-        self._prompts: OrderedDict[int, None] = OrderedDict()  # those whose last block may be, oldest first
-        self._starting: dict[Footprint, _Start] = {}
+        self._prompts: OrderedDict[int, None] = OrderedDict()  # whose last block may be cached, oldest first
+        self._prefills: dict[Footprint, _Prefill] = {}
 
     def must_wait(self, request: Footprint) -> bool:
-        """Whether a prompt that is not in yet computes what this one could take over, or borrows what it would."""
+        """Whether a running prefill computes a prefix that this one could reuse, or borrows the block it would."""
         return any(
-            not start.computes.isdisjoint(request.prefixes)
-            or (other.whole != request.whole and not start.extends.isdisjoint(request.prefixes))
-            for other, start in self._starting.items()
+            not prefill.computes.isdisjoint(request.prefixes)
+            or (other.whole != request.whole and not prefill.extends.isdisjoint(request.prefixes))
+            for other, prefill in self._prefills.items()
         )
 
     def has_room(self, request: Footprint, *, is_urgent: bool = False) -> bool:
         """A little is kept back for urgent requests, unless the cache has nothing else in it."""
-        spare = 0 if is_urgent or not self._reserved else self.block_count // 20
-        new = sum(prefix not in self._holders for prefix in request.shareable)
-        return self._reserved + new + request.own_blocks + spare <= self.block_count
+        headroom = 0 if is_urgent or not self._reserved else self.block_count // 20
+        new = sum(prefix not in self._ref_counts for prefix in request.shareable)
+        return self._reserved + new + request.own_blocks + headroom <= self.block_count
 
-    def enter(self, request: Footprint) -> int:
+    def admit(self, request: Footprint) -> int:
         """Returns how many of its blocks the pipeline will probably find in its cache."""
-        is_cached = [prefix in self._holders or prefix in self._released for prefix in request.shareable]
+        is_cached = [prefix in self._ref_counts or prefix in self._released for prefix in request.shareable]
         cached = [*is_cached, False].index(False)
         extends = frozenset(prefix for prefix in request.prefixes if prefix in self._prompts)
-        self._starting[request] = _Start(frozenset({*request.shareable[cached:], request.whole}) - extends, extends)
-        self._holders.update(request.shareable)
+        self._prefills[request] = _Prefill(frozenset({*request.shareable[cached:], request.whole}) - extends, extends)
+        self._ref_counts.update(request.shareable)
         self._own_blocks += request.own_blocks
         for prefix in request.shareable:
             self._released.pop(prefix, None)
@@ -84,26 +84,26 @@ class Admission:
         self._prompts.move_to_end(prompt)
         _trim(self._prompts, self.block_count * _PROMPTS_REMEMBERED_PER_BLOCK)
 
-    def prompt_is_in(self, request: Footprint) -> None:
-        del self._starting[request]
+    def finish_prefill(self, request: Footprint) -> None:
+        del self._prefills[request]
 
-    def leave(self, request: Footprint) -> None:
-        unfinished = self._starting.pop(request).computes if request in self._starting else frozenset()
+    def release(self, request: Footprint) -> None:
+        unfinished = self._prefills.pop(request).computes if request in self._prefills else frozenset()
         self._own_blocks -= request.own_blocks
         for prefix in reversed(request.shareable):
-            self._holders[prefix] -= 1
-            if not self._holders[prefix]:
-                del self._holders[prefix]
+            self._ref_counts[prefix] -= 1
+            if not self._ref_counts[prefix]:
+                del self._ref_counts[prefix]
                 if prefix not in unfinished:
                     self._released[prefix] = None
 
     @property
     def _reserved(self) -> int:
-        return len(self._holders) + self._own_blocks
+        return len(self._ref_counts) + self._own_blocks
 
 
 @dataclass(frozen=True)
-class _Start:
+class _Prefill:
     """A request whose prompt is still going through the model."""
 
     computes: frozenset[int]  # the prefixes that it is the first to put into the cache

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import openvino as ov
@@ -10,21 +10,21 @@ import openvino_genai as genai
 from openvino_genai.py_openvino_genai import GenerationHandle
 
 from ovbatch_core.domain.requests import Sampling
-from ovbatch_worker.engines.base import Finished, LanguageTask, Outcome, cache_too_small
+from ovbatch_worker.engines.base import Finished, LanguageTask, cache_too_small, is_greedy
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.genai.admission import Admission, Footprint
-from ovbatch_worker.engines.language.sampler import is_greedy
 from ovbatch_worker.engines.stopping import Completion, Vocabulary
 from ovbatch_worker.models.prepared import PreparedModel
 
 MAX_RUNNING = 256
-_TRIAL_PROMPT = (0,)
+_WARM_UP_PROMPT = (0,)
 
 
 def suits_pipeline(task: LanguageTask) -> bool:
-    """Its echo is wrong in a mixed batch, it has no alternatives and no bias, and its penalties push the wrong way.
+    """Whether the task is plain generation, which is all that the pipeline gets right.
 
-    Its grammars get numeric bounds and accented keys wrong, and pass over other keywords in silence.
+    Its echo is wrong in a mixed batch, it has no top logprobs and no logit bias, and its penalties push the wrong way.
+    Its grammars get numeric bounds and accented keys wrong, and silently skip other keywords.
     """
     sampling = task.sampling
     if sampling is None or task.score_from is not None or sampling.logprobs is not None:
@@ -42,12 +42,7 @@ class _Running:
 
 class PipelineEngine:
     def __init__(
-        self,
-        model: PreparedModel,
-        device: Device,
-        vocabulary: Vocabulary,
-        cache_tokens: int,
-        step_tokens: int,
+        self, model: PreparedModel, device: Device, vocabulary: Vocabulary, cache_tokens: int, step_tokens: int
     ) -> None:
         self._vocabulary = vocabulary
         self._step_tokens = step_tokens
@@ -64,9 +59,9 @@ class PipelineEngine:
         self._running: dict[LanguageTask, _Running] = {}
         self._request_ids = itertools.count()
         self._is_full = False
-        # It allocates its cache at the first request, and a failure then could not be met with a smaller one.
-        self._admission.remember(Footprint.of(_TRIAL_PROMPT, 1, self._block_size).whole)
-        self._pipeline.generate([ov.Tensor(np.array([_TRIAL_PROMPT], np.int64))], [_config(Sampling(max_tokens=1))])
+        # The first request allocates the cache. If that fails here, the caller can still retry with a smaller one.
+        self._admission.remember(Footprint.of(_WARM_UP_PROMPT, 1, self._block_size).whole)
+        self._pipeline.generate([ov.Tensor(np.array([_WARM_UP_PROMPT], np.int64))], [_config(Sampling(max_tokens=1))])
 
     @property
     def is_busy(self) -> bool:
@@ -74,8 +69,8 @@ class PipelineEngine:
 
     @property
     def has_capacity(self) -> bool:
-        coming = self._prompt_tokens_to_go() + sum(len(task.tokens) for task in self._waiting)
-        return not self.is_busy or (not self._is_full and coming < 2 * self._step_tokens)
+        queued = self._prefill_tokens_left() + sum(len(task.tokens) for task in self._waiting)
+        return not self.is_busy or (not self._is_full and queued < 2 * self._step_tokens)
 
     def add(self, task: LanguageTask) -> None:
         assert task.sampling is not None
@@ -88,7 +83,7 @@ class PipelineEngine:
         if self._waiting.pop(task, None) is None:
             running = self._running.pop(task)
             running.handle.cancel()
-            self._admission.leave(running.footprint)
+            self._admission.release(running.footprint)
 
     def step(self) -> Finished:
         finished: Finished = []
@@ -97,15 +92,20 @@ class PipelineEngine:
         for task, running in list(self._running.items()):
             self._collect(running)
             if running.completion.finish_reason:
-                finished.append((task, _outcome(task, running)))
+                cached = running.cached_tokens
+                computed = len(task.tokens) - cached + len(running.completion.tokens) - 1
+                outcome = running.completion.outcome()
+                outcome = replace(outcome, computed_tokens=computed, shared_tokens=cached, is_estimate=True)
+                finished.append((task, outcome))
                 self.cancel(task)
-        if not self._running:
-            self._drop_cancelled()
+        # The pipeline frees a cancelled request only at its next step.
+        while not self._running and self._pipeline.has_non_finished_requests():
+            self._pipeline.step()
         return finished
 
     def _admit(self) -> None:
-        """Lets in little more than the next step can start, so that later requests find more in the cache."""
-        budget = self._step_tokens - self._prompt_tokens_to_go() // 2
+        """Admits little more than the next step can start, so that later requests find more in the cache."""
+        budget = self._step_tokens - self._prefill_tokens_left() // 2
         self._is_full = False
         # Beside an urgent request no other prompt starts: it would make each of that request's steps a long one.
         has_urgent = any(task.is_urgent for task in itertools.chain(self._waiting, self._running))
@@ -114,8 +114,8 @@ class PipelineEngine:
                 return
             if self._admission.must_wait(footprint):
                 continue
-            is_crowded = len(self._running) >= MAX_RUNNING and not task.is_urgent
-            if is_crowded or not self._admission.has_room(footprint, is_urgent=task.is_urgent):
+            is_at_limit = len(self._running) >= MAX_RUNNING and not task.is_urgent
+            if is_at_limit or not self._admission.has_room(footprint, is_urgent=task.is_urgent):
                 self._is_full = True
                 return
             assert task.sampling is not None
@@ -123,13 +123,9 @@ class PipelineEngine:
             # Given text, the pipeline would put it into the chat template.
             prompt = ov.Tensor(np.array([task.tokens], np.int64))
             handle = self._pipeline.add_request(next(self._request_ids), prompt, _config(task.sampling))
-            cached_tokens = self._admission.enter(self._waiting.pop(task)) * self._block_size
+            cached_tokens = self._admission.admit(self._waiting.pop(task)) * self._block_size
             self._running[task] = _Running(handle, footprint, completion, cached_tokens)
             budget -= len(task.tokens) - cached_tokens
-
-    def _drop_cancelled(self) -> None:
-        while self._pipeline.has_non_finished_requests():
-            self._pipeline.step()
 
     def _collect(self, running: _Running) -> None:
         completion, handle = running.completion, running.handle
@@ -140,17 +136,17 @@ class PipelineEngine:
                     if completion.finish_reason is None:
                         completion.push(token)
         if completion.tokens and not had_started:
-            self._admission.prompt_is_in(running.footprint)
+            self._admission.finish_prefill(running.footprint)
         if completion.finish_reason is None and (status := handle.get_status()) != genai.GenerationStatus.RUNNING:
             raise RuntimeError(f"the pipeline dropped a request with the status {status.name}")
 
-    def _prompt_tokens_to_go(self) -> int:
+    def _prefill_tokens_left(self) -> int:
         starting = ((task, running) for task, running in self._running.items() if not running.completion.tokens)
         return sum(len(task.tokens) - running.cached_tokens for task, running in starting)
 
 
 def _config(sampling: Sampling) -> genai.GenerationConfig:
-    """The pipeline trims stop strings by whole tokens and can miss them, so `Completion` decides every ending."""
+    """The pipeline trims stop strings by whole tokens and can miss them, so `Completion` does all stopping."""
     config = genai.GenerationConfig()
     config.max_new_tokens = sampling.max_tokens
     config.ignore_eos = True
@@ -164,17 +160,3 @@ def _config(sampling: Sampling) -> genai.GenerationConfig:
         if sampling.top_k:
             config.top_k = sampling.top_k
     return config
-
-
-def _outcome(task: LanguageTask, running: _Running) -> Outcome:
-    completion = running.completion
-    assert completion.finish_reason is not None
-    return Outcome(
-        generated=tuple(completion.tokens),
-        text=completion.text,
-        finish_reason=completion.finish_reason,
-        is_cut=completion.is_cut,
-        computed_tokens=len(task.tokens) - running.cached_tokens + len(completion.tokens) - 1,
-        shared_tokens=running.cached_tokens,
-        is_estimate=True,
-    )

@@ -1,10 +1,11 @@
 """The engine for all that needs logits: scores, echo, alternatives, penalties, bias and JSON schemas."""
 
 import math
+from dataclasses import replace
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.base import Finished, LanguageTask, Outcome, TokenScore, cache_too_small
-from ovbatch_worker.engines.language.grammar import Constraint, Constraints
+from ovbatch_worker.engines.language.grammar import Constraint, GrammarCompiler
 from ovbatch_worker.engines.language.model_runner import ModelRunner
 from ovbatch_worker.engines.language.prefix_cache import Node, PrefixCache
 from ovbatch_worker.engines.language.sampler import Floats, Sampler, likeliest
@@ -16,21 +17,21 @@ _HEAD_FLOATS = 8_000_000
 _NOT_A_NUMBER = "the model gave a logprob that is not a number"
 
 
-class _Progress:
-    """How far one task is."""
+class _TaskState:
+    """One task's sequence, and the scores and tokens that it has so far."""
 
-    def __init__(self, task: LanguageTask, vocabulary: Vocabulary, constraints: Constraints) -> None:
+    def __init__(self, task: LanguageTask, vocabulary: Vocabulary, grammars: GrammarCompiler) -> None:
         self.task = task
         # A text that is scored whole may hold a context, and does not say where that ends.
-        ending_from = None if task.score_from == 1 else task.score_from
-        self.sequence = Sequence(list(task.tokens if task.sampling else task.tokens[:-1]), ending_from)
+        continuation_from = None if task.score_from == 1 else task.score_from
+        self.sequence = Sequence(list(task.tokens if task.sampling else task.tokens[:-1]), continuation_from)
         self.next_scored = task.score_from or len(task.tokens)
         self.scores: list[TokenScore] = []
         self.completion = Completion(task.sampling, vocabulary) if task.sampling else None
         self.sampler = Sampler(task.sampling, task.tokens) if task.sampling else None
         self.constraint: Constraint | None = None
         if self.completion and task.sampling and task.sampling.json_schema:
-            self.constraint = constraints.start(task.sampling.json_schema, task.preamble, self.completion.end_tokens)
+            self.constraint = grammars.start(task.sampling.json_schema, task.preamble, self.completion.end_tokens)
         self.error: RowError | None = None
 
     def generate(self, logits: Floats, log_sum: float) -> int:
@@ -48,7 +49,20 @@ class _Progress:
             self.sequence.tokens.append(token)
         return token
 
-    def scorable(self) -> range:
+    def add_score(self, node: Node, token: int) -> None:
+        logprob = node.logprobs[token]
+        alternatives = tuple((other, node.logprobs[other]) for other in node.ranking[: self.task.alternatives])
+        self.scores.append(TokenScore(token, logprob, logprob >= node.logprobs[node.ranking[0]], alternatives))
+        if not math.isfinite(logprob):
+            self.error = RowError(ErrorCode.NUMERICAL_ERROR, _NOT_A_NUMBER)
+
+    def outcome(self) -> Outcome:
+        outcome = self.completion.outcome() if self.completion else Outcome()
+        computed = self.sequence.computed
+        shared = max(len(self.sequence.tokens) - computed, 0)
+        return replace(outcome, scores=tuple(self.scores), computed_tokens=computed, shared_tokens=shared)
+
+    def ready_to_score(self) -> range:
         """The indexes of the prompt's tokens that wait for a score and whose predecessors are computed."""
         return range(self.next_scored, min(len(self.sequence.path) + 1, len(self.task.tokens)))
 
@@ -64,17 +78,17 @@ class _Progress:
 
 
 class PrefixCacheEngine:
-    def __init__(self, model: ModelRunner, vocabulary: Vocabulary, constraints: Constraints, step_tokens: int) -> None:
+    def __init__(self, model: ModelRunner, vocabulary: Vocabulary, grammars: GrammarCompiler, step_tokens: int) -> None:
         self._model = model
         self._vocabulary = vocabulary
-        self._constraints = constraints
+        self._grammars = grammars
         self._step_tokens = step_tokens
         self._head_rows = max(1, _HEAD_FLOATS // vocabulary.size)
         self._tree = PrefixCache(model.cache.block_count, model.cache.block_size)
         self._scheduler = Scheduler(self._tree, step_tokens)
-        self._tasks: dict[LanguageTask, _Progress] = {}
+        self._tasks: dict[LanguageTask, _TaskState] = {}
         self._has_capacity = True
-        # OpenVINO packs the weights at the first step, and a failure then could not be met with a smaller cache.
+        # The first step packs the weights. If that fails here, the caller can still retry with a smaller cache.
         self.add(LanguageTask((0, 0), score_from=1))
         self.step()
 
@@ -90,113 +104,89 @@ class PrefixCacheEngine:
         capacity = self._tree.block_count * self._tree.block_size
         if task.positions > capacity:
             raise cache_too_small(task, capacity)
-        self._tasks[task] = _Progress(task, self._vocabulary, self._constraints)
+        self._tasks[task] = _TaskState(task, self._vocabulary, self._grammars)
         self._has_capacity = False
 
     def cancel(self, task: LanguageTask) -> None:
-        self._scheduler.leave(self._tasks.pop(task).sequence)
+        self._scheduler.release(self._tasks.pop(task).sequence)
 
     def step(self) -> Finished:
         admitted = self._admitted()
         # Beside an urgent task, others only go on decoding: their prompts would make each of its steps a long one.
         has_urgent = bool(admitted) and admitted[0].task.is_urgent
-        movers = [each for each in admitted if not has_urgent or each.task.is_urgent or each.sequence.remaining == 1]
-        runs = self._scheduler.schedule([progress.sequence for progress in movers])
-        if runs:
+        active = [each for each in admitted if not has_urgent or each.task.is_urgent or each.sequence.remaining == 1]
+        segments = self._scheduler.schedule([state.sequence for state in active])
+        if segments:
             self._model.cache.copy(self._tree.take_copies())
-            self._model.feed(runs)
-            for run in runs:
-                for node in run.nodes:
-                    node.is_computed = True
+            self._model.forward(segments)
+        computed = [node for segment in segments for node in segment.nodes]
+        for node in computed:
+            node.is_computed = True
         self._score(admitted)
-        self._generate([progress for progress in admitted if progress.wants_token])
-        finished: Finished = [(progress.task, _outcome(progress)) for progress in admitted if progress.is_done]
-        for progress in admitted:
-            if progress.is_done:
-                self.cancel(progress.task)
-        was_full = sum(len(run.nodes) for run in runs) == self._step_tokens
+        self._generate([state for state in admitted if state.wants_token])
+        finished: Finished = [(state.task, state.error or state.outcome()) for state in admitted if state.is_done]
+        for task in [state.task for state in admitted if state.is_done]:
+            self.cancel(task)
+        was_full = len(computed) == self._step_tokens
         all_admitted = len(admitted) - len(finished) == len(self._tasks)
-        left = sum(progress.sequence.remaining for progress in self._tasks.values())
+        left = sum(state.sequence.remaining for state in self._tasks.values())
         self._has_capacity = all_admitted and (not was_full or left < 2 * self._step_tokens)
         return finished
 
-    def _admitted(self) -> list[_Progress]:
+    def _admitted(self) -> list[_TaskState]:
         """The oldest tasks, as far as the cache can take all that they may generate; more would evict each other."""
         admitted, blocks = [], 0
-        for task, progress in sorted(self._tasks.items(), key=lambda item: not item[0].is_urgent):
+        for task, state in sorted(self._tasks.items(), key=lambda item: not item[0].is_urgent):
             if task.sampling:
                 blocks += math.ceil(task.positions / self._tree.block_size)
             if blocks > self._tree.block_count:
                 break
-            admitted.append(progress)
+            admitted.append(state)
         return admitted
 
-    def _score(self, admitted: list[_Progress]) -> None:
-        """Runs the head where the tree does not know a wanted logprob yet, then hands each task its scores."""
+    def _score(self, admitted: list[_TaskState]) -> None:
+        """Runs the head for the logprobs that are not cached yet, then gives each task its scores."""
         wanted: dict[Node, set[int]] = {}
         ranks: dict[Node, int] = {}
-        for progress in admitted:
-            for index in progress.scorable():
-                node, token = progress.sequence.path[index - 1], progress.task.tokens[index]
-                if not self._knows(node, token, progress.task) and (node in wanted or len(wanted) < self._step_tokens):
+        for state in admitted:
+            for index in state.ready_to_score():
+                node, token = state.sequence.path[index - 1], state.task.tokens[index]
+                if not self._is_cached(node, token, state.task) and (node in wanted or len(wanted) < self._step_tokens):
                     wanted.setdefault(node, set()).add(token)
-                    ranks[node] = max(ranks.get(node, 0), progress.task.alternatives)
+                    ranks[node] = max(ranks.get(node, 0), state.task.alternatives)
         nodes = list(wanted)
         for start in range(0, len(nodes), self._head_rows):
             chunk = nodes[start : start + self._head_rows]
             for node, logits, log_sum in zip(chunk, *self._model.logits_after(chunk), strict=True):
-                _remember(node, logits, log_sum, wanted[node], ranks[node])
-        for progress in admitted:
-            for index in progress.scorable():
-                node, token = progress.sequence.path[index - 1], progress.task.tokens[index]
-                if not self._knows(node, token, progress.task):
+                _cache_logprobs(node, logits, log_sum, wanted[node], ranks[node])
+        for state in admitted:
+            for index in state.ready_to_score():
+                node, token = state.sequence.path[index - 1], state.task.tokens[index]
+                if not self._is_cached(node, token, state.task):
                     break
-                _record(progress, node, token)
-                progress.next_scored += 1
+                state.add_score(node, token)
+                state.next_scored += 1
 
-    def _generate(self, ready: list[_Progress]) -> None:
+    def _generate(self, ready: list[_TaskState]) -> None:
         for start in range(0, len(ready), self._head_rows):
             chunk = ready[start : start + self._head_rows]
-            tips = [progress.sequence.path[-1] for progress in chunk]
-            for progress, tip, logits, log_sum in zip(chunk, tips, *self._model.logits_after(tips), strict=True):
+            nodes = [state.sequence.path[-1] for state in chunk]
+            for state, node, logits, log_sum in zip(chunk, nodes, *self._model.logits_after(nodes), strict=True):
                 try:
-                    token = progress.generate(logits, log_sum)
+                    token = state.generate(logits, log_sum)
                 except RowError as error:
-                    progress.error = error
+                    state.error = error
                 else:
-                    _remember(tip, logits, log_sum, {token}, progress.task.alternatives)
-                    _record(progress, tip, token)
+                    _cache_logprobs(node, logits, log_sum, {token}, state.task.alternatives)
+                    state.add_score(node, token)
 
-    def _knows(self, node: Node, token: int, task: LanguageTask) -> bool:
+    def _is_cached(self, node: Node, token: int, task: LanguageTask) -> bool:
         return token in node.logprobs and len(node.ranking) >= min(task.alternatives, self._vocabulary.size)
 
 
-def _remember(node: Node, logits: Floats, log_sum: float, tokens: set[int], alternatives: int) -> None:
+def _cache_logprobs(node: Node, logits: Floats, log_sum: float, tokens: set[int], alternatives: int) -> None:
     if len(node.ranking) < max(alternatives, 1):
         node.ranking = tuple(likeliest(logits, max(alternatives, 1)).tolist())
     # A token keeps the first value found for it, so it has the same float as a choice and as an alternative.
     for token in (*tokens, *node.ranking):
         node.logprobs.setdefault(token, min(float(logits[token] - log_sum), 0.0))
-
-
-def _record(progress: _Progress, node: Node, token: int) -> None:
-    logprob = node.logprobs[token]
-    alternatives = tuple((other, node.logprobs[other]) for other in node.ranking[: progress.task.alternatives])
-    progress.scores.append(TokenScore(token, logprob, logprob >= node.logprobs[node.ranking[0]], alternatives))
-    if not math.isfinite(logprob):
-        progress.error = RowError(ErrorCode.NUMERICAL_ERROR, _NOT_A_NUMBER)
-
-
-def _outcome(progress: _Progress) -> Outcome | RowError:
-    if progress.error:
-        return progress.error
-    sequence, completion = progress.sequence, progress.completion
-    return Outcome(
-        scores=tuple(progress.scores),
-        generated=tuple(completion.tokens) if completion else (),
-        text=completion.text if completion else "",
-        finish_reason=(completion and completion.finish_reason) or "length",
-        is_cut=completion is None or completion.is_cut,
-        computed_tokens=sequence.computed,
-        shared_tokens=max(len(sequence.tokens) - sequence.computed, 0),
-    )

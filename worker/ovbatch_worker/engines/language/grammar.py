@@ -57,8 +57,8 @@ class Constraint:
             raise unusable(self._matcher.get_error())
 
 
-class Constraints:
-    """Makes the constraints for one model."""
+class GrammarCompiler:
+    """Compiles JSON schemas against one model's vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
         self._vocabulary = vocabulary
@@ -72,7 +72,7 @@ class Constraints:
 
     @cached_property
     def _tokens(self) -> LLTokenizer:
-        """It takes up to a second or two, which a job with no schema is spared."""
+        """Built on first use, because it takes a second or two."""
         return LLTokenizer(TokenizerWrapper(_TextTokens(self._vocabulary, self._tokenizer)))
 
 
@@ -87,8 +87,8 @@ class _TextTokens:
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
-        barred = vocabulary.special_tokens | vocabulary.end_tokens
-        self.tokens = [b"" if token in barred else vocabulary.spell(token) for token in range(vocabulary.size)]
+        excluded = vocabulary.special_tokens | vocabulary.end_tokens
+        self.tokens = [b"" if token in excluded else vocabulary.token_bytes(token) for token in range(vocabulary.size)]
         # Each request has its own end tokens, so the one that llguidance needs lies past the model's.
         self.eos_token_id = len(self.tokens)
         self.tokens.append(b"")
@@ -98,10 +98,10 @@ class _TextTokens:
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokens for text that the grammar leaves no choice about, such as a required key."""
-        usual = self._tokenizer.encode(text.decode(errors="replace"), special_tokens=False)
+        encoded = self._tokenizer.encode(text.decode(errors="replace"), special_tokens=False)
         # A tokenizer may put a space first, normalise the text, or find a special token's name in it.
-        is_exact = all(token < self.eos_token_id and self.tokens[token] for token in usual)
-        return usual if is_exact and b"".join(self.tokens[token] for token in usual) == text else self._greedy(text)
+        is_exact = all(token < self.eos_token_id and self.tokens[token] for token in encoded)
+        return encoded if is_exact and b"".join(self.tokens[token] for token in encoded) == text else self._greedy(text)
 
     def _greedy(self, text: bytes) -> list[int]:
         tokens = []

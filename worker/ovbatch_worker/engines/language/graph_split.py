@@ -23,14 +23,14 @@ CACHE_PREFIXES = ("key_cache.", "value_cache.")
 def body_and_head(graph_file: Path, architecture: str) -> tuple[ov.Model, ov.Model]:
     """The body gives each token's state. The head gives, for some of those, logits and their log-sum.
 
-    Apart, the head runs only where a score is wanted, in chunks, and also long after the body did. No later token
+    Split off, the head runs only where a score is wanted, in chunks, and also long after the body did. No later token
     needs what follows the last attention, so the head begins there wherever the graph allows.
     """
     model = ov.Core().read_model(graph_file)
     try:
         put_on_paged_attention(model)
         logits, nodes = model.get_results()[0].input_value(0), model.get_ordered_ops()
-        readers = _readers_across(nodes, _after_last_attention(nodes)) or _readers_across(nodes, _projection(logits))
+        readers = _inputs_at_cut(nodes, _after_last_attention(nodes)) or _inputs_at_cut(nodes, _projection(logits))
         states = list(dict.fromkeys(reader.get_source_output() for reader in readers))
         body = ov.Model(states, model.get_parameters(), "body")
         parameters = {state: op.parameter([-1, 1, _width(state)], state.element_type) for state in states}
@@ -48,28 +48,28 @@ def body_and_head(graph_file: Path, architecture: str) -> tuple[ov.Model, ov.Mod
 def _after_last_attention(nodes: list[ov.Node]) -> ov.Node:
     """The matrix product that joins the last attention's heads."""
     attention = [node for node in nodes if node.get_type_name() == "PagedAttentionExtension"][-1]
-    return next(node for node in _fed_by(nodes, attention) if node.get_type_name() == "MatMul")
+    return next(node for node in _descendants(nodes, attention) if node.get_type_name() == "MatMul")
 
 
-def _readers_across(nodes: list[ov.Node], first: ov.Node) -> list[ov.Input]:
+def _inputs_at_cut(nodes: list[ov.Node], first: ov.Node) -> list[ov.Input]:
     """Where `first` and all after it read from the nodes before, if they read only vectors, one for each token."""
-    head = _fed_by(nodes, first)
+    head = _descendants(nodes, first)
     sources = ((port, port.get_source_output().node) for node in head for port in node.inputs())
     readers = [port for port, source in sources if source not in head and not _is_constant(source)]
     return readers if all(_width(reader.get_source_output()) for reader in readers) else []
 
 
-def _fed_by(nodes: list[ov.Node], first: ov.Node) -> dict[ov.Node, None]:
-    """In the order in which they run."""
-    fed = {first: None}
+def _descendants(nodes: list[ov.Node], first: ov.Node) -> dict[ov.Node, None]:
+    """`first` and all that depend on it, in the order in which they run."""
+    found = {first: None}
     for node in nodes[nodes.index(first) :]:
-        if any(value.node in fed for value in node.input_values()):
-            fed[node] = None
-    return fed
+        if any(value.node in found for value in node.input_values()):
+            found[node] = None
+    return found
 
 
 def _is_constant(node: ov.Node) -> bool:
-    """A weight may be widened or scaled on its way."""
+    """Also true of a weight that has only been converted or scaled."""
     is_static = node.get_output_partial_shape(0).is_static and node.get_type_name() != "Parameter"
     return is_static and all(_is_constant(value.node) for value in node.input_values())
 

@@ -1,4 +1,4 @@
-"""Runs a language model's body over its paged cache, and its head over the states kept beside it."""
+"""Runs a language model's body over its paged cache, and its head over the hidden states stored beside it."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ class ModelRunner:
     def __init__(self, model: PreparedModel, device: Device, cache_tokens: int) -> None:
         body, head = body_and_head(model.folder / GRAPH_FILE, model.architecture)
         properties = device.language_properties(model.precision)
-        # Compiling keeps to one core, and takes seconds.
+        # Compiling uses one core, and takes seconds.
         with ThreadPoolExecutor() as threads:
             compiled, compiled_head = threads.map(lambda part: device.compile(part, properties), (body, head))
         self._body, self._head = compiled.create_infer_request(), compiled_head.create_infer_request()
@@ -28,18 +28,18 @@ class ModelRunner:
         slots = self.cache.block_count * self.cache.block_size
         self._states = [np.zeros((slots, 1, port.partial_shape[2].get_length()), np.float32) for port in head.inputs]
 
-    def feed(self, runs: Sequence[Segment]) -> None:
-        """Computes the runs' tokens into the cache."""
-        nodes = [node for run in runs for node in run.nodes]
+    def forward(self, segments: Sequence[Segment]) -> None:
+        """Runs the body over the segments, and stores each token's keys, values and hidden states."""
+        nodes = [node for segment in segments for node in segment.nodes]
         positions = np.array([node.position for node in nodes], np.int64)
         inputs = {
-            "input_ids": np.fromiter(chain.from_iterable(run.tokens for run in runs), np.int64),
+            "input_ids": np.fromiter(chain.from_iterable(segment.tokens for segment in segments), np.int64),
             "position_ids": positions,
             "max_context_len": np.array(positions.max() + 1, np.int32),
-            "past_lens": np.array([run.nodes[0].position for run in runs], np.int32),
-            "subsequence_begins": np.cumsum([0, *(len(run.nodes) for run in runs)], dtype=np.int32),
-            "block_indices": np.fromiter(chain.from_iterable(run.block_table for run in runs), np.int32),
-            "block_indices_begins": np.cumsum([0, *(len(run.block_table) for run in runs)], dtype=np.int32),
+            "past_lens": np.array([segment.nodes[0].position for segment in segments], np.int32),
+            "subsequence_begins": np.cumsum([0, *(len(segment.nodes) for segment in segments)], dtype=np.int32),
+            "block_indices": np.fromiter(chain.from_iterable(segment.block_table for segment in segments), np.int32),
+            "block_indices_begins": np.cumsum([0, *(len(segment.block_table) for segment in segments)], dtype=np.int32),
         }
         for name, value in inputs.items():
             self._body.set_tensor(name, ov.Tensor(value))

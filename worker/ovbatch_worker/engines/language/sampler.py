@@ -1,4 +1,4 @@
-"""Chooses the next token from the model's logits, for the tasks that decode on the prefix tree."""
+"""Chooses the next token from the model's logits."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovbatch_core.domain.requests import Sampling
+from ovbatch_worker.engines.base import is_greedy
 
 Floats = NDArray[np.float32]
-
-_COLDEST = 1e-5  # dividing by a lower temperature overflows, and would choose the same tokens
-
-
-def is_greedy(sampling: Sampling) -> bool:
-    """Whether the options leave only the likeliest token."""
-    return sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p < _COLDEST or sampling.min_p == 1
 
 
 def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
@@ -41,11 +35,11 @@ class Sampler:
     def _pick(self, logits: Floats) -> int:
         if is_greedy(self._sampling):
             return int(logits.argmax())
-        tokens, chances = self.candidates(logits)
-        return int(self._random.choice(tokens, p=chances))
+        tokens, probabilities = self.candidates(logits)
+        return int(self._random.choice(tokens, p=probabilities))
 
     def adjusted(self, logits: Floats, generated: Sequence[int]) -> Floats:
-        """After the repetition penalty as transformers defines it, then the rest as OpenAI does."""
+        """Applies the repetition penalty as transformers defines it, then the rest as OpenAI does."""
         sampling, logits = self._sampling, logits.copy()
         if (penalty := sampling.repetition_penalty) != 1:
             seen = np.unique([*self._prompt, *generated])
@@ -58,7 +52,7 @@ class Sampler:
         return logits
 
     def candidates(self, logits: Floats) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The tokens left by temperature, top_k, top_p and min_p, in transformers' order, with their chances."""
+        """The tokens left by temperature, top_k, top_p and min_p, in transformers' order, with probabilities."""
         sampling = self._sampling
         needs_order = sampling.top_k or sampling.top_p < 1
         tokens = likeliest(logits, sampling.top_k or len(logits)) if needs_order else np.arange(len(logits))

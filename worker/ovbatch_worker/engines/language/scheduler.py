@@ -1,6 +1,5 @@
 """Decides which tokens go through the model in one step, so that each distinct prefix goes through once."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ovbatch_worker.engines.language.prefix_cache import Node, PrefixCache
@@ -8,12 +7,12 @@ from ovbatch_worker.engines.language.prefix_cache import Node, PrefixCache
 
 @dataclass(eq=False)
 class Sequence:
-    """One task's way down the tree."""
+    """One task's tokens, and its path through the prefix cache."""
 
     tokens: list[int]  # to feed; a task that generates appends to them
-    ending_from: int | None = None  # the position at which a continuation follows its context
+    continuation_from: int | None = None  # the position at which a continuation follows its context
     path: list[Node] = field(default_factory=list)  # a node for each token reached so far
-    computed: int = 0  # tokens that this walk was the first to need
+    computed: int = 0  # tokens that this sequence was the first to need
 
     @property
     def remaining(self) -> int:
@@ -35,70 +34,69 @@ class Scheduler:
         self._step_tokens = step_tokens
 
     def schedule(self, sequences: list[Sequence]) -> list[Segment]:
-        """Takes each walk as far as it can go. Earlier walks come first, and the first one always gets on.
+        """Advances the sequences in order, within the step's token budget. The first one always makes progress.
 
-        The caller computes the runs, and marks their nodes, before it schedules again.
+        The caller computes the segments, and marks their nodes, before it schedules again.
         """
-        runs = self._advance(sequences)
-        if not runs and sequences and sequences[0].remaining:
-            # The cache is full of what later walks hold. They let go, and will find again what is left.
-            self._rewind(sequences[1:])
-            runs = self._advance(sequences[:1])
-        if not runs and sequences and sequences[0].remaining:
-            # Its own path, having many branches, is spread over too many blocks. From the root it is compact.
-            self._rewind(sequences[:1])
+        segments = self._advance(sequences)
+        if not segments and sequences and sequences[0].remaining:
+            # Later sequences fill the cache, so they are preempted. They will reuse whatever is not evicted.
+            self.release(*sequences[1:])
+            segments = self._advance(sequences[:1])
+        if not segments and sequences and sequences[0].remaining:
+            # Branching has spread its own path over too many blocks. Computed again from the root, it is compact.
+            self.release(sequences[0])
             self._tree.clear()
-            runs = self._advance(sequences[:1])
-        return runs
+            segments = self._advance(sequences[:1])
+        return segments
 
-    def leave(self, sequence: Sequence) -> None:
-        self._rewind([sequence])
+    def release(self, *sequences: Sequence) -> None:
+        """Lets their blocks be evicted. A sequence that is scheduled again starts from the root."""
+        for sequence in sequences:
+            self._tree.move(self._last_node(sequence), self._tree.root)
+            sequence.path.clear()
 
-    def _advance(self, sequences: Iterable[Sequence]) -> list[Segment]:
-        runs, budget = [], self._step_tokens
+    def _advance(self, sequences: list[Sequence]) -> list[Segment]:
+        segments, budget = [], self._step_tokens
         for sequence in sequences:
             if not budget:
                 break
-            if not self._follow(sequence):
+            if not self._match_prefix(sequence):
                 continue
             start = len(sequence.path)
             has_room = self._extend(sequence, budget)
             if nodes := sequence.path[start:]:
-                runs.append(
-                    Segment(sequence.tokens[start : len(sequence.path)], nodes, self._tree.block_table(nodes[-1]))
-                )
+                tokens = sequence.tokens[start : len(sequence.path)]
+                segments.append(Segment(tokens, nodes, self._tree.block_table(nodes[-1])))
                 sequence.computed += len(nodes)
                 budget -= len(nodes)
             if not has_room:
                 break
-        return runs
+        return segments
 
-    def _follow(self, sequence: Sequence) -> bool:
-        """Goes along what is cached. False means that the next token is in this very step, for another walk."""
-        while sequence.remaining and (child := self._tip(sequence).children.get(sequence.tokens[len(sequence.path)])):
+    def _match_prefix(self, sequence: Sequence) -> bool:
+        """Skips the cached tokens. False means that another sequence computes the next one in this step."""
+        while sequence.remaining and (
+            child := self._last_node(sequence).children.get(sequence.tokens[len(sequence.path)])
+        ):
             if not child.is_computed:
                 return False
-            self._stand_on(sequence, child)
+            self._append(sequence, child)
         return True
 
     def _extend(self, sequence: Sequence, budget: int) -> bool:
         for token in sequence.tokens[len(sequence.path) : len(sequence.path) + budget]:
-            child = self._tree.grow(self._tip(sequence), token)
+            child = self._tree.grow(self._last_node(sequence), token)
             if child is None:
                 return False
-            self._stand_on(sequence, child)
+            self._append(sequence, child)
         return True
 
-    def _rewind(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in sequences:
-            self._tree.move(self._tip(sequence), self._tree.root)
-            sequence.path.clear()
-
-    def _stand_on(self, sequence: Sequence, node: Node) -> None:
-        self._tree.move(self._tip(sequence), node)
+    def _append(self, sequence: Sequence, node: Node) -> None:
+        self._tree.move(self._last_node(sequence), node)
         sequence.path.append(node)
-        if node.block and (sequence.ending_from is None or node.position < sequence.ending_from):
-            node.block.is_ending = False
+        if node.block and (sequence.continuation_from is None or node.position < sequence.continuation_from):
+            node.block.is_continuation = False
 
-    def _tip(self, sequence: Sequence) -> Node:
+    def _last_node(self, sequence: Sequence) -> Node:
         return sequence.path[-1] if sequence.path else self._tree.root
