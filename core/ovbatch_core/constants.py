@@ -1,4 +1,4 @@
-"""The values that users choose between. It imports nothing of weight, so that the command's help can list them."""
+"""The choices and bounds of options. It imports nothing heavy, so that `ovbatch --help` can list them quickly."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""JSON as ovbatch reads and writes it: UTF-8, compact, finite, and with each float32 in its shortest spelling."""
+"""JSON as ovbatch reads and writes it: UTF-8, compact, finite, and with each float32 in its shortest form."""
 
 import ast
 import json
@@ -14,9 +14,9 @@ MAX_NESTING = 100
 _MAX_LITERAL_CHARACTERS = 200_000
 
 
-def _finite(spelling: str) -> float | None:
-    """pandas and Python write a missing number as NaN, which is no JSON, so it must not reach the output."""
-    number = float(spelling)
+def _finite(text: str) -> float | None:
+    """pandas and Python write a missing number as NaN, which is not JSON, so it must not reach the output."""
+    number = float(text)
     return number if math.isfinite(number) else None
 
 
@@ -40,7 +40,7 @@ def as_text(value: Any) -> str:
 
 
 def storable(value: Any) -> Any:
-    """The value with each lone surrogate spelt out, so that it can be stored and shown."""
+    """The value with each lone surrogate as a backslash escape, so that it can be stored and shown."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
@@ -49,7 +49,7 @@ def storable(value: Any) -> Any:
 
 
 def structure(cell: str) -> Any:
-    """A list or an object, as JSON or as pandas writes one. Anything else is left for the row's own checks."""
+    """Parses a list or an object, written as JSON or as pandas does. Anything else is left for row validation."""
     text = cell.strip()
     if text.startswith(("[", "{")):
         for parse in (DECODER.decode, _python_literal):

@@ -1,4 +1,4 @@
-"""The places that users name for an input or an output: a path, or an s3:// URL."""
+"""The location of an input or an output: a path, or an s3:// URL."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from pyarrow import fs
 
 from ovbatch_core.errors import UsageError
 
-_AROUND_KEY = re.compile(r"^s3://([^/]*:[^@]*@)?|\?.*")
+_ALL_BUT_KEY = re.compile(r"^s3://([^/]*:[^@]*@)?|\?.*")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class S3Object:
     @property
     def key(self) -> PurePosixPath:
         """With the bucket as its first part."""
-        return PurePosixPath(unquote(_AROUND_KEY.sub("", self.url)))
+        return PurePosixPath(unquote(_ALL_BUT_KEY.sub("", self.url)))
 
     @property
     def name(self) -> str:

@@ -1,20 +1,20 @@
-"""What the user has said about how to read a file."""
+"""The options for reading an input file."""
 
 from collections.abc import Callable
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ovbatch_core.constants import InputFormat, RowKind
+from ovbatch_core.constants import RowKind
 
 Warn = Callable[[str], None]
 
 
 class ReadOptions(BaseModel):
-    """What the user has said about a file, where the file itself does not tell."""
+    """The user's overrides, for what cannot be detected from the file itself."""
 
     model_config = ConfigDict(frozen=True)
 
-    format: InputFormat | None = None
+    format: str | None = None  # a key of readers.READERS
     encoding: str | None = None
     delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n\x00]$')
     quotes: bool = True

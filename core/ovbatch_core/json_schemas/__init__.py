@@ -1,4 +1,4 @@
-"""A user's JSON schema: the grammar that steers a model to it, and the check of what the model wrote."""
+"""Structured output: compiles a user's JSON schema into a grammar, and validates answers against the schema."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -6,7 +6,7 @@ from functools import lru_cache
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_schemas.process import SchemaProcess
 
-_PROCESS = SchemaProcess("ovbatch_core.json_schemas.service")
+_PROCESS = SchemaProcess()
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ def grammar_of(schema: str) -> Grammar:
 
 def check_answer(schema: str, answer: str) -> None:
     """Raises RowError unless the text is JSON that follows the whole schema."""
-    reply = _PROCESS.ask(schema=schema, answer=answer)
-    if "fault" in reply:
-        raise unusable(reply["fault"])
+    reply = _PROCESS.call(schema=schema, answer=answer)
+    if "error" in reply:
+        raise unusable(reply["error"])
     if reply["violation"]:
         raise RowError(ErrorCode.SCHEMA_VIOLATION, reply["violation"])
 
@@ -38,6 +38,6 @@ def unusable(cause: str) -> RowError:
 
 @lru_cache(maxsize=32)
 def _compiled(schema: str) -> Grammar | str:
-    """A fault is returned so that it is cached too: finding it may have taken seconds."""
-    reply = _PROCESS.ask(schema=schema)
-    return reply.get("fault") or Grammar(reply["rule"], tuple(reply["warnings"]))
+    """An error is returned so that it is cached too: finding it may have taken seconds."""
+    reply = _PROCESS.call(schema=schema)
+    return reply.get("error") or Grammar(reply["rule"], tuple(reply["warnings"]))

@@ -1,4 +1,4 @@
-"""Schemas as people write them, put into the standard form that the grammar compiler and the validator insist on."""
+"""Normalises schemas, as people write them, to the form that the grammar compiler and the validator require."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _SUBSCHEMAS = {
     *("additionalItems", "contains", "items", "prefixItems", "unevaluatedItems"),
     *("additionalProperties", "propertyNames", "unevaluatedProperties"),
 }
-# These say nothing of which answers are valid, yet a slip in one would have the schema refused.
+# These say nothing of which answers are valid, yet a mistake in one would have the schema refused.
 _ANNOTATIONS = ("$comment", "$schema", "default", "deprecated", "description", "examples", "title")
 _EXCLUSIVE_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 # As in [\w-.], which JavaScript reads as a hyphen and the validator as a broken range.
@@ -43,7 +43,7 @@ def subschemas(schema: Schema) -> Iterator[Schema]:
                 yield from subschemas(inner)
 
 
-def standardised(schema: Schema) -> Schema:
+def normalise(schema: Schema) -> Schema:
     """Changes the schema in place. Its `$schema` is then the draft that it names, or else the newest."""
     draft = next((uri for name, uri in _DRAFTS.items() if name in str(schema.get("$schema"))), DRAFT_2020)
     for part in subschemas(schema):
@@ -55,7 +55,7 @@ def standardised(schema: Schema) -> Schema:
             part["pattern"] = _HYPHEN_AFTER_CLASS.sub(r"\1\\-", part["pattern"])
         _list_required(part)
         if draft != DRAFT_4:
-            _number_exclusive_bounds(part)
+            _make_exclusive_bounds_numeric(part)
     return schema | {"$schema": draft}
 
 
@@ -72,7 +72,7 @@ def _list_required(schema: Schema) -> None:
         schema["required"] = names
 
 
-def _number_exclusive_bounds(schema: Schema) -> None:
+def _make_exclusive_bounds_numeric(schema: Schema) -> None:
     """Draft 4 and OpenAPI 3.0 write `"minimum": 0, "exclusiveMinimum": true`."""
     for exclusive, inclusive in _EXCLUSIVE_BOUNDS.items():
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and inclusive in schema:

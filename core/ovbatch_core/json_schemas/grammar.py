@@ -33,10 +33,10 @@ def compile_grammar(schema: Schema, draft: str) -> tuple[str, list[str]]:
         elif "multipleOf" in part and part.keys() & {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}:
             del part["multipleOf"]
             warnings.append(_unenforced('"multipleOf"'))
-    is_refused, messages = _try(schema)
+    is_refused, messages = _validate(schema)
     if is_refused:
-        warnings += [_unenforced(f'"{keyword}"') for part in subschemas(schema) for keyword in _loosen(part)]
-        is_refused, messages = _try(schema)
+        warnings += [_unenforced(f'"{keyword}"') for part in subschemas(schema) for keyword in _drop_refused(part)]
+        is_refused, messages = _validate(schema)
     if is_refused:
         raise ValueError(messages[0])
     warnings += [warning for message in messages for warning in _reworded(message)]
@@ -52,17 +52,17 @@ def _with_options(schema: Schema) -> str:
     return json.dumps(schema | {"x-guidance": _OPTIONS})
 
 
-def _try(schema: Schema) -> tuple[bool, list[str]]:
+def _validate(schema: Schema) -> tuple[bool, list[str]]:
     """Whether the compiler refuses it, and its error or its warnings."""
     return LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_json_schema(_with_options(schema)))
 
 
-def _loosen(schema: Schema) -> list[str]:
+def _drop_refused(schema: Schema) -> list[str]:
     """Removes the keywords that the compiler refuses, and returns them."""
     refused = [
         keyword
         for keyword, kind in _TYPES_OF_FRAGILE_KEYWORDS.items()
-        if keyword in schema and _try({"type": schema.get("type", kind), keyword: schema[keyword]})[0]
+        if keyword in schema and _validate({"type": schema.get("type", kind), keyword: schema[keyword]})[0]
     ]
     for keyword in refused:
         del schema[keyword]

@@ -13,17 +13,16 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-CPU_SECONDS = 2  # for one question; enough to compile 5,000 optional properties
+CPU_SECONDS = 2  # for one call; enough to compile 5,000 optional properties
 
 
 class SchemaProcess:
-    def __init__(self, module: str) -> None:
-        self._module = module
+    def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         atexit.register(self._stop)
 
-    def ask(self, **question: str) -> dict[str, Any]:
+    def call(self, **arguments: str) -> dict[str, Any]:
         with self._lock:
             if self._child is None or self._child.poll() is not None:
                 self._stop()
@@ -33,18 +32,18 @@ class SchemaProcess:
             assert child.stdout is not None
             try:
                 with suppress(BrokenPipeError):
-                    child.stdin.write(json.dumps(question).encode() + b"\n")
+                    child.stdin.write(json.dumps(arguments).encode() + b"\n")
                     child.stdin.flush()
                 line = child.stdout.readline()
-                return json.loads(line) if line else {"fault": _cause_of_death(child.wait())}
+                return json.loads(line) if line else {"error": _exit_reason(child.wait())}
             finally:
-                # After an interrupt, its reply would be taken for that to the next question.
+                # After an interrupt, its reply would be mistaken for the reply to the next call.
                 if not line:
                     self._stop()
 
     def _start(self) -> subprocess.Popen[bytes]:
         # With -m, a file in the user's working directory could stand in for a library.
-        program = f"import sys; sys.path[:] = {sys.path!r}; from {self._module} import serve; serve()"
+        program = f"import sys; sys.path[:] = {sys.path!r}; from {__package__}.service import serve; serve()"
         return subprocess.Popen(
             [sys.executable, "-c", program],
             stdin=subprocess.PIPE,
@@ -60,7 +59,7 @@ class SchemaProcess:
                 child.kill()
 
 
-def _cause_of_death(status: int) -> str:
+def _exit_reason(status: int) -> str:
     if status == -signal.SIGPROF:
         return f"working with it takes more than {CPU_SECONDS} s; simplify it"
     return f"the process that checks it ended with the status {status}"

@@ -1,4 +1,4 @@
-"""What the schema process does: it answers each line of its input with a line, until the input ends."""
+"""The main loop of the schema process: one line of JSON in, one line of JSON out."""
 
 import json
 import signal
@@ -6,7 +6,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from ovbatch_core.json_schemas.dialects import Schema, standardised
+from ovbatch_core.json_schemas.dialects import Schema, normalise
 from ovbatch_core.json_schemas.grammar import compile_grammar
 from ovbatch_core.json_schemas.process import CPU_SECONDS
 from ovbatch_core.json_schemas.validation import Validator
@@ -26,11 +26,11 @@ def _reply(schema: str, answer: str | None = None) -> dict[str, Any]:
             return {"violation": validator.violation(answer)}
         rule, warnings = compile_grammar(definition, validator.draft)
     except (ValueError, RecursionError) as error:
-        return {"fault": str(error)}
+        return {"error": str(error)}
     return {"rule": rule, "warnings": warnings}
 
 
 @lru_cache(maxsize=32)
 def _read(schema: str) -> tuple[Schema, Validator]:
-    definition = standardised(json.loads(schema))
+    definition = normalise(json.loads(schema))
     return definition, Validator(definition)

@@ -1,54 +1,59 @@
-"""The way in for every file: tells its format from its name and its first bytes, and reads its rows."""
+"""Chooses a file's reader from its name and its first bytes. `read_rows` is the entry point for every input file."""
 
 import json
 import logging
 import re
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from pkgutil import resolve_name
 
-from ovbatch_core.constants import InputFormat
 from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import UsageError
 from ovbatch_core.json_codec import DECODER, storable
-from ovbatch_core.readers.compression import is_packed, open_unpacked, refuse_unreadable
+from ovbatch_core.protocol.fields import quote_value
+from ovbatch_core.readers import READERS
+from ovbatch_core.readers.compression import open_decompressed, refuse_bomb
 from ovbatch_core.readers.csv.dialect import find_header
-from ovbatch_core.readers.csv.reader import read_delimited
-from ovbatch_core.readers.json import read_json, read_jsonl
 from ovbatch_core.readers.mapping import ColumnMapper
-from ovbatch_core.readers.parquet import read_parquet
-from ovbatch_core.readers.text import TextFile, stray_byte
+from ovbatch_core.readers.text import TextFile
 
 log = logging.getLogger(__name__)
 
-_FORMATS: dict[str, InputFormat] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys((".txt", ".text"), "text"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".json": "json",
-    ".csv": "csv",
+_UNSUPPORTED = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV",
+    b"\xfd7zXZ\0": "packed with xz; unpack it, or use gzip or zstd",
+    b"BZh91AY": "packed with bzip2; unpack it, or use gzip or zstd",
+    b"%PDF-": "a PDF; extract its text first",
+    b"ARROW1": "an Arrow file; save it as Parquet",
+    b"SQLite format 3\0": "a SQLite database; export a table as CSV",
 }
-_PACKED = re.compile(r"\.(gz|gzip|zst|zstd)$")
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd)$")
 _ARRAY_OF_ROWS = re.compile(r"\[\s*[{\]]")
 _OBJECT = re.compile(r'\{\s*"')
 
 
 def read_rows(
-    path: Path, reading: ReadOptions | None = None, *, name: str | None = None, warn: Warn = log.warning
+    path: Path, options: ReadOptions | None = None, *, name: str | None = None, warn: Warn = log.warning
 ) -> Iterator[Record]:
-    """`name` is the file's own, where `path` is a copy. What cannot be read at all raises a UsageError."""
-    reading, name = reading or ReadOptions(), name or path.name
-    mapper = ColumnMapper(reading, warn)
+    """`name` is the original file's, if `path` is a copy. Raises UsageError for a file that cannot be read at all."""
+    options, name = options or ReadOptions(), name or path.name
+    if options.format is not None and options.format not in READERS:
+        *others, last = map(repr, READERS)
+        expected = f"{', '.join(others)} or {last}"
+        raise UsageError(f'the option "format" is {quote_value(options.format)}: input should be {expected}')
+    mapper = ColumnMapper(options, warn)
     try:
-        refuse_unreadable(path)
-        limit = min(reading.limit or sys.maxsize, sys.maxsize)
-        yield from mapper.map_records(islice(_records(path, name, reading, warn), limit))
+        by_magic = _format_by_magic(path)
+        refuse_bomb(path)
+        chosen = options.format or by_magic or _guess_format(path, name, options)
+        read = resolve_name(f"{__package__}.{READERS[chosen].reader}")
+        limit = min(options.limit or sys.maxsize, sys.maxsize)
+        yield from mapper.map_records(islice(read(path, options, warn), limit))
     except UsageError as error:
         raise UsageError(storable(f"cannot read {name}: {error}")) from None
     except OSError as error:
@@ -58,43 +63,42 @@ def read_rows(
         raise UsageError(f"cannot read {name}: {reason}; name its encoding with --encoding") from None
 
 
-def _records(path: Path, name: str, reading: ReadOptions, warn: Warn) -> Iterator[Record]:
-    file = TextFile(path, reading.encoding)
-    match reading.format or _format_of(file, name, reading):
-        case "parquet":
-            return (_read_packed_parquet if is_packed(path) else read_parquet)(path, reading)
-        case "jsonl":
-            return read_jsonl(path, reading.encoding)
-        case "json":
-            return read_json(file)
-        case "text":
-            return _read_lines(file)
-        case table:
-            return read_delimited(file, "\t" if table == "tsv" else ",", reading, warn)
+def _format_by_magic(path: Path) -> str | None:
+    """Raises UsageError for a well-known kind of file that has no reader."""
+    with open_decompressed(path) as stream:
+        start = stream.read(512)
+    for format_name, spec in READERS.items():
+        if start.startswith(spec.magic_bytes):
+            return format_name
+    if start[257:262] == b"ustar" and b"\0" in start:
+        raise UsageError("it is a tar archive; unpack it")
+    for magic, description in _UNSUPPORTED.items():
+        if start.startswith(magic):
+            raise UsageError(f"it is {description}")
+    return None
 
 
-def _format_of(file: TextFile, name: str, reading: ReadOptions) -> InputFormat:
-    named = _FORMATS.get(Path(_PACKED.sub("", name.lower())).suffix)
-    with open_unpacked(file.path) as stream:
-        if named == "parquet" or stream.read(5) == b"PAR1\x15":
-            return "parquet"
-    if named in ("csv", "tsv"):
+def _guess_format(path: Path, name: str, options: ReadOptions) -> str:
+    suffix = Path(_COMPRESSION_SUFFIX.sub("", name.lower())).suffix
+    named = next((format_name for format_name, spec in READERS.items() if suffix in spec.suffixes), None)
+    # People use the suffixes of these formats loosely, so the content decides.
+    if named and named not in ("jsonl", "json", "text"):
         return named
-    if reading.delimiter or reading.columns:
+    if options.delimiter or options.columns:
         return "csv"
-    head = file.head().strip()
+    head = TextFile(path, options.encoding).head().strip()
     if named == "text":
-        return _text_or_table(head, reading)
+        return _text_or_table(head, options)
     if named or not head or head.startswith(("{", "[")):
-        return _layout_of_json(head, named)
-    if reading.text_column or _has_header(head, reading):
+        return _json_or_jsonl(head, named)
+    if options.text_column or _has_header(head, options):
         return "csv"
     raise UsageError(
         "nothing tells its format; pass --input-format with jsonl, json, csv, tsv, or text for one row a line"
     )
 
 
-def _layout_of_json(head: str, named: InputFormat | None) -> InputFormat:
+def _json_or_jsonl(head: str, named: str | None) -> str:
     lines = re.split(r"[\r\n]+", head, maxsplit=2)
     if len(lines) > 1 and _is_json(lines[0]):
         return "jsonl"
@@ -108,25 +112,25 @@ def _layout_of_json(head: str, named: InputFormat | None) -> InputFormat:
     return "jsonl"
 
 
-def _text_or_table(head: str, reading: ReadOptions) -> InputFormat:
+def _text_or_table(head: str, options: ReadOptions) -> str:
     """Excel saves a sheet as .txt too."""
     if _OBJECT.match(head) and _is_json(head.splitlines()[0]):
         raise UsageError(
             "its lines look like JSON; pass --input-format jsonl, or --input-format text to take them as they are"
         )
-    if reading.id_column or reading.text_column not in (None, "text"):
+    if options.id_column or options.text_column not in (None, "text"):
         return "tsv"
-    if _has_header(head, reading, least_columns=2):
+    if _has_header(head, options, min_columns=2):
         raise UsageError(
             "it looks like a table; pass --input-format csv, or --input-format text to take each line as it is"
         )
     return "text"
 
 
-def _has_header(head: str, reading: ReadOptions, least_columns: int = 1) -> bool:
+def _has_header(head: str, options: ReadOptions, min_columns: int = 1) -> bool:
     with suppress(UsageError):
-        header = find_header(head, ",", reading)
-        return len(header.cells) >= least_columns and (header.first_line == 1 or least_columns == 1)
+        header = find_header(head, ",", options)
+        return len(header.cells) >= min_columns and (header.first_line == 1 or min_columns == 1)
     return False
 
 
@@ -134,19 +138,3 @@ def _is_json(line: str) -> bool:
     with suppress(ValueError, RecursionError):
         return isinstance(json.loads(line), dict | list)
     return False
-
-
-def _read_lines(file: TextFile) -> Iterator[Record]:
-    for number, line in enumerate(file.lines(), 1):
-        if line.strip():
-            text = line.rstrip("\r\n")
-            fault = stray_byte(text)
-            yield Record(number, {"text": storable(text) if fault else text}, fault)
-
-
-def _read_packed_parquet(path: Path, reading: ReadOptions) -> Iterator[Record]:
-    """Parquet is read from its end, which a compressed stream does not allow."""
-    with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-        with open_unpacked(path) as stream, (copy := Path(folder, "input")).open("wb") as target:
-            shutil.copyfileobj(stream, target)
-        yield from read_parquet(copy, reading)

@@ -1,4 +1,4 @@
-"""Any input as one file on this machine that can be read twice, which a pipe, a folder or an S3 object is not."""
+"""Turns a pipe, a folder or an S3 object into one local file, since the readers need to read it twice."""
 
 import shutil
 import sys
@@ -15,36 +15,36 @@ from ovbatch_core.readers.parquet_folder import join_folder
 
 
 @contextmanager
-def local_file(place: Location | None, limit: int | None = None) -> Iterator[Path]:
-    """Of a folder, it has at least the first `limit` rows."""
+def local_file(location: Location | None, limit: int | None = None) -> Iterator[Path]:
+    """`None` is standard input. A folder is copied only as far as its first `limit` rows."""
     with tempfile.TemporaryDirectory(prefix="ovbatch-") as scratch:
         try:
-            file = _fetched(place, Path(scratch, "input"))
+            file = _fetch(location, Path(scratch, "input"))
             if file.is_dir():
                 folder, file = file, Path(scratch, "joined")
                 join_folder(folder, file, limit)
         except (OSError, UsageError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise UsageError(f"cannot read {place or 'standard input'}: {reason}") from None
+            raise UsageError(f"cannot read {location or 'standard input'}: {reason}") from None
         yield file
 
 
-def _fetched(place: Location | None, copy: Path) -> Path:
-    if isinstance(place, S3Object):
-        _download(place, copy)
+def _fetch(location: Location | None, copy: Path) -> Path:
+    if isinstance(location, S3Object):
+        _download(location, copy)
         return copy
-    if place and place.is_dir():
-        return place
-    with place.open("rb") if place else nullcontext(sys.stdin.buffer) as stream:
-        if place and place.is_file():
-            return place
+    if location and location.is_dir():
+        return location
+    with location.open("rb") if location else nullcontext(sys.stdin.buffer) as stream:
+        if location and location.is_file():
+            return location
         with copy.open("wb") as target:
             shutil.copyfileobj(stream, target)
     return copy
 
 
-def _download(place: S3Object, copy: Path) -> None:
-    bucket, key = place.file_system(), str(place.key)
+def _download(location: S3Object, copy: Path) -> None:
+    bucket, key = location.file_system(), str(location.key)
     found = bucket.get_file_info(key)
     if found.type == fs.FileType.NotFound:
         raise UsageError("there is no such object")

@@ -1,4 +1,4 @@
-"""JSON Lines and JSON arrays, as editors and other programs really save them."""
+"""Reads JSON Lines, and JSON files that hold an array of objects or objects one after another."""
 
 import json
 import re
@@ -6,52 +6,66 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import MAX_ROW_CHARACTERS, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.json_codec import DECODER, MAX_NESTING, is_deeper, storable
 from ovbatch_core.protocol.fields import quote_value
-from ovbatch_core.readers.text import SURROGATE, TextFile, stray_byte, too_long
+from ovbatch_core.readers.text import SURROGATE, TextFile, decoding_error, row_too_long
 
-TOO_DEEP = f"nested more than {MAX_NESTING} deep, which is the limit"
-TOO_MANY_DIGITS = "holds a number with thousands of digits"
-
+_TOO_DEEP = f"nested more than {MAX_NESTING} deep, which is the limit"
+_TOO_MANY_DIGITS = "holds a number with thousands of digits"
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_CHUNK_CHARACTERS = 2**18
+# Longer than any JSON keyword or escape, so an error further from the buffer's end is not caused by the cut there.
+_MARGIN = 16
 
 
-def read_jsonl(path: Path, encoding: str | None = None) -> Iterator[Record]:
-    for number, line in enumerate(TextFile(path, encoding).lines(), 1):
+def read_jsonl(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]:
+    for number, line in enumerate(TextFile(path, options.encoding).lines(), 1):
         if text := line.strip():
-            yield _parsed(number, text)
+            yield _parse_line(number, text)
 
 
-def record_of(line: int, text: str, value: Any) -> Record:
+def read_json(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]:
+    """A syntax error refuses the whole file, since nothing shows where the next row begins."""
+    with TextFile(path, options.encoding).open() as stream:
+        stream.reconfigure(newline=None)
+        parser = _StreamParser(stream)
+        while parser.peek():
+            if parser.skip("["):
+                yield from parser.array_records()
+            else:
+                yield parser.record()
+            parser.skip(",")
+
+
+def _to_record(line: int, text: str, value: Any) -> Record:
     """The record of the value that was parsed from `text`."""
-    if (
-        len(text) > 2 * MAX_NESTING
-        and text.count("[") + text.count("{") > MAX_NESTING
-        and is_deeper(value, MAX_NESTING)
-    ):
-        return Record(line, {}, RowError(ErrorCode.INVALID_JSON, TOO_DEEP))
+    may_be_too_deep = len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING
+    if may_be_too_deep and is_deeper(value, MAX_NESTING):
+        return Record(line, {}, RowError(ErrorCode.INVALID_JSON, _TOO_DEEP))
     if not isinstance(value, dict):
         reason = f"a row must be a JSON object, and this is {storable(quote_value(value))}"
         return Record(line, {}, RowError(ErrorCode.INVALID_ROW, reason))
-    if fault := stray_byte(text) or (_ESCAPED_SURROGATE.search(text) and _lone_surrogate(value)):
-        return Record(line, storable(value), fault)
+    if error := decoding_error(text) or (_ESCAPED_SURROGATE.search(text) and _lone_surrogate(value)):
+        return Record(line, storable(value), error)
     return Record(line, value)
 
 
-def syntax_fault(error: json.JSONDecodeError) -> str:
+def _syntax_error(error: json.JSONDecodeError) -> str:
     return error.msg.removesuffix(" at").removesuffix(" starting").lower()
 
 
-def _parsed(line: int, text: str) -> Record:
+def _parse_line(line: int, text: str) -> Record:
     try:
         value, end = DECODER.raw_decode(text)
         if end < len(text):
             raise json.JSONDecodeError("More follows the row", text, len(text) - len(text[end:].lstrip()))
-        return record_of(line, text, value)
+        return _to_record(line, text, value)
     except json.JSONDecodeError as error:
-        reason = f"not valid JSON at column {error.colno}: {syntax_fault(error)}"
+        reason = f"not valid JSON at column {error.colno}: {_syntax_error(error)}"
         if text in ("{", "[") or text[error.pos : error.pos + 1] == "{":
             reason += "; if the file's objects do not stand one on each line, pass --input-format json"
         elif error.pos == 0:
@@ -59,9 +73,9 @@ def _parsed(line: int, text: str) -> Record:
                 f"not JSON: {storable(quote_value(text[:100]))}; remove the line, or name the file's --input-format"
             )
     except RecursionError:
-        reason = TOO_DEEP
+        reason = _TOO_DEEP
     except ValueError:
-        reason = TOO_MANY_DIGITS
+        reason = _TOO_MANY_DIGITS
     return Record(line, {}, RowError(ErrorCode.INVALID_JSON, reason))
 
 
@@ -74,83 +88,68 @@ def _lone_surrogate(fields: dict[str, Any]) -> RowError | None:
     return None
 
 
-_CHUNK_CHARACTERS = 2**18
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")
-# More than any word or escape of JSON, so a fault further from the buffer's end is not the cut's doing.
-_MARGIN = 16
+class _StreamParser:
+    """Feeds the standard library's decoder one row at a time, and counts lines.
 
+    ijson cannot do this job: it gives no line numbers, and stops at NaN, a trailing comma or an undecodable byte.
+    """
 
-def read_json(file: TextFile) -> Iterator[Record]:
-    """Nothing shows where the next row begins after a fault of syntax, so that refuses the file."""
-    with file.open() as stream:
-        stream.reconfigure(newline=None)
-        cursor = _Cursor(stream)
-        while cursor.peek():
-            if cursor.skip("["):
-                yield from _entries(cursor)
-            else:
-                yield cursor.record()
-            cursor.skip(",")
-
-
-def _entries(cursor: "_Cursor") -> Iterator[Record]:
-    while not cursor.skip("]"):
-        if not cursor.peek():
-            raise UsageError(f"line {cursor.line}: the array has no end; the file may be cut off")
-        yield cursor.record()
-        if not cursor.skip(",") and cursor.peek() not in ("]", ""):
-            raise UsageError(f"line {cursor.line}: not valid JSON: a comma is missing between two rows")
-
-
-class _Cursor:
     def __init__(self, stream: TextIO) -> None:
-        self.line = 1
+        self._line = 1
         self._stream = stream
         self._text = ""
-        self._at = 0
+        self._position = 0
 
     def peek(self) -> str:
-        """The next character that is no white space, or nothing at the end."""
+        """The next character that is not white space, or nothing at the end."""
         while True:
-            space = _SPACE.match(self._text, self._at)
-            self._move_to(space.end() if space else self._at)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            space = _SPACE.match(self._text, self._position)
+            self._move_to(space.end() if space else self._position)
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
 
     def skip(self, character: str) -> bool:
         if found := self.peek() == character:
-            self._at += 1
+            self._position += 1
         return found
+
+    def array_records(self) -> Iterator[Record]:
+        while not self.skip("]"):
+            if not self.peek():
+                raise UsageError(f"line {self._line}: the array has no end; the file may be cut off")
+            yield self.record()
+            if not self.skip(",") and self.peek() not in ("]", ""):
+                raise UsageError(f"line {self._line}: not valid JSON: a comma is missing between two rows")
 
     def record(self) -> Record:
         while True:
             try:
-                value, end = DECODER.raw_decode(self._text, self._at)
+                value, end = DECODER.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or error.pos + _MARGIN > len(self._text)
                 if may_be_cut and self._read_more():
                     continue
                 self._move_to(error.pos)
-                raise UsageError(f"line {self.line}: not valid JSON: {syntax_fault(error)}") from None
+                raise UsageError(f"line {self._line}: not valid JSON: {_syntax_error(error)}") from None
             except (RecursionError, ValueError) as error:
-                reason = TOO_DEEP if isinstance(error, RecursionError) else TOO_MANY_DIGITS
-                raise UsageError(f"line {self.line}: {reason}") from None
+                reason = _TOO_DEEP if isinstance(error, RecursionError) else _TOO_MANY_DIGITS
+                raise UsageError(f"line {self._line}: {reason}") from None
             # A number that is cut off still parses.
             if not (isinstance(value, int | float) and end + _MARGIN > len(self._text) and self._read_more()):
-                record = record_of(self.line, self._text[self._at : end], value)
+                record = _to_record(self._line, self._text[self._position : end], value)
                 self._move_to(end)
                 return record
 
     def _move_to(self, position: int) -> None:
-        self.line += self._text.count("\n", self._at, position)
-        self._at = position
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
 
     def _read_more(self) -> bool:
-        held = len(self._text) - self._at
-        if held >= MAX_ROW_CHARACTERS:
-            raise too_long(self.line)
+        buffered = len(self._text) - self._position
+        if buffered >= MAX_ROW_CHARACTERS:
+            raise row_too_long(self._line)
         # Doubling keeps the repeated parsing of a long row linear.
-        more = self._stream.read(min(max(_CHUNK_CHARACTERS, held), MAX_ROW_CHARACTERS - held))
+        more = self._stream.read(min(max(_CHUNK_CHARACTERS, buffered), MAX_ROW_CHARACTERS - buffered))
         if more:
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text, self._position = self._text[self._position :] + more, 0
         return bool(more)

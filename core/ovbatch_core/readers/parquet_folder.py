@@ -1,4 +1,7 @@
-"""A folder of Parquet files, as Spark and pandas write a table, joined into one file."""
+"""Joins a folder of Parquet files, as Spark and pandas write a table, into one file.
+
+pyarrow.dataset would change rows: it reads `zip=007` as 7, skips `_key=1`, and puts part-10 before part-2.
+"""
 
 import logging
 import re
@@ -9,8 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ovbatch_core.errors import UsageError
+from ovbatch_core.readers import READERS
 from ovbatch_core.readers.csv.cell_types import CellType
-from ovbatch_core.readers.parquet import batches_of, cast, first_line
+from ovbatch_core.readers.parquet import cast, first_line, read_batches
 
 log = logging.getLogger(__name__)
 
@@ -18,21 +22,21 @@ _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def join_folder(folder: Path, target: Path, limit: int | None = None) -> None:
-    """The files follow each other by name, with part-2 before part-10. A folder `lang=de` gives the column `lang`."""
+    """The files are read in name order, with part-2 before part-10. A folder `lang=de` gives the column `lang`."""
     parts = _parts(folder)
     partitions = _partitions(parts)
     part, rows = parts[0], 0
     try:
         types: dict[str, pa.DataType] = {}
         for part in parts:
-            first = next(batches_of(folder / part), None)
+            first = next(read_batches(folder / part), None)
             for field in first.schema if first else ():
                 types[field.name] = _common_type(types.get(field.name, field.type), field.type)
         schema = pa.schema(types | {name: values.type for name, values in partitions.items() if name not in types})
         with pq.ParquetWriter(target, schema, compression="snappy", use_dictionary=False) as writer:
-            for place, part in enumerate(parts):
-                for batch in batches_of(folder / part):
-                    given = {name: pa.repeat(values[place], len(batch)) for name, values in partitions.items()}
+            for index, part in enumerate(parts):
+                for batch in read_batches(folder / part):
+                    given = {name: pa.repeat(values[index], len(batch)) for name, values in partitions.items()}
                     given |= dict(zip(batch.schema.names, batch.columns, strict=True))
                     columns = [cast(given.get(field.name, pa.nulls(len(batch))), field.type) for field in schema]
                     writer.write_batch(pa.record_batch(columns, schema=schema))
@@ -50,7 +54,7 @@ def _parts(folder: Path) -> list[Path]:
     files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     # Spark leaves _SUCCESS, _temporary and .crc files beside the data.
     visible = [path for path in files if not any(name[0] in "._" and "=" not in name for name in path.parts)]
-    parts = [path for path in visible if path.suffix.lower() in (".parquet", ".pq") or _is_parquet(folder / path)]
+    parts = [path for path in visible if _is_parquet(folder / path)]
     if not parts:
         raise UsageError("it is a folder with no Parquet file; name one file, or join text files with cat and pass -")
     if others := set(visible).difference(parts):
@@ -59,6 +63,8 @@ def _parts(folder: Path) -> list[Path]:
 
 
 def _is_parquet(path: Path) -> bool:
+    if path.suffix.lower() in READERS["parquet"].suffixes:
+        return True
     with path.open("rb") as file:
         return file.read(4) == b"PAR1"
 
@@ -68,17 +74,17 @@ def _partitions(parts: list[Path]) -> dict[str, pa.Array]:
     stated = [dict(unquote(name).split("=", 1) for name in part.parent.parts if "=" in name) for part in parts]
     partitions = {}
     for name in dict.fromkeys(name for values in stated for name in values):
-        cells, kind = [values.get(name, _NULL_PARTITION) for values in stated], CellType()
+        cells, cell_type = [values.get(name, _NULL_PARTITION) for values in stated], CellType()
         for cell in set(cells) - {_NULL_PARTITION}:
-            if not kind.is_text:
-                kind.observe(cell)
-        partitions[name] = pa.array([None if cell == _NULL_PARTITION else kind.settled()(cell) for cell in cells])
+            cell_type.observe(cell)
+        convert = cell_type.converter()
+        partitions[name] = pa.array([None if cell == _NULL_PARTITION else convert(cell) for cell in cells])
     return partitions
 
 
 def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     try:
-        schemas = [pa.schema({"value": kind}) for kind in (one, other)]
+        schemas = [pa.schema({"value": dtype}) for dtype in (one, other)]
         return pa.unify_schemas(schemas, promote_options="permissive").field("value").type
     except pa.ArrowException:
         return pa.string()

@@ -1,4 +1,4 @@
-"""A text with places for a row's columns. It only substitutes: a place is a name, never an expression."""
+"""Prompt templates. A placeholder is a column's name, never an expression as in str.format."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]|[^{}]+")
 class Template:
     def __init__(self, text: str) -> None:
         self.names: list[str] = []
-        self._texts = [""]  # before, between and after the places
+        self._texts = [""]  # before, between and after the placeholders
         for piece in _PIECE.finditer(text):
             if piece[1]:
                 self.names.append(piece[1])
@@ -28,6 +28,6 @@ class Template:
             raise UsageError('--template names no column; put one in braces, as in "Summarise: {body}"')
 
     def filled(self, values: Sequence[Any]) -> str:
-        """One value for each of `names`. A null leaves its place empty."""
+        """One value for each of `names`. A null leaves its placeholder empty."""
         texts = ("" if value is None else as_text(value) for value in values)
         return self._texts[0] + "".join(text + after for text, after in zip(texts, self._texts[1:], strict=True))

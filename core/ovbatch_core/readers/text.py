@@ -1,33 +1,22 @@
-"""A file as text: its encoding, its lines, and the bytes in them that are no text."""
+"""Decodes a file into lines of text, and reads the format that has one row a line."""
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ovbatch_core.domain.rows import MAX_ROW_CHARACTERS
+from ovbatch_core.domain.read_options import ReadOptions, Warn
+from ovbatch_core.domain.rows import MAX_ROW_CHARACTERS, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
-from ovbatch_core.readers.compression import open_unpacked
+from ovbatch_core.json_codec import storable
+from ovbatch_core.readers.compression import open_decompressed
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-# With no mark, wide text shows by the zeros beside its first ASCII characters.
-_UNMARKED = {
-    rb"(?:[^\0]\0\0\0){2}": "utf-32-le",
-    rb"(?:\0\0\0[^\0]){2}": "utf-32-be",
-    rb"(?:[^\0]\0){3}": "utf-16-le",
-    rb"(?:\0[^\0]){3}": "utf-16-be",
-}
 _HEAD_CHARACTERS = 2**18
 
 
@@ -37,11 +26,14 @@ class TextFile:
     encoding: str | None = None
 
     def open(self) -> io.TextIOWrapper:
-        """Line ends stay as they are. A byte that is not UTF-8 becomes a surrogate, so that it costs one row only."""
-        with open_unpacked(self.path) as raw:
-            encoding = self._encoding(raw.read(8))
+        """Line endings are kept. A byte that is not UTF-8 becomes a surrogate, so that only its row fails."""
+        with open_decompressed(self.path) as raw:
+            encoding: str = json.detect_encoding(raw.read(4))  # UTF-8, UTF-16 or UTF-32
+        # These three mean that the file has a byte-order mark, which takes precedence over --encoding.
+        if self.encoding is not None and encoding not in ("utf-8-sig", "utf-16", "utf-32"):
+            encoding = _codec_name(self.encoding)
         errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-        return io.TextIOWrapper(open_unpacked(self.path), encoding, errors, newline="")
+        return io.TextIOWrapper(open_decompressed(self.path), encoding, errors, newline="")
 
     def head(self) -> str:
         with self.open() as stream:
@@ -51,28 +43,33 @@ class TextFile:
         with self.open() as stream:
             for number, line in enumerate(iter(partial(stream.readline, MAX_ROW_CHARACTERS + 2), ""), 1):
                 if len(line) > MAX_ROW_CHARACTERS and len(line.rstrip("\r\n")) > MAX_ROW_CHARACTERS:
-                    raise too_long(number)
-                # DOS ends a file with Ctrl-Z, and files that were joined with cat have a mark at each seam.
+                    raise row_too_long(number)
+                # DOS ends a file with Ctrl-Z, and files joined with cat each bring their byte-order mark.
                 if line != "\x1a":
                     yield line.lstrip("\ufeff")
 
-    def _encoding(self, start: bytes) -> str:
-        if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
-            return marked
-        if self.encoding is None:
-            return next((name for zeros, name in _UNMARKED.items() if re.match(zeros, start)), "utf-8")
-        try:
-            "a".encode(self.encoding)
-        except (LookupError, ValueError):
-            raise UsageError(f"--encoding {self.encoding} is unknown; try cp1252, latin-1 or shift_jis") from None
-        return codecs.lookup(self.encoding).name
+
+def read_text(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]:
+    for number, line in enumerate(TextFile(path, options.encoding).lines(), 1):
+        if line.strip():
+            text = line.rstrip("\r\n")
+            error = decoding_error(text)
+            yield Record(number, {"text": storable(text) if error else text}, error)
 
 
-def too_long(line: int) -> UsageError:
+def _codec_name(encoding: str) -> str:
+    try:
+        "a".encode(encoding)  # codecs.lookup also finds codecs that are not for text, such as base64
+    except (LookupError, ValueError):
+        raise UsageError(f"--encoding {encoding} is unknown; try cp1252, latin-1 or shift_jis") from None
+    return codecs.lookup(encoding).name
+
+
+def row_too_long(line: int) -> UsageError:
     return UsageError(f"line {line}: a row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters; split it")
 
 
-def stray_byte(text: str) -> RowError | None:
+def decoding_error(text: str) -> RowError | None:
     if text.isascii() or not (stray := SURROGATE.search(text)):
         return None
     found = f"the byte 0x{ord(stray.group()) & 0xFF:02x} is not UTF-8"

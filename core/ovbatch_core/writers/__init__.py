@@ -1,1 +1,1 @@
-"""Results, written in the formats that users take away."""
+"""Writes a job's results to files and SQL tables."""

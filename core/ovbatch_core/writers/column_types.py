@@ -1,4 +1,4 @@
-"""The Arrow types of columns that come from JSON, which has no schema."""
+"""Infers Arrow types for columns that come from JSON, which has no schema."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -21,41 +21,41 @@ class ColumnType:
 
     def __init__(self, depth: int = 0) -> None:
         self._depth = depth
-        self._kinds: set[type] = set()
+        self._types: set[type] = set()
         self._magnitude = 0
-        self._parts: dict[str | None, ColumnType] = {}  # an object's fields, and under None a list's entries
+        self._children: dict[str | None, ColumnType] = {}  # an object's fields, and under None a list's entries
 
     def observe(self, values: Sequence[Any]) -> None:
-        kinds = set(map(type, values)) - {type(None)}
-        self._kinds |= kinds
-        if int in kinds:
+        types = set(map(type, values)) - {type(None)}
+        self._types |= types
+        if int in types:
             self._magnitude = max(self._magnitude, *(abs(value) for value in values if type(value) is int))
-        if self._kinds == {list}:
-            self._observe_part(None, [entry for value in values for entry in value or ()])
-        elif self._kinds == {dict}:
+        if self._types == {list}:
+            self._observe_child(None, [entry for value in values for entry in value or ()])
+        elif self._types == {dict}:
             for name, entries in by_name(filter(None, values)).items():
-                self._observe_part(name, entries)
+                self._observe_child(name, entries)
 
     def settled(self) -> pa.DataType:
-        if self._kinds == {list}:
-            return pa.list_(self._parts[None].settled())
-        if self._kinds == {dict} and self._parts:  # Parquet cannot store an object that has no fields
-            return pa.struct({name: part.settled() for name, part in self._parts.items()})
-        if self._kinds == {int} and self._magnitude < 2**63:
+        if self._types == {list}:
+            return pa.list_(self._children[None].settled())
+        if self._types == {dict} and self._children:  # Parquet cannot store an object that has no fields
+            return pa.struct({name: part.settled() for name, part in self._children.items()})
+        if self._types == {int} and self._magnitude < 2**63:
             return pa.int64()
-        if self._kinds in ({float}, {int, float}) and self._magnitude <= _LARGEST_EXACT_INTEGER:
+        if self._types in ({float}, {int, float}) and self._magnitude <= _LARGEST_EXACT_INTEGER:
             return pa.float64()
-        return pa.bool_() if self._kinds == {bool} else pa.string()
+        return pa.bool_() if self._types == {bool} else pa.string()
 
-    def _observe_part(self, name: str | None, values: list[Any]) -> None:
-        if self._depth == _MAX_DEPTH or (name not in self._parts and len(self._parts) == _MAX_FIELDS):
-            self._kinds.add(str)
+    def _observe_child(self, name: str | None, values: list[Any]) -> None:
+        if self._depth == _MAX_DEPTH or (name not in self._children and len(self._children) == _MAX_FIELDS):
+            self._types.add(str)
         else:
-            self._parts.setdefault(name, ColumnType(self._depth + 1)).observe(values)
+            self._children.setdefault(name, ColumnType(self._depth + 1)).observe(values)
 
 
 def by_name(records: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
-    """The values that stand under each name."""
+    """Turns records into columns."""
     columns = defaultdict(list)
     for record in records:
         for name, value in record.items():
@@ -63,19 +63,19 @@ def by_name(records: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
     return columns
 
 
-def fitted(value: Any, kind: pa.DataType) -> Any:
-    """The value with JSON text wherever its settled type has text."""
+def fitted(value: Any, dtype: pa.DataType) -> Any:
+    """The value with JSON text wherever its inferred type is a string."""
     if value is None:
         return None
-    if pa.types.is_struct(kind):
-        return {field.name: fitted(value.get(field.name), field.type) for field in kind}
-    if pa.types.is_list(kind):
-        return [fitted(entry, kind.value_type) for entry in value]
-    return as_text(value) if pa.types.is_string(kind) else value
+    if pa.types.is_struct(dtype):
+        return {field.name: fitted(value.get(field.name), field.type) for field in dtype}
+    if pa.types.is_list(dtype):
+        return [fitted(entry, dtype.value_type) for entry in value]
+    return as_text(value) if pa.types.is_string(dtype) else value
 
 
 def example_of(schema: Any, root: Any = None, depth: int = 0) -> Any:
-    """A value of the JSON schema's types, with None where it names no one type. Observed first, it types a column."""
+    """A sample value for ColumnType.observe, from a JSON schema. It has None where no single type is named."""
     if not isinstance(schema, dict) or depth > _MAX_DEPTH:
         return None
     root = root or schema

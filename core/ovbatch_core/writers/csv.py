@@ -16,8 +16,8 @@ def write_csv(export: Export, stream: BinaryIO) -> None:
     tables = ResultTables(export)
     names = tables.schema.names
     stream.write(_line(names))
-    for answered in export.windows():
-        for record in tables.records(answered):
+    for window in export.windows():
+        for record in tables.records(window):
             stream.write(_line(map(record.get, names)))
 
 

@@ -1,4 +1,4 @@
-"""Where results go: standard output, or a file or an S3 object that appears whole or not at all."""
+"""Writes results to standard output, or atomically to a file or an S3 object."""
 
 import os
 import sys
@@ -26,38 +26,38 @@ WRITERS: dict[str, Callable[[Export, BinaryIO], None]] = {
     "csv": write_csv,
 }
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".csv": "csv"}
-_HOW_RESULTS_BEGIN = (b'{"row":', b'{"id":"batch_req_', b'"row","custom_id",')
+_RESULT_PREFIXES = (b'{"row":', b'{"id":"batch_req_', b'"row","custom_id",')
 
 Write = Callable[[BinaryIO], object]
 
 
 class Output:
-    """It checks the destination as it is made, so that a mistake shows before the work and not after."""
+    """The constructor checks the destination, so that a mistake shows before the job runs."""
 
     def __init__(
         self, path: Path | str | None, *, input_path: Path | str | None = None, changed_only: bool = False
     ) -> None:
-        self._place = place = None if path is None else locate(path)
+        self._location = location = None if path is None else locate(path)
         self.format = "jsonl"
         self.changed_only = changed_only
-        if place is None:
+        if location is None:
             return
-        self.format = _FORMATS.get(Path(place.name).suffix.lower(), "")
+        self.format = _FORMATS.get(Path(location.name).suffix.lower(), "")
         if not self.format:
-            raise UsageError(f"the name {place} tells no format; end it in .jsonl, .parquet or .csv")
+            raise UsageError(f"the name {location} tells no format; end it in .jsonl, .parquet or .csv")
         try:
-            if input_path is not None and _is_part_of(place, locate(input_path)):
-                raise UsageError(f"{place} is the input, or lies in it; name another file for the results")
-            _check_writable(place)
+            if input_path is not None and _is_part_of(location, locate(input_path)):
+                raise UsageError(f"{location} is the input, or lies in it; name another file for the results")
+            _check_writable(location)
         except OSError as error:
-            raise UsageError(f"cannot write {place}: {error.strerror or error}") from None
+            raise UsageError(f"cannot write {location}: {error.strerror or error}") from None
 
     def __str__(self) -> str:
-        return str(self._place or "standard output")
+        return str(self._location or "standard output")
 
     def spare(self, input_name: str) -> None:
-        """For a command that knows the input by its name alone: a file of that name must hold results."""
-        if self._place and self._place.name == input_name and _holds_other_than_results(self._place):
+        """Refuses to overwrite a file that has the input's name, unless it holds results."""
+        if self._location and self._location.name == input_name and _holds_other_than_results(self._location):
             raise UsageError(f"{self} may be the job's input; name another file for the results, or remove it")
 
     def write(self, export: Export) -> None:
@@ -74,60 +74,62 @@ class Output:
             raise OvbatchError(f"cannot write to {self}: {error.strerror or error}; {advice}") from None
 
     def _deliver(self, write: Write) -> None:
-        if self._place is None:
+        if self._location is None:
             write(sys.stdout.buffer)
             sys.stdout.buffer.flush()
-        elif isinstance(self._place, S3Object):
+        elif isinstance(self._location, S3Object):
             # A stream to S3 publishes what it has even when an exception ends it.
             with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-                _write_whole(write, draft := Path(folder, "results"))
-                fs.copy_files(str(draft), str(self._place.key), destination_filesystem=self._place.file_system())
+                _write_atomically(write, copy := Path(folder, "results"))
+                fs.copy_files(str(copy), str(self._location.key), destination_filesystem=self._location.file_system())
         else:
-            _write_whole(write, self._place)
+            _write_atomically(write, self._location)
 
 
-def _write_whole(write: Write, path: Path) -> None:
-    draft = path.with_name(f".ovbatch-{uuid.uuid4().hex[:8]}.partial")
+def _write_atomically(write: Write, path: Path) -> None:
+    temporary = path.with_name(f".ovbatch-{uuid.uuid4().hex[:8]}.partial")
     try:
-        with draft.open("wb") as stream:
+        with temporary.open("wb") as stream:
             write(stream)
             stream.flush()
             os.fsync(stream.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _is_part_of(place: Location, source: Location | None) -> bool:
-    if isinstance(place, S3Object) or isinstance(source, S3Object):
-        return isinstance(place, S3Object) and isinstance(source, S3Object) and place.key.is_relative_to(source.key)
+def _is_part_of(location: Location, source: Location | None) -> bool:
+    if isinstance(location, S3Object):
+        return isinstance(source, S3Object) and location.key.is_relative_to(source.key)
+    if isinstance(source, S3Object):
+        return False
     with suppress(OSError):
         status = source.stat() if source else os.fstat(0)
-        holders = (place, *place.resolve().parents)
-        return any(os.path.samestat(holder.stat(), status) for holder in holders if holder.exists())
+        ancestors = (location, *location.resolve().parents)
+        return any(os.path.samestat(ancestor.stat(), status) for ancestor in ancestors if ancestor.exists())
     return False
 
 
-def _check_writable(place: Location) -> None:
-    if isinstance(place, S3Object):
-        if place.file_system().get_file_info(place.key.parts[0]).type == fs.FileType.NotFound:
-            raise UsageError(f"cannot write {place}: there is no such bucket")
-    elif place.is_dir():
-        raise UsageError(f"{place} is a folder; name a file for the results")
+def _check_writable(location: Location) -> None:
+    if isinstance(location, S3Object):
+        if location.file_system().get_file_info(location.key.parts[0]).type == fs.FileType.NotFound:
+            raise UsageError(f"cannot write {location}: there is no such bucket")
+    elif location.is_dir():
+        raise UsageError(f"{location} is a folder; name a file for the results")
     else:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=place.parent).close()
+        location.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=location.parent).close()
 
 
-def _holds_other_than_results(place: Location) -> bool:
+def _holds_other_than_results(location: Location) -> bool:
     try:
-        if isinstance(place, S3Object):
-            file = place.file_system().open_input_file(str(place.key))
+        if isinstance(location, S3Object):
+            file = location.file_system().open_input_file(str(location.key))
         else:
-            file = pa.OSFile(str(place))
+            file = pa.OSFile(str(location))
         with file:
             if (start := file.read(32)).startswith(b"PAR1"):
                 return b"ovbatch.job" not in (pq.read_schema(file).metadata or {})
-            return not start.startswith(_HOW_RESULTS_BEGIN)
+            return not start.startswith(_RESULT_PREFIXES)
     except (OSError, pa.ArrowException) as error:
         return not isinstance(error, FileNotFoundError)

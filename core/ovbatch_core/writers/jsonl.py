@@ -13,8 +13,8 @@ _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in
 
 def write_jsonl(export: Export, stream: BinaryIO) -> None:
     job, flat = export.job, FlatRecords(export.job)
-    for answered in export.windows():
-        for row, result in answered:
+    for window in export.windows():
+        for row, result in window:
             if job.shape == "openai":
                 line = output_line(job, row, result) | flat.carried(row)
             else:

@@ -10,7 +10,7 @@ from ovbatch_core.writers.arrow import VECTOR_FIELDS, ResultTables
 
 def write_parquet(export: Export, stream: BinaryIO) -> None:
     tables = ResultTables(export)
-    # A dictionary or the range of a vector's floats only costs time.
+    # Dictionary encoding and statistics are of no use for vectors, and cost time.
     others = [name for name in tables.schema.names if name not in VECTOR_FIELDS]
     with pq.ParquetWriter(
         stream, tables.schema, compression="zstd", use_dictionary=others, write_statistics=others

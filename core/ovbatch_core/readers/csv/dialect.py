@@ -1,4 +1,4 @@
-"""Finds a table's separator and its header, which is the first line that names the columns that are needed."""
+"""Finds a table's delimiter and its header, which is the first line that names the columns that are needed."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.readers.columns import IDS, Columns, folded
-from ovbatch_core.readers.text import stray_byte
+from ovbatch_core.readers.text import decoding_error
 
 _DELIMITERS = ",\t;|"
 _LINES_TRIED = 50
@@ -31,32 +31,32 @@ class Header:
 
     def names(self) -> list[str]:
         """Unique and not empty, so that no column is lost."""
-        stated = [_name(cell) or f"column_{place}" for place, cell in enumerate(self.cells, 1)]
+        given = [_name(cell) or f"column_{position}" for position, cell in enumerate(self.cells, 1)]
         names: dict[str, None] = {}
-        taken, numbers = set(stated), {name: count(2) for name in stated}
-        for name in stated:
+        taken, numbers = set(given), {name: count(2) for name in given}
+        for name in given:
             numbered = (f"{name}_{number}" for number in numbers[name])
             names[next(other for other in numbered if other not in taken) if name in names else name] = None
         return list(names)
 
 
-def find_header(head: str, usual: str, reading: ReadOptions) -> Header:
-    """`usual` is the separator that the file's name suggests."""
-    delimiters = reading.delimiter or usual + _DELIMITERS.replace(usual, "")
+def find_header(head: str, default: str, options: ReadOptions) -> Header:
+    """`default` is the delimiter that the file's name suggests."""
+    delimiters = options.delimiter or default + _DELIMITERS.replace(default, "")
     tables = [list(islice(_rows(head, delimiter), _LINES_TRIED)) for delimiter in delimiters]
-    if reading.columns:
-        width = len(reading.columns)
+    if options.columns:
+        width = len(options.columns)
         best = max(range(len(tables)), key=lambda at: sum(len(row.cells) == width for row in tables[at]))
-        return Header(list(reading.columns), delimiters[best], 0, 0)
-    columns = Columns(reading)
+        return Header(list(options.columns), delimiters[best], 0, 0)
+    columns = Columns(options)
     found = [header for rows in tables if (header := _header_among(rows, columns))]
     if not found:
         rows = max(tables, key=lambda rows: _usual_width(rows)[::-1] if _usual_width(rows)[0] > 1 else (0, 0))
         if not rows:
             raise UsageError("it has no rows")
         found = [next(row for row in rows if len(row.cells) == _usual_width(rows)[0])]
-    header = min(found, key=lambda header: (_filled(header) == 1, header.first_line))
-    _check(header, columns)
+    header = min(found, key=lambda header: (_filled_cells(header) == 1, header.first_line))
+    _check_header(header, columns)
     return header
 
 
@@ -66,16 +66,16 @@ def _header_among(rows: list[Header], columns: Columns) -> Header | None:
         return None
     # A title can be the word "Text" too.
     width = _usual_width(rows)[0]
-    header = next((row for row in candidates if _filled(row) > 1 and len(row.cells) >= width > 1), candidates[0])
-    # Below a line as full as itself, one familiar word is a value that happens to be "text".
-    is_below_data = any(_filled(row) >= _filled(header) > 1 for row in rows[: rows.index(header)])
+    header = next((row for row in candidates if _filled_cells(row) > 1 and len(row.cells) >= width > 1), candidates[0])
+    # After a row with as many cells, a row with only one known name is data: a value can be "text" too.
+    is_below_data = any(_filled_cells(row) >= _filled_cells(header) > 1 for row in rows[: rows.index(header)])
     return None if is_below_data and sum(map(columns.knows, header.cells)) < 2 else header
 
 
-def _check(header: Header, columns: Columns) -> None:
+def _check_header(header: Header, columns: Columns) -> None:
     names = header.names()
-    if fault := stray_byte("".join(names)):
-        raise UsageError(f"line {header.first_line}: {fault}")
+    if error := decoding_error("".join(names)):
+        raise UsageError(f"line {header.first_line}: {error}")
     if not columns.finds_input_in(names):
         lack = columns.lack(names)
         remedy = "; if that line is a row, name the columns with --columns; if it is split wrongly, pass --delimiter"
@@ -95,7 +95,7 @@ def _rows(head: str, delimiter: str) -> Iterator[Header]:
         for cells in reader:
             row = Header(cells, delimiter, last_line + 1, reader.line_num)
             last_line = reader.line_num
-            if _filled(row):
+            if _filled_cells(row):
                 yield row
 
 
@@ -104,7 +104,7 @@ def _usual_width(rows: list[Header]) -> tuple[int, int]:
     return Counter(len(row.cells) for row in rows).most_common(1)[0] if rows else (0, 0)
 
 
-def _filled(row: Header) -> int:
+def _filled_cells(row: Header) -> int:
     return sum(bool(cell.strip()) for cell in row.cells)
 
 

@@ -1,4 +1,4 @@
-"""What differs between Postgres and SQLite when a table is loaded: the types, and the fastest way in."""
+"""What differs between Postgres and SQLite when a table is loaded: the column types, the locks and the bulk insert."""
 
 import logging
 import re
@@ -35,7 +35,7 @@ class Column:
 
 
 class Target(ABC):
-    """One transaction."""
+    """The database that is loaded into, for the length of one transaction."""
 
     def __init__(self, connection: Any, location: str) -> None:
         self._connection = connection
@@ -52,7 +52,7 @@ class Target(ABC):
 
     @abstractmethod
     def columns_of(self, name: str) -> dict[str, Column]:
-        """None where there is no such table."""
+        """Empty if there is no such table."""
 
     @abstractmethod
     def lock(self, name: str) -> None:
@@ -62,7 +62,7 @@ class Target(ABC):
     def type_of(self, field: pa.Field) -> str: ...
 
     @abstractmethod
-    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> int: ...
+    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> None: ...
 
 
 @contextmanager
@@ -105,12 +105,13 @@ def _is_vector(field: pa.Field) -> bool:
     return bool(field.name == "embedding" and is_list and field.type.value_type == pa.float32())
 
 
-def _is_binary(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind))
+def _is_binary(dtype: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(dtype) or pa.types.is_large_binary(dtype) or pa.types.is_fixed_size_binary(dtype))
 
 
-def _rows(batch: pa.Table) -> Iterator[tuple[Any, ...]]:
-    return zip(*map(_cells, batch.schema, batch.columns), strict=True)
+def _rows(batches: Iterable[pa.Table]) -> Iterator[tuple[Any, ...]]:
+    for batch in batches:
+        yield from zip(*map(_cells, batch.schema, batch.columns), strict=True)
 
 
 def _cells(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:
@@ -135,23 +136,21 @@ class _Sqlite(Target):
         return {column: Column(*facts) for column, *facts in self._connection.execute(query, (name,))}
 
     def lock(self, name: str) -> None:
-        # A transaction that has read the file cannot wait for its lock, and what is staged is in a file of its own.
+        # A transaction that has read cannot wait for the write lock. So far only the temporary table has changed.
         self.execute("COMMIT")
         self.execute("BEGIN IMMEDIATE")
 
     def type_of(self, field: pa.Field) -> str:
-        kind = field.type
-        if _is_vector(field) or _is_binary(kind):
+        dtype = field.type
+        if _is_vector(field) or _is_binary(dtype):
             return "BLOB"
-        if (pa.types.is_integer(kind) and kind != pa.uint64()) or pa.types.is_boolean(kind):
+        if (pa.types.is_integer(dtype) and dtype != pa.uint64()) or pa.types.is_boolean(dtype):
             return "INTEGER"
-        return "REAL" if pa.types.is_floating(kind) else "TEXT"
+        return "REAL" if pa.types.is_floating(dtype) else "TEXT"
 
-    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> int:
+    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> None:
         """A vector is its float32 bytes, as sqlite-vec reads them."""
-        rows = (row for batch in batches for row in _rows(batch))
-        count = self._connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(types))})", rows)
-        return max(int(count.rowcount), 0)
+        self._connection.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(types))})", _rows(batches))
 
 
 class _Postgres(Target):
@@ -171,36 +170,32 @@ class _Postgres(Target):
         self._connection.execute("SELECT pg_advisory_xact_lock(hashtext(%s))", (f"ovbatch.{name.split('.')[-1]}",))
 
     def type_of(self, field: pa.Field) -> str:
-        kind = field.type
+        dtype = field.type
         if _is_vector(field):
             width = vector_width(field)
             return f"{self._vector_type}({width})" if 0 < width <= _MAX_VECTOR_WIDTH and self._vector_type else "real[]"
-        if pa.types.is_timestamp(kind):
-            return "timestamptz" if kind.tz else "timestamp"
+        if pa.types.is_timestamp(dtype):
+            return "timestamptz" if dtype.tz else "timestamp"
         by_test = {
-            "numeric": pa.types.is_decimal(kind) or kind == pa.uint64(),
-            "bigint": pa.types.is_integer(kind),
-            "double precision": pa.types.is_floating(kind),
-            "boolean": pa.types.is_boolean(kind),
-            "date": pa.types.is_date(kind),
-            "time": pa.types.is_time(kind),
-            "bytea": _is_binary(kind),
-            "jsonb": kind.num_fields,
+            "numeric": pa.types.is_decimal(dtype) or dtype == pa.uint64(),
+            "bigint": pa.types.is_integer(dtype),
+            "double precision": pa.types.is_floating(dtype),
+            "boolean": pa.types.is_boolean(dtype),
+            "date": pa.types.is_date(dtype),
+            "time": pa.types.is_time(dtype),
+            "bytea": _is_binary(dtype),
+            "jsonb": dtype.num_fields,
         }
         return next((name for name, applies in by_test.items() if applies), "text")
 
-    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> int:
-        with self._connection.cursor() as cursor:
-            with cursor.copy(f"COPY {table} FROM STDIN") as copy:
-                for batch in batches:
-                    for row in _rows(batch):
-                        copy.write_row(list(map(self._spelt, row, types)))
-            count = int(cursor.rowcount)
+    def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> None:
+        with self._connection.cursor() as cursor, cursor.copy(f"COPY {table} FROM STDIN") as copy:
+            for row in _rows(batches):
+                copy.write_row(list(map(self._encode, row, types)))
         # Nothing else analyses a temporary table, and without its size the planner may join it row by row.
         self.execute(f"ANALYZE {table}")
         if self._has_replaced_nul:
             log.warning("Postgres cannot hold NUL in text, so each became U+FFFD.")
-        return count
 
     @cached_property
     def _vector_type(self) -> str | None:
@@ -210,16 +205,15 @@ class _Postgres(Target):
         found = self._connection.execute(query).fetchone()
         return f"{found[0]}.vector" if found else None
 
-    def _spelt(self, value: Any, kind: str) -> Any:
+    def _encode(self, value: Any, sql_type: str) -> Any:
         if isinstance(value, np.ndarray):
             text = as_text(value)
-            return f"{{{text[1:-1]}}}" if kind.endswith("[]") else text
-        if isinstance(value, str) and ("\\u0000" if kind == "jsonb" else "\0") in value:
-            clean = (
-                _ESCAPED_NUL.sub(lambda found: found[1] or "\ufffd", value)
-                if kind == "jsonb"
-                else value.replace("\0", "\ufffd")
-            )
+            return f"{{{text[1:-1]}}}" if sql_type.endswith("[]") else text
+        if isinstance(value, str) and ("\\u0000" if sql_type == "jsonb" else "\0") in value:
+            if sql_type == "jsonb":
+                clean = _ESCAPED_NUL.sub(lambda found: found[1] or "\ufffd", value)
+            else:
+                clean = value.replace("\0", "\ufffd")
             self._has_replaced_nul |= clean != value
             return clean
         return value

@@ -11,11 +11,11 @@ from ovbatch_core.writers.sql.dialects import Column, Target, quoted
 from ovbatch_core.writers.sql.vectors import MODEL_COLUMN, VectorColumn, of_any_width
 
 _STAGED = "ovbatch_staged"
-_BOOKKEEPING = {"row", *LAST_FIELDS}  # what every load gives a table
+_BOOKKEEPING = {"row", *LAST_FIELDS}  # the columns that every load adds
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class LoadCounts:
     """Counts of rows."""
 
     loaded: int
@@ -43,22 +43,22 @@ class Load:
         self._carried = [name for name in schema.names if name not in (*self._key, *self._results, MODEL_COLUMN)]
         self._present: dict[str, Column] = {}
 
-    def run(self, batches: Iterable[pa.Table], *, mix_models: bool) -> Outcome:
+    def run(self, batches: Iterable[pa.Table], *, mix_models: bool) -> LoadCounts:
         self._stage(batches)
         duplicates = self._unstage_duplicates()
         self._target.lock(self._name)
         self._present = self._target.columns_of(self._name)
-        self._refuse_users_columns()
+        self._refuse_to_overwrite_user_columns()
         self._add_columns()
-        kept, left_out = self._unstage_failures_with_answers(), self._unstage_failures_without_place()
+        kept, left_out = self._unstage_failures_with_answers(), self._unstage_failures_with_nulls()
         if "embedding" in self._answers and "embedding" in self._present:
             vectors = VectorColumn(self._target, self._name, _STAGED, self._same_key)
-            vectors.make_ready(self._present["embedding"].type, mix_models=mix_models)
+            vectors.prepare(self._present["embedding"].type, mix_models=mix_models)
         changed = self._count_changes()
         loaded = self._update() + self._insert()
         if self._in_chunks:
             self._delete_surplus_chunks()
-        return Outcome(
+        return LoadCounts(
             loaded=loaded, duplicates=duplicates, failed_and_kept=kept, failed_and_left_out=left_out, changed=changed
         )
 
@@ -75,14 +75,14 @@ class Load:
         target.execute(f"CREATE INDEX {_STAGED}_key ON {_STAGED} ({', '.join(self._key)})")
 
     def _unstage_duplicates(self) -> int:
-        """Of the rows that share an id, the first that succeeded stands for them."""
+        """Of the rows that share an id, only the first that succeeded is kept."""
         rank = 'RANK() OVER (PARTITION BY custom_id ORDER BY error_code IS NOT NULL, "row")'
         return self._unstage(
             f'"row" IN (SELECT "row" FROM (SELECT "row", {rank} AS place FROM {_STAGED}) AS ranked WHERE place > 1)'
         )
 
-    def _refuse_users_columns(self) -> None:
-        """A load adds its columns together, so one that stands without its companions is the user's."""
+    def _refuse_to_overwrite_user_columns(self) -> None:
+        """A load adds its columns together, so a result column without the others belongs to the user."""
         bookkeeping, answers = _BOOKKEEPING & self._present.keys(), set(self._answers) & self._present.keys()
         if len(bookkeeping) <= len(_BOOKKEEPING) // 2:
             own = bookkeeping | answers
@@ -111,7 +111,7 @@ class Load:
         answered = f"SELECT 1 FROM {self._table} AS earlier WHERE earlier.custom_id = staged.custom_id"
         return self._unstage(f"error_code IS NOT NULL AND EXISTS ({answered} AND ({has_answer or 'FALSE'}))")
 
-    def _unstage_failures_without_place(self) -> int:
+    def _unstage_failures_with_nulls(self) -> int:
         """A failed row that cannot be inserted would cost the whole load."""
         required = [name for name, column in self._present.items() if column.is_required]
         lacks = " OR ".join(f"{quoted(name)} IS NULL" if name in self._schema.names else "TRUE" for name in required)

@@ -1,4 +1,4 @@
-"""Results loaded into a table of the user's database, where they update the rows that have the same `custom_id`."""
+"""Loads results into a table of the user's database, updating the rows that have the same `custom_id`."""
 
 import logging
 import tempfile
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from ovbatch_core.errors import UsageError
 from ovbatch_core.writers.destination import Output, Write
 from ovbatch_core.writers.sql.dialects import open_target
-from ovbatch_core.writers.sql.merge import Load, Outcome, result_names
+from ovbatch_core.writers.sql.merge import Load, LoadCounts, result_names
 from ovbatch_core.writers.sql.vectors import MODEL_COLUMN, with_model_column
 
 log = logging.getLogger(__name__)
@@ -53,8 +53,8 @@ class TableOutput(Output):
             with closing(file), open_target(self._url) as target:
                 schema = self._as_rows(file.schema_arrow.empty_table()).schema
                 load = Load(target, self._name, schema, in_chunks=_is_in_chunks(file.schema_arrow))
-                outcome = load.run(map(self._as_rows, _batches(file)), mix_models=self._mix_models)
-        self._report(outcome, target.location)
+                counts = load.run(map(self._as_rows, _batches(file)), mix_models=self._mix_models)
+        self._report(counts, target.location)
 
     def _as_rows(self, results: pa.Table) -> pa.Table:
         """A row with no id gets one from its job, so that loading twice adds nothing."""
@@ -67,20 +67,20 @@ class TableOutput(Output):
         own_ids = pc.binary_join_element_wise(provenance["ovbatch.job"], rows["row"].cast(pa.string()), "/")
         rows = rows.set_column(1, "custom_id", pc.coalesce(rows["custom_id"], own_ids))
         if _is_in_chunks(rows.schema):
-            rows = _chunk_by_chunk(rows)
+            rows = _explode_chunks(rows)
         return with_model_column(rows, provenance) if "embedding" in result_names(rows.schema) else rows
 
-    def _report(self, outcome: Outcome, location: str) -> None:
-        log.info("Loaded %s rows into %s in %s.", f"{outcome.loaded:,}", self, location)
+    def _report(self, counts: LoadCounts, location: str) -> None:
+        log.info("Loaded %s rows into %s in %s.", f"{counts.loaded:,}", self, location)
         for count, what in [
-            (outcome.duplicates, "rows are left out, as another row has the same custom_id."),
-            (outcome.failed_and_kept, "rows failed in the job, and keep their earlier values in the table."),
-            (outcome.failed_and_left_out, "rows failed in the job, and are left out, as a column takes no null."),
+            (counts.duplicates, "rows are left out, as another row has the same custom_id."),
+            (counts.failed_and_kept, "rows failed in the job, and keep their earlier values in the table."),
+            (counts.failed_and_left_out, "rows failed in the job, and are left out, as a column takes no null."),
         ]:
             if count:
                 log.warning("%s %s", f"{count:,}", what)
-        if outcome.changed:
-            columns = ", ".join(f"{name!r} ({count:,} rows)" for name, count in outcome.changed.items())
+        if counts.changed:
+            columns = ", ".join(f"{name!r} ({count:,} rows)" for name, count in counts.changed.items())
             log.info("The input has changed the values of %s; --keep-column leaves a column alone.", columns)
 
 
@@ -94,18 +94,18 @@ def _is_in_chunks(schema: pa.Schema) -> bool:
     return bool(schema.names[2] == "chunks")
 
 
-def _chunk_by_chunk(results: pa.Table) -> pa.Table:
+def _explode_chunks(results: pa.Table) -> pa.Table:
     """An index of vectors needs one row for each. A text that failed keeps one row, with no vector."""
     chunks = results["chunks"].combine_chunks()
-    owners, numbers, places, taken = list[int](), list[int](), list[int | None](), 0
-    for owner, count in enumerate(pc.list_value_length(chunks).to_pylist()):
-        owners += [owner] * (count or 1)
+    row_indexes, numbers, chunk_indexes, taken = list[int](), list[int](), list[int | None](), 0
+    for row_index, count in enumerate(pc.list_value_length(chunks).to_pylist()):
+        row_indexes += [row_index] * (count or 1)
         numbers += range(count or 1)
-        places += range(taken, taken + count) if count else [None]
+        chunk_indexes += range(taken, taken + count) if count else [None]
         taken += count or 0
-    start, end, embedding = chunks.flatten().take(pa.array(places, pa.int64())).flatten()
+    start, end, embedding = chunks.flatten().take(pa.array(chunk_indexes, pa.int64())).flatten()
     added = {"chunk": pa.array(numbers, pa.int64()), "chunk_start": start, "chunk_end": end, "embedding": embedding}
-    rows = results.drop_columns("chunks").take(pa.array(owners, pa.int64()))
-    for place, (name, column) in enumerate(added.items(), 2):
-        rows = rows.add_column(place, name, column)
+    rows = results.drop_columns("chunks").take(pa.array(row_indexes, pa.int64()))
+    for position, (name, column) in enumerate(added.items(), 2):
+        rows = rows.add_column(position, name, column)
     return rows

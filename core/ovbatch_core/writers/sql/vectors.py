@@ -21,7 +21,7 @@ MODEL_COLUMN = "ovbatch_model"  # "FINGERPRINT/WIDTH NAME"
 _SIZED_TYPE = re.compile(r"(?P<base>.*\b(?:vector|halfvec))\((?P<width>\d+)\)")  # pgvector's
 _SAMPLE_ROWS = 1000
 _SAME_MODEL_COSINE = 0.95  # it leaves room for another precision, or a small edit
-_LEAST_EVIDENCE_ROWS = 3  # fewer may be edits that happen to keep the token count
+_MIN_EVIDENCE_ROWS = 3  # fewer may be edits that happen to keep the token count
 
 
 def with_model_column(rows: pa.Table, provenance: Mapping[str, str]) -> pa.Table:
@@ -46,39 +46,39 @@ class VectorColumn:
         )
         self._pairs = f"FROM {staged} AS staged JOIN {self._table} AS earlier ON {same_key}"
         records = target.query(f"SELECT DISTINCT {MODEL_COLUMN} FROM {staged} WHERE embedding IS NOT NULL")
-        self._spaces = {_space(record) for (record,) in records}
-        self._widths = {int(space.rpartition("/")[2]) for space in self._spaces}
+        self._model_keys = {_model_key(record) for (record,) in records}
+        self._widths = {int(key.rpartition("/")[2]) for key in self._model_keys}
 
-    def make_ready(self, column_type: str, *, mix_models: bool) -> None:
-        if not self._spaces:
+    def prepare(self, column_type: str, *, mix_models: bool) -> None:
+        if not self._model_keys:
             return
         staying = self._count_by_model(self._stays)
         if staying and not mix_models:
-            self._refuse_mixture(staying)
+            self._refuse_mixed_models(staying)
         if (sized := _SIZED_TYPE.fullmatch(column_type)) and not staying:
             self._resize(sized["base"], int(sized["width"]))
 
-    def _refuse_mixture(self, staying: dict[str | None, int]) -> None:
+    def _refuse_mixed_models(self, staying: dict[str | None, int]) -> None:
         for record, count in staying.items():
-            if record and _space(record) not in self._spaces:
-                raise self._mixture(count, f"of {_described(record)}")
+            if record and _model_key(record) not in self._model_keys:
+                raise self._mixed_models_error(count, f"of {_described(record)}")
         if unrecorded := staying.get(None):
-            if doubt := self._doubt_about_unrecorded():
-                raise self._mixture(unrecorded, doubt)
+            if evidence := self._evidence_of_other_model():
+                raise self._mixed_models_error(unrecorded, evidence)
             log.warning(
                 "%s vectors in the table have no record of their model, and are taken to be this job's model's. "
                 "A load that replaces them gives them one.",
                 f"{unrecorded:,}",
             )
 
-    def _doubt_about_unrecorded(self) -> str | None:
+    def _evidence_of_other_model(self) -> str | None:
         """What shows that the vectors with no record, such as version 1.0 loaded, are another model's."""
         query, unrecorded = self._target.query, f"earlier.{MODEL_COLUMN} IS NULL"
         sample = query(f"SELECT embedding {self._vectors} AND {unrecorded} AND {self._stays} LIMIT {_SAMPLE_ROWS}")
         if widths := {len(self._decoded(cell)) for (cell,) in sample} - self._widths:
             return f"of {min(widths):,} dimensions"
         for record in self._count_by_model(f"NOT {unrecorded}"):
-            if record and _space(record) not in self._spaces:
+            if record and _model_key(record) not in self._model_keys:
                 return f"that stood beside those of {_described(record)}"
         # The table has no texts. One that has as many tokens as before is most likely the same, and so is its vector.
         pairs = query(
@@ -87,7 +87,7 @@ class VectorColumn:
             f"LIMIT {_SAMPLE_ROWS}"
         )
         may_be_same = (is_edited or _are_alike(self._decoded(old), self._decoded(new)) for old, new, is_edited in pairs)
-        if len(pairs) >= _LEAST_EVIDENCE_ROWS and not any(may_be_same):
+        if len(pairs) >= _MIN_EVIDENCE_ROWS and not any(may_be_same):
             return "of a model that gave the job's rows other vectors"
         return None
 
@@ -108,9 +108,9 @@ class VectorColumn:
                 return np.frombuffer(cell, "<f4")
             return np.fromiter(json.loads(cell) if isinstance(cell, str) else cell, np.float32)
         except (ValueError, TypeError):
-            raise self._mixture(1, "that is no vector") from None
+            raise self._mixed_models_error(1, "that is no vector") from None
 
-    def _mixture(self, count: int, which: str) -> UsageError:
+    def _mixed_models_error(self, count: int, which: str) -> UsageError:
         return UsageError(
             f"the table {self._name} would keep {count:,} embedding{'s' * (count > 1)} {which}, which this job's "
             "cannot be compared with, so nothing is loaded; load a job in which all of those rows succeeded, name "
@@ -118,14 +118,14 @@ class VectorColumn:
         )
 
 
-def _space(record: str) -> str:
-    """The same files make the same vectors under any name."""
+def _model_key(record: str) -> str:
+    """The fingerprint and width, without the name: the same model files make the same vectors under any name."""
     return record.partition(" ")[0]
 
 
 def _described(record: str) -> str:
-    space, _, name = record.partition(" ")
-    fingerprint, _, width = space.rpartition("/")
+    key, _, name = record.partition(" ")
+    fingerprint, _, width = key.rpartition("/")
     return f"{name} (fingerprint {fingerprint[:12]}, {width} dimensions)"
 
 
