@@ -28,7 +28,7 @@ from tests.support.servers import Postgres, Redis
 
 CLAIMERS, PROCESSES, SECONDS = 100, 2, 15
 WARM_UP_SECONDS = 20  # for a hundred to connect and compile their statements
-OFFER = ModelVersion("none", "exact", "none", None)
+MODEL_VERSION = ModelVersion("none", "exact", "none", None)
 
 
 def scaling(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> None:
@@ -55,13 +55,15 @@ def scaling(options: argparse.Namespace, postgres: Postgres, redis: Redis) -> No
 def claim_and_commit(settings: Settings, until: float, with_upkeep: bool, owner: str) -> int:
     """Each commit also sends a message, as if every shard were a job of its own."""
     commits = 0
-    registrations = [Registration(id=owner, model=OFFER.model, precision="exact", fingerprint="none", device="CPU")]
+    registrations = [
+        Registration(id=owner, model=MODEL_VERSION.model, precision="exact", fingerprint="none", device="CPU")
+    ]
     with Backend(settings) as backend:
-        while time.time() < until and (lease := backend.shards.claim(owner, [OFFER])):
+        while time.time() < until and (lease := backend.shards.claim(owner, [MODEL_VERSION])):
             if with_upkeep:  # all else that a worker asks of the database during a shard of 15 s
                 for _ in range(15):
                     backend.shards.held_by(owner)
-                    backend.direct_requests.open_to(owner, [OFFER])
+                    backend.direct_requests.open_to(owner, [MODEL_VERSION])
                 for _ in range(2):
                     send_heartbeat(backend, owner, registrations)
             backend.broker.wake(owner, "exact")

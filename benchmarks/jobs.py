@@ -1,4 +1,4 @@
-"""Times whole jobs, from intake to the written file, on workers that have already loaded their model."""
+"""Times whole jobs, from ingest to the written file, on workers that have already loaded their model."""
 
 import json
 import os
@@ -13,12 +13,14 @@ from typing import Any
 
 import psutil
 
-from ovbatch.connections.base import connect
+from ovbatch.connections import connect
 from ovbatch.connections.submission import Submission
 from ovbatch_core.settings import Settings
 from ovbatch_core.writers.destination import Output
 
 Rows = Sequence[Mapping[str, Any]]
+
+RESULTS_FILE = "results.jsonl"
 
 
 def job_seconds(
@@ -33,13 +35,14 @@ def job_seconds(
     """`workers` holds each worker's flags. They are new, so no prefix is cached but those of `warm_up`."""
     with tempfile.TemporaryDirectory() as name:
         folder, settings = Path(name), {"home": name, **settings}
-        with _workers(model, workers, settings, lambda: _run(folder, model, warm_up, settings)):
+        with warm_workers(model, workers, settings, lambda: run_job(folder, model, warm_up, settings)):
             when_warm()
-            return _run(folder, model, rows, settings)
+            return run_job(folder, model, rows, settings)
 
 
-def _run(folder: Path, model: str, rows: Rows, settings: Mapping[str, Any]) -> float:
-    source, target = folder / "rows.jsonl", folder / "results.jsonl"
+def run_job(folder: Path, model: str, rows: Rows, settings: Mapping[str, Any]) -> float:
+    """Returns the seconds that it took. The results are in the folder's RESULTS_FILE."""
+    source, target = folder / "rows.jsonl", folder / RESULTS_FILE
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     with connect(Settings(**settings)) as jobs:
         started = time.perf_counter()
@@ -51,9 +54,9 @@ def _run(folder: Path, model: str, rows: Rows, settings: Mapping[str, Any]) -> f
 
 
 @contextmanager
-def _workers(
+def warm_workers(
     model: str, flags: Sequence[Sequence[str]], settings: Mapping[str, str], warm_up: Callable[[], object]
-) -> Iterator[None]:
+) -> Iterator[list[psutil.Popen]]:
     """Each is warmed while those before it are paused, so that every one has loaded its engine."""
     environment = os.environ | {f"OVBATCH_{name.upper()}": value for name, value in settings.items()}
     started: list[psutil.Popen] = []
@@ -68,7 +71,7 @@ def _workers(
             warm_up()
             while paused:
                 paused.pop().resume()
-        yield
+        yield started
     finally:
         for process in paused:
             process.resume()

@@ -1,4 +1,4 @@
-"""Time and peak memory of intake, export and status, from a small job to a large one. It needs no model.
+"""Time and peak memory of ingest, export and status, from a small job to a large one. It needs no model.
 
 python -m benchmarks.million_rows [--rows 100000 1000000] [--inputs jsonl csv parquet prompts openai]
 """

@@ -50,7 +50,7 @@ def interrupting(cli: CommandLine, data: Path) -> None:
     with cli.backend() as backend:
 
         def held() -> set[str]:
-            return {seen.registration.id for seen in backend.workers.statuses() if seen.shards_held}
+            return {each.registration.id for each in backend.workers.statuses() if each.shards_held}
 
         first = cli.start(*command)
         job = wait_until(lambda: (job := backend.jobs.newest()[0]).tally.finished and not job.status.is_final and job)

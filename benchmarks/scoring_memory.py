@@ -8,36 +8,25 @@ import json
 import os
 import random
 import re
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from ovbatch.connections.base import Connection, connect
-from ovbatch.connections.submission import Submission
+from benchmarks.jobs import RESULTS_FILE, run_job, warm_workers
 from ovbatch_core.settings import Settings
-from ovbatch_core.writers.destination import Output
 from ovbatch_worker.models.cache import prepare
 
 ALTERNATIVES = 20
-_SPARE_CACHE_TOKENS = 128
+_EXTRA_CACHE_TOKENS = 128
 
 
-def score(jobs: Connection, folder: Path, model: str, prompt: list[int]) -> Path:
-    source, target = folder / "rows.jsonl", folder / "results.jsonl"
-    source.write_text(json.dumps({"prompt": prompt, "echo": True, "max_tokens": 0, "logprobs": ALTERNATIVES}))
-    batch = jobs.wait(jobs.submit(Submission(source, model=model)).id, lambda _: None)
-    assert batch.request_counts.completed == 1, batch
-    jobs.write_results(batch.id, Output(target))
-    return target
+def score(home: Path, model: str, prompt: list[int]) -> None:
+    run_job(home, model, [{"prompt": prompt, "echo": True, "max_tokens": 0, "logprobs": ALTERNATIVES}], {"home": home})
 
 
-def forget_peak(pid: int) -> float:
+def reset_peak(pid: int) -> float:
     """Returns the megabytes that are resident now."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")
     return peak(pid)
@@ -53,17 +42,12 @@ def check(logprobs: dict[str, Any], tokens: int) -> None:
 
 
 @contextmanager
-def loaded_engine(jobs: Connection, home: Path, model: str, cache_mb: float) -> Iterator[int]:
+def loaded_engine(home: Path, model: str, cache_mb: float) -> Iterator[int]:
     """The id of a worker's engine process, once it has scored a few tokens."""
-    command = [sys.executable, "-m", "ovbatch", "worker", "--model", model, "--cache-gb", str(cache_mb / 1000)]
-    worker = psutil.Popen(command, env=os.environ | {"OVBATCH_HOME": str(home)}, stderr=subprocess.DEVNULL)
-    try:
-        score(jobs, home, model, list(range(8)))
+    flags = ["--cache-gb", str(cache_mb / 1000)]
+    with warm_workers(model, [flags], {"home": str(home)}, lambda: score(home, model, list(range(8)))) as (worker,):
         (runner,) = worker.children()
         yield runner.pid
-    finally:
-        worker.terminate()
-        worker.wait()
 
 
 def main() -> None:
@@ -72,21 +56,22 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8000)
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as name, connect(settings := Settings(home=Path(name))) as jobs:
+    with tempfile.TemporaryDirectory() as name:
+        settings = Settings(home=Path(name))
         model = prepare(options.model, settings.model_cache)
         prompt = random.Random(0).choices(range(model.vocabulary_size), k=options.tokens)
         token_mb = model.kv_values_per_token * 4 / 1e6
-        # The model is weighed with next to no cache, and the prompt gets one that just holds it. So the cache is
+        # The model is measured with next to no cache, and the prompt gets one that just holds it. So the cache is
         # taken off once, whether or not its unused blocks are resident.
-        with loaded_engine(jobs, settings.home, options.model, _SPARE_CACHE_TOKENS * token_mb) as engine:
-            loaded = forget_peak(engine)
+        with loaded_engine(settings.home, options.model, _EXTRA_CACHE_TOKENS * token_mb) as engine:
+            loaded = reset_peak(engine)
         cache = options.tokens * token_mb
-        with loaded_engine(jobs, settings.home, options.model, cache + _SPARE_CACHE_TOKENS * token_mb) as engine:
-            forget_peak(engine)
-            idle = forget_peak(os.getpid())
-            results = score(jobs, settings.home, options.model, prompt)
+        with loaded_engine(settings.home, options.model, cache + _EXTRA_CACHE_TOKENS * token_mb) as engine:
+            reset_peak(engine)
+            idle = reset_peak(os.getpid())
+            score(settings.home, options.model, prompt)
             scoring, writing = peak(engine), peak(os.getpid())
-        check(json.loads(results.read_bytes())["logprobs"], options.tokens)
+        check(json.loads((settings.home / RESULTS_FILE).read_bytes())["logprobs"], options.tokens)
 
     print(f"the engine process with the model loaded: {loaded:,.0f} MB")
     print(f"its peak on {options.tokens:,} tokens: {scoring:,.0f} MB, of which their cache is {cache:,.0f}")

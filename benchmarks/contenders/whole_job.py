@@ -1,4 +1,4 @@
-"""ovbatch: a durable job, from intake to a Parquet file."""
+"""ovbatch: a durable job, from ingest to a Parquet file."""
 
 import os
 import subprocess

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import SecretStr
 
-from ovbatch.connections.base import JobProgress, OwnWorker, connect
+from ovbatch.connections import connect
+from ovbatch.connections.base import JobProgress, WorkerOptions
 from ovbatch.connections.submission import Submission
 from ovbatch_core.constants import Precision
 from ovbatch_core.domain.jobs import JobOptions
@@ -27,7 +28,7 @@ from ovbatch_worker.engines.device import Device
 
 Rows: TypeAlias = str | os.PathLike[str] | pa.Table | Iterable[Mapping[str, Any]]
 
-_OF_THE_JOB = ("truncate", "prefix", "prompt_name", "chunk", "overlap", "reuse")
+_JOB_OPTIONS = ("truncate", "prefix", "prompt_name", "chunk", "overlap", "reuse")
 
 
 class Client:
@@ -42,7 +43,7 @@ class Client:
         given = {"url": url, "api_key": api_key and SecretStr(api_key)}
         settings = read_settings().model_copy(update={name: value for name, value in given.items() if value})
         self._resources = ExitStack()
-        self._jobs = self._resources.enter_context(connect(settings, OwnWorker(Device(device.upper()))))
+        self._jobs = self._resources.enter_context(connect(settings, WorkerOptions(Device(device.upper()))))
 
     def __enter__(self) -> "Client":
         return self
@@ -65,13 +66,11 @@ class Client:
         **options: Any,
     ) -> Batch:
         """`rows` is a path, an Arrow table or dicts. `options` are `ovbatch submit`'s, such as max_tokens or prefix."""
-        of_job = {name: options.pop(name) for name in _OF_THE_JOB if name in options}
-        of_input = {name: options.pop(name) for name in ReadOptions.model_fields if name in options}
+        job_fields = {name: options.pop(name) for name in _JOB_OPTIONS if name in options}
+        read_fields = {name: options.pop(name) for name in ReadOptions.model_fields if name in options}
         try:
-            job_options, reading = (
-                validated(JobOptions, of_job | {"defaults": options}),
-                validated(ReadOptions, of_input),
-            )
+            job_options = validated(JobOptions, job_fields | {"defaults": options})
+            reading = validated(ReadOptions, read_fields)
         except RowError as error:
             raise UsageError(f"the option {error.message}") from None
         with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
@@ -90,15 +89,15 @@ class Client:
         return self._jobs.status(_id_of(job))
 
     def wait(self, job: Batch | str, *, timeout: float | None = None) -> Batch:
-        """Until the job ends, in whichever way. After a TimeoutError the job stands, and can be waited for again."""
+        """Until the job ends, in whichever way. After a TimeoutError the job is kept, and can be waited for again."""
         batch, start = self.status(job), time.monotonic()
 
-        def watch_the_clock(progress: JobProgress) -> None:
+        def check_timeout(progress: JobProgress) -> None:
             if timeout is not None and time.monotonic() - start > timeout and not progress.batch.status.is_final:
                 reason = progress.batch.waiting_reason
                 raise TimeoutError(f"{batch.id} has not ended after {timeout} s" + (f": {reason}" if reason else ""))
 
-        return self._jobs.finish(batch.id, watch_the_clock)
+        return self._jobs.finish(batch.id, check_timeout)
 
     def results(self, job: Batch | str, *, partial: bool = False) -> pa.Table:
         """One row for each input row, in order. A row that failed has its `error_code` and `error_message` set."""

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands import check, doctor, evaluate, jobs, models, run, serve, workers
+from ovbatch.commands import check, doctor, evaluate, jobs, maintenance, models, run, serve, workers
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
 from ovbatch_core.errors import OvbatchError, UsageError
@@ -23,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for group in (run, check, jobs, evaluate, serve, workers, models, doctor):
+for group in (run, check, jobs, evaluate, serve, workers, maintenance, models, doctor):
     app.add_typer(group.app)
 
 
@@ -37,7 +37,7 @@ def _show_version(wanted: bool) -> None:
 
 @dataclass(frozen=True)
 class _SettingFlags:
-    """The key has no flag, since every user of a machine can read its command lines."""
+    """The API key has no flag, since every user of a machine can read its command lines."""
 
     home: Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of OVBATCH_HOME.")] = None
     model_cache: Annotated[str | None, typer.Option(metavar="FOLDER", help="In place of OVBATCH_MODEL_CACHE.")] = None
@@ -68,7 +68,7 @@ def _root(
 
 def main() -> None:
     start_logging(is_service=False)
-    # A window is thousands of live rows. Walking them over and over took up to a third of intake and export.
+    # A window is thousands of live rows. Collecting at the default rate takes up to a third of ingest and export.
     gc.set_threshold(50_000)
     # SIGINT too, because a shell starts a background command with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -81,4 +81,4 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(ExitCode.INTERRUPTED)
     finally:
-        gc.freeze()  # or Python would walk all that was imported, as it exits
+        gc.freeze()  # or Python would scan all that was imported, as it exits

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ovbatch
-from ovbatch.connections.base import connect
+from ovbatch.connections import connect
 from ovbatch.connections.submission import Submission
 from ovbatch_core.settings import Settings
 from tests.support.command_line import parse_jsonl

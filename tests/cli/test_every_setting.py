@@ -32,8 +32,7 @@ from tests.worker.engine_fixture import EngineFixture
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "'click", DeprecationWarning)  # typer imports names that Click will remove
-    from ovbatch.options.input import InputFlags
-    from ovbatch.options.job import DefaultFlags, EmbeddingFlags, JobFlags
+    from ovbatch.options.job import DefaultFlags, EmbeddingFlags, InputFlags, JobFlags
 
 TEMPLATE = (
     "{% for each in messages %}{{ each.role }}: {{ each.content }}.{% endfor %}"

@@ -83,16 +83,15 @@ def main(model):
     from ovbatch_core.backend import Backend
     from ovbatch_core.settings import read_settings
     from ovbatch_worker.engines.device import Device
-    from ovbatch_worker.process.config import worker_config
-    from ovbatch_worker.process.main import ModelChoice, prepare_to_serve, serve
+    from ovbatch_worker.process.main import prepare_worker, serve
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    device = Device(threads=1)
-    with Backend(read_settings()) as backend:
-        models = prepare_to_serve(backend, [ModelChoice("tiny", model)], device)
-        with worker_config(backend.settings, models, device) as config:
-            serve(backend, config.model_copy(update={"engines": "tests.cluster.faulty:FaultyEngines"}))
+    with (
+        Backend(read_settings()) as backend,
+        prepare_worker(backend, [("tiny", model, "exact")], Device(threads=1)) as config,
+    ):
+        serve(backend, config.model_copy(update={"engines": "tests.cluster.faulty:FaultyEngines"}))
 
 
 if __name__ == "__main__":

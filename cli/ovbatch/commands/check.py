@@ -1,4 +1,4 @@
-"""The command that tells what a file holds before any time goes into running it."""
+"""The command that validates an input file without running it."""
 
 import typer
 

@@ -10,13 +10,13 @@ app = typer.Typer()
 @app.command()
 def doctor() -> None:
     """Check the devices, memory, database, storage, broker and workers, and say how to mend what is wrong."""
-    from ovbatch.diagnostics.environment import check_everything
+    from ovbatch.diagnostics.environment import check_environment
     from ovbatch_core.settings import read_settings
 
-    is_well = True
-    for finding in check_everything(read_settings()):
+    is_healthy = True
+    for finding in check_environment(read_settings()):
         typer.echo(f"{finding.verdict:<5} {finding.subject:<13} {finding.text}")
         if finding.remedy:
             typer.echo(f"{'':<19} {finding.remedy}")
-        is_well &= finding.verdict != "FAIL"
-    raise typer.Exit(ExitCode.SUCCEEDED if is_well else ExitCode.FAILED)
+        is_healthy &= finding.verdict != "FAIL"
+    raise typer.Exit(ExitCode.SUCCEEDED if is_healthy else ExitCode.FAILED)

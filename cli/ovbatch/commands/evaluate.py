@@ -7,8 +7,8 @@ import typer
 
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
-from ovbatch.options.job import DeviceFlags
-from ovbatch_core.constants import Precision
+from ovbatch.options.job import PrecisionFlag
+from ovbatch.options.worker import DeviceFlags
 from ovbatch_core.errors import UsageError
 
 app = typer.Typer()
@@ -21,7 +21,7 @@ def evaluate(
         str, typer.Option("--model", "-m", help="A Hugging Face id, a folder, or a worker's name for one.")
     ],
     device: DeviceFlags,
-    precision: Annotated[Precision, typer.Option(help="The weights and arithmetic to use.")] = "exact",
+    precision: PrecisionFlag = "exact",
     arguments: Annotated[
         list[str] | None,
         typer.Argument(metavar="--tasks T [HARNESS OPTIONS]", help="As `lm-eval run --help` lists them."),

@@ -7,8 +7,8 @@ import typer
 
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
-from ovbatch.options.job import AsJson, DefaultFlags, DeviceFlags, JobId, OutputPath
-from ovbatch.options.worker import SourceFlags
+from ovbatch.options.job import AsJson, DefaultFlags, JobId, OutputPath
+from ovbatch.options.worker import DeviceFlags, SourceFlags
 from ovbatch_core.errors import OvbatchError, UsageError
 
 app = typer.Typer()
@@ -21,7 +21,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Show progress until the job ends.")] = False,
 ) -> None:
     """Show how far a job is, and why it waits if it does. With --json, as OpenAI's batch object."""
-    from ovbatch.connections.base import connect
+    from ovbatch.connections import connect
     from ovbatch.terminal.progress import progress_display
     from ovbatch.terminal.reports import summary
 
@@ -41,7 +41,7 @@ def list_jobs(
     limit: Annotated[int | None, typer.Option(min=1, help="Show only this many.")] = None,
 ) -> None:
     """List the jobs, newest first."""
-    from ovbatch.connections.base import connect
+    from ovbatch.connections import connect
     from ovbatch.terminal.reports import job_table
 
     with connect() as jobs:
@@ -55,7 +55,7 @@ def list_jobs(
 @app.command()
 def cancel(job_id: JobId) -> None:
     """Stop a job. Its finished rows are kept."""
-    from ovbatch.connections.base import connect
+    from ovbatch.connections import connect
 
     with connect() as jobs:
         typer.echo(f"{job_id} is {jobs.cancel(job_id).status.value}.", err=True)
@@ -68,13 +68,13 @@ def retry(job_id: JobId, overrides: DefaultFlags, source: SourceFlags, device: D
 
     With no broker and no worker for the job's model, the rows run here and now.
     """
-    from ovbatch.connections.base import connect
+    from ovbatch.connections import connect
     from ovbatch.terminal.progress import progress_display
     from ovbatch.terminal.reports import summary
 
-    with connect(own_worker=device.own_worker(source)) as jobs:
-        batch = jobs.retry(job_id, overrides.given())
-        if jobs.can_work_on(batch):
+    with connect(worker_options=device.worker_options(source)) as jobs:
+        batch = jobs.retry(job_id, overrides.row_fields())
+        if jobs.would_run_locally(batch):
             with progress_display() as display:
                 batch = jobs.finish(job_id, display.update)
     typer.echo(summary(batch), err=True)
@@ -85,7 +85,7 @@ def retry(job_id: JobId, overrides: DefaultFlags, source: SourceFlags, device: D
 @app.command()
 def delete(job_id: JobId) -> None:
     """Delete a job with its input and results. A job that runs is stopped."""
-    from ovbatch.connections.base import connect
+    from ovbatch.connections import connect
 
     with connect() as jobs:
         jobs.delete(job_id)
@@ -122,7 +122,7 @@ def results(
     ovbatch results "$job" -o vectors.parquet
     ovbatch results "$job" --to-table documents --to-url postgresql://app@db/search
     """
-    from ovbatch.connections.base import connect
+    from ovbatch.connections import connect
     from ovbatch.terminal.progress import progress_display
     from ovbatch_core.writers.destination import Output
 
@@ -138,7 +138,7 @@ def results(
 
         destination = TableOutput(
             to_table,
-            to_url or _own_database(),
+            to_url or _default_database_url(),
             changed_only=changed_only,
             mix_models=mix_models,
             kept_columns=keep_column or (),
@@ -161,7 +161,7 @@ def results(
         raise typer.Exit(ExitCode.of(batch))
 
 
-def _own_database() -> str:
+def _default_database_url() -> str:
     from ovbatch_core.settings import read_settings
 
     settings = read_settings()

@@ -1,4 +1,4 @@
-"""The commands that look after the model cache."""
+"""The commands that manage the model cache."""
 
 import json
 from typing import Annotated
@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from ovbatch.options.groups import with_groups
-from ovbatch.options.job import AsJson, DeviceFlags
-from ovbatch.options.worker import SourceFlags
-from ovbatch_core.constants import Precision
+from ovbatch.options.job import AsJson, PrecisionFlag
+from ovbatch.options.worker import DeviceFlags, SourceFlags
 
 app = typer.Typer()
 models = typer.Typer(no_args_is_help=True, help="Prepare, list, check and remove models.")
@@ -17,7 +16,6 @@ app.add_typer(models, name="models")
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face id, with @REVISION if wanted, or a folder.")
 ]
-PrecisionFlag = Annotated[Precision, typer.Option(help="The weights and arithmetic to use.")]
 
 _CHECK_REPEATS = 4
 
@@ -45,10 +43,10 @@ def list_models(as_json: AsJson = False) -> None:
 
     cached = list_prepared(read_settings().model_cache)
     if as_json:
-        facts = ("kind", "architecture", "precision", "fingerprint", "max_length", "parameter_count")
+        fields = ("kind", "architecture", "precision", "fingerprint", "max_length", "parameter_count")
         entries = [
             {"model": entry.source, "base": entry.base, "disk_bytes": entry.disk_bytes, "is_current": entry.is_current}
-            | {name: getattr(entry.model, name) for name in facts}
+            | {name: getattr(entry.model, name) for name in fields}
             for entry in cached
         ]
         typer.echo(json.dumps(entries, indent=2))
@@ -93,7 +91,7 @@ def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: D
     from ovbatch_worker.engines.loader import ModelEngines
     from ovbatch_worker.models.cache import prepare
 
-    cache, chosen = read_settings().model_cache, device.chosen()
+    cache, chosen = read_settings().model_cache, device.to_device()
     chosen.check_present()
     other, exact = (prepare(model, cache, precision=each, **vars(source)) for each in (precision, "exact"))
     expected, sample = (take_sample(ModelEngines(each, chosen), _CHECK_REPEATS) for each in (exact, other))

@@ -1,15 +1,15 @@
 """The commands that start a job."""
 
-from contextlib import closing
 from dataclasses import replace
+from subprocess import Popen
 
 import typer
 
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
-from ovbatch.options.job import DeviceFlags, JobFlags, OutputPath
-from ovbatch.options.worker import SourceFlags
-from ovbatch_worker.process.spawn import Spawner
+from ovbatch.options.job import JobFlags, OutputPath
+from ovbatch.options.worker import DeviceFlags, SourceFlags
+from ovbatch_worker.process.spawn import end_runner, spawn_runner
 
 app = typer.Typer()
 
@@ -27,19 +27,22 @@ def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputP
     ovbatch run questions.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct -o scores.parquet
     ovbatch run corpus.csv --text-column body --model sentence-transformers/all-MiniLM-L6-v2 -o vectors.parquet
     """
-    with closing(Spawner(start_early=True)) as spawner:
-        _run(job, source, device, output, spawner)
+    runner = spawn_runner()  # first, so that it does its imports while this process does its own
+    try:
+        _run(job, source, device, output, runner)
+    finally:
+        end_runner(runner)
 
 
-def _run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputPath, spawner: Spawner) -> None:
-    from ovbatch.connections.base import connect
+def _run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputPath, runner: Popen[bytes]) -> None:
+    from ovbatch.connections import connect
     from ovbatch.terminal.progress import progress_display
     from ovbatch.terminal.reports import summary
     from ovbatch_core.writers.destination import Output
 
     submission = job.submission()
     destination = Output(output, input_path=job.input_path)
-    with connect(own_worker=replace(device.own_worker(source), spawner=spawner)) as jobs:
+    with connect(worker_options=replace(device.worker_options(source), early_runner=runner)) as jobs:
         batch = jobs.submit_or_resume(submission)
         try:
             with progress_display() as display:
@@ -63,7 +66,7 @@ def submit(job: JobFlags) -> None:
     job=$(ovbatch submit corpus.jsonl --model sentence-transformers/all-MiniLM-L6-v2)
     ovbatch results "$job" --wait -o vectors.parquet
     """
-    from ovbatch.connections.base import connect
+    from ovbatch.connections import connect
 
     with connect() as jobs:
         batch = jobs.submit(job.submission())

@@ -1,22 +1,18 @@
 """The command that starts the REST API."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ovbatch.options.groups import with_groups
-from ovbatch.options.job import DeviceFlags
-from ovbatch.options.worker import ServedFlags
+from ovbatch.options.worker import DeviceFlags, ServedFlags
 from ovbatch_core.errors import UsageError
 from ovbatch_core.logs import start_logging
 
 if TYPE_CHECKING:
     from ovbatch_api.services.models import Alias
-    from ovbatch_core.backend import Backend
-    from ovbatch_worker.process.config import WorkerConfig
 
 log = logging.getLogger(__name__)
 app = typer.Typer()
@@ -51,21 +47,20 @@ def serve(
 
     start_logging(is_service=True)
     settings, choices = read_settings(), served.choices()
-    declared = [Served(choice.name, choice.precision) for choice in choices]
-    aliases = [_alias(text, [choice.name for choice in choices]) for text in alias or ()]
-    with listen(host, port, settings) as listener, Backend(settings) as backend, ExitStack() as own_worker:
+    names = [name for name, _, _ in choices]
+    declared = [Served(name, precision) for name, _, precision in choices]
+    aliases = [_alias(text, names) for text in alias or ()]
+    with listen(host, port, settings) as listener, Backend(settings) as backend, ExitStack() as stack:
         server = HttpServer(AppState(backend, declared, aliases))
         if choices and not backend.broker:
-            from ovbatch_worker.process.config import worker_config
-            from ovbatch_worker.process.main import prepare_to_serve
+            from ovbatch_worker.process.main import prepare_worker, serve_in_background
 
-            models = prepare_to_serve(backend, choices, device.chosen())
-            config = own_worker.enter_context(worker_config(settings, models, device.chosen()))
-            own_worker.enter_context(_working(backend, config, on_failure=server.stop))
+            config = stack.enter_context(prepare_worker(backend, choices, device.to_device(), **vars(served.source)))
+            stack.enter_context(serve_in_background(backend, config, on_exit=server.stop))
         elif device != DeviceFlags():
             log.warning("This server runs no model, so --device, --threads and --cache-gb belong to the workers.")
-        names = ", ".join(dict.fromkeys(choice.name for choice in choices)) or "the workers' models"
-        log.info("Serving %s at %s/v1, with a status page at %s", names, url_of(listener), url_of(listener))
+        models = ", ".join(dict.fromkeys(names)) or "the workers' models"
+        log.info("Serving %s at %s/v1, with a status page at %s", models, url_of(listener), url_of(listener))
         server.run(listener)
 
 
@@ -78,28 +73,3 @@ def _alias(text: str, models: list[str]) -> "Alias":
     if models and model not in models:
         raise UsageError(f"--alias {text!r} must end in one of the names that --model gives: {', '.join(models)}")
     return Alias(pattern, model)
-
-
-@contextmanager
-def _working(backend: "Backend", config: "WorkerConfig", on_failure: Callable[[], None]) -> Iterator[None]:
-    """A worker beside the server, supervised from a thread. What ends it early is raised on leaving."""
-    from concurrent.futures import ThreadPoolExecutor
-    from threading import Event
-
-    from ovbatch_worker.process.supervisor import GRACE_SECONDS, LocalWorker
-
-    finished = Event()
-
-    def supervise() -> None:
-        while not finished.is_set():
-            worker.tick()
-
-    with ThreadPoolExecutor(1) as thread, LocalWorker(backend, config, grace_seconds=GRACE_SECONDS) as worker:
-        worker.tick()  # it registers the worker, so that the first request finds it
-        supervision = thread.submit(supervise)
-        supervision.add_done_callback(lambda _: on_failure())
-        try:
-            yield
-        finally:
-            finished.set()
-            supervision.result()

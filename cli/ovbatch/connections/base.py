@@ -1,20 +1,18 @@
-"""The way to the jobs that the settings name, and what every such way can do."""
+"""The operations on jobs that every connection offers."""
 
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from subprocess import Popen
 from typing import Any
 
 from ovbatch.connections.submission import Submission
 from ovbatch_core.errors import UnavailableError
 from ovbatch_core.protocol.openai.batch import Batch
-from ovbatch_core.settings import Settings, read_settings
 from ovbatch_core.writers.destination import Output
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.process.spawn import Spawner
 
 log = logging.getLogger(__name__)
 
@@ -23,28 +21,28 @@ _POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class JobProgress:
-    """A job's state, with the rows that a worker in this process has finished but not yet recorded."""
+    """A job's state, with the rows that the embedded worker has finished but not yet committed."""
 
     batch: Batch
-    unrecorded_rows: int = 0
-    unrecorded_tokens: int = 0
+    uncommitted_rows: int = 0
+    uncommitted_tokens: int = 0
 
 
 OnProgress = Callable[[JobProgress], None]
 
 
 @dataclass(frozen=True)
-class OwnWorker:
-    """How this process prepares and runs a model, for the jobs that no other worker will take."""
+class WorkerOptions:
+    """For the embedded worker, which runs the jobs that no other worker will take."""
 
     device: Device = Device()  # noqa: RUF009 (it is frozen)
     base: str | None = None
     trust_remote_code: bool = False
-    spawner: Spawner = field(default_factory=Spawner, compare=False)
+    early_runner: Popen[bytes] | None = field(default=None, compare=False)  # a process that is already starting
 
 
 class Connection(ABC):
-    _own_worker: OwnWorker
+    _worker_options: WorkerOptions
 
     @abstractmethod
     def submit(self, submission: Submission) -> Batch: ...
@@ -75,17 +73,17 @@ class Connection(ABC):
     def write_results(self, job_id: str, output: Output) -> None:
         """The rows that are finished, whether or not the job is."""
 
-    def can_work_on(self, batch: Batch) -> bool:
-        """Whether `finish` would run the job in this process's own worker."""
+    def would_run_locally(self, batch: Batch) -> bool:
+        """Whether `finish` would run the job in the embedded worker."""
         return False
 
     def finish(self, job_id: str, on_progress: OnProgress) -> Batch:
-        """Sees the job to its end: by working on it where no other worker will, else by waiting."""
-        self._leave_to_others(job_id)
+        """Waits for the job to end, and runs it in the embedded worker if no other worker will."""
+        self._leave_to_other_workers(job_id)
         return self.wait(job_id, on_progress)
 
     def wait(self, job_id: str, on_progress: OnProgress, *, until: Callable[[], bool] = lambda: False) -> Batch:
-        """Until the job ends or the condition holds, through any outage after the first answer."""
+        """Until the job ends or `until` holds. After the first poll, an outage is waited out."""
         batch = self._poll(job_id)
         while not batch.status.is_final:
             on_progress(JobProgress(batch))
@@ -102,31 +100,17 @@ class Connection(ABC):
     def _poll(self, job_id: str) -> Batch:
         return self.status(job_id)
 
-    def _leave_to_others(self, job_id: str) -> None:
-        self._own_worker.spawner.close()
-        if self._own_worker != OwnWorker() and not self.status(job_id).status.is_final:
+    def _leave_to_other_workers(self, job_id: str) -> None:
+        if runner := self._worker_options.early_runner:
+            runner.kill()
+            runner.wait()
+        if self._worker_options != WorkerOptions() and not self.status(job_id).status.is_final:
             log.warning("Another worker runs %s, so its own flags for the device and the model apply.", job_id)
 
 
-def announce_resumption(batch: Batch, submission: Submission) -> Batch:
+def log_resumption(batch: Batch, submission: Submission) -> Batch:
     done = f"{batch.finished_rows:,} of {batch.request_counts.total:,} rows are done"
     log.info("Resuming %s: %s.", batch.id, done)
     if batch.priority != submission.priority:
         log.warning("It keeps its priority, %d; for another, cancel it and run the command again.", batch.priority)
     return batch
-
-
-@contextmanager
-def connect(settings: Settings | None = None, own_worker: OwnWorker | None = None) -> Iterator[Connection]:
-    settings, own_worker = settings or read_settings(), own_worker or OwnWorker()
-    if settings.url:
-        from ovbatch.connections.http import HttpConnection
-
-        with closing(HttpConnection(settings.url, settings.api_key, own_worker)) as remote:
-            yield remote
-    else:
-        from ovbatch.connections.database import DatabaseConnection
-        from ovbatch_core.backend import Backend
-
-        with Backend(settings) as backend, closing(DatabaseConnection(backend, own_worker)) as connection:
-            yield connection

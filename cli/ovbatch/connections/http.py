@@ -11,7 +11,7 @@ from urllib.parse import quote
 import httpx
 from pydantic import SecretStr
 
-from ovbatch.connections.base import Connection, OwnWorker, announce_resumption
+from ovbatch.connections.base import Connection, WorkerOptions, log_resumption
 from ovbatch.connections.submission import Submission
 from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError, UsageError, no_such_job
 from ovbatch_core.protocol.openai.batch import Batch
@@ -21,17 +21,17 @@ from ovbatch_core.writers.destination import Output
 log = logging.getLogger(__name__)
 
 _TIMEOUT = httpx.Timeout(120, connect=5)
-# Intake, the check of stored files and the first byte of a table take as long as the job is large.
-_PATIENCE = httpx.Timeout(None, connect=5)
+# Ingest, the check of stored files and the first byte of a table take as long as the job is large.
+_NO_TIMEOUT = httpx.Timeout(None, connect=5)
 # The upload is deleted once it has been read. This is for a client that is killed before then.
 _UPLOAD_SECONDS = 86_400
 _PAGE_SIZE = 100
 
 
 class HttpConnection(Connection):
-    def __init__(self, url: str, api_key: SecretStr | None, own_worker: OwnWorker) -> None:
-        self._own_worker = own_worker
-        address = _parsed(url)
+    def __init__(self, url: str, api_key: SecretStr | None, worker_options: WorkerOptions) -> None:
+        self._worker_options = worker_options
+        address = _parse_url(url)
         self._location = str(address.copy_with(userinfo=b"", query=None))
         key = {"authorization": b"Bearer " + api_key.get_secret_value().encode()} if api_key else {}
         self._http = httpx.Client(base_url=address, headers=httpx.Headers(key), timeout=_TIMEOUT)  # type: ignore[arg-type]
@@ -46,34 +46,37 @@ class HttpConnection(Connection):
     def submit_or_resume(self, submission: Submission) -> Batch:
         with submission.as_file() as file:
             key = submission.resume_key(file)
-            for batch in self._call("GET", "v1/jobs", params={"resume_key": key}, timeout=_PATIENCE):
-                return announce_resumption(Batch.model_validate(batch), submission)
+            for batch in self._request("GET", "v1/jobs", params={"resume_key": key}, timeout=_NO_TIMEOUT):
+                return log_resumption(Batch.model_validate(batch), submission)
             return self._submit(submission, file, key)
 
     def mark_delivered(self, job_id: str) -> None:
-        self._call("POST", f"v1/jobs/{_segment(job_id)}/delivered")
+        self._request("POST", f"v1/jobs/{_path_segment(job_id)}/delivered")
 
     def status(self, job_id: str) -> Batch:
-        return Batch.model_validate(self._call("GET", _batch(job_id)))
+        return Batch.model_validate(self._request("GET", _batch_path(job_id)))
 
     def newest(self, limit: int | None) -> list[Batch]:
         return list(itertools.islice(self._all_batches(), limit))
 
     def cancel(self, job_id: str) -> Batch:
-        return Batch.model_validate(self._call("POST", f"{_batch(job_id)}/cancel"))
+        return Batch.model_validate(self._request("POST", f"{_batch_path(job_id)}/cancel"))
 
     def retry(self, job_id: str, overrides: Mapping[str, Any]) -> Batch:
         body = {"overrides": dict(overrides)}
-        return Batch.model_validate(self._call("POST", f"{_batch(job_id)}/retry", json=body, timeout=_PATIENCE))
+        reply = self._request("POST", f"{_batch_path(job_id)}/retry", json=body, timeout=_NO_TIMEOUT)
+        return Batch.model_validate(reply)
 
     def delete(self, job_id: str) -> None:
-        self._call("DELETE", _batch(job_id))
+        self._request("DELETE", _batch_path(job_id))
 
     def write_results(self, job_id: str, output: Output) -> None:
         wanted = {"format": output.format, "changed_only": output.changed_only, "partial": True}
 
         def download(stream: BinaryIO) -> None:
-            with self._response("GET", f"{_batch(job_id)}/results", params=wanted, timeout=_PATIENCE) as response:
+            with self._response(
+                "GET", f"{_batch_path(job_id)}/results", params=wanted, timeout=_NO_TIMEOUT
+            ) as response:
                 stream.writelines(response.iter_bytes())
 
         output.fill(download, job_id=job_id)
@@ -84,35 +87,35 @@ class HttpConnection(Connection):
             raise UsageError(f"{new.input_name} has no rows")
         form = {"purpose": "batch", "expires_after[seconds]": str(_UPLOAD_SECONDS)}
         with file.open("rb") as stream:
-            file_id = self._call("POST", "v1/files", data=form, files={"file": (new.input_name, stream)})["id"]
+            file_id = self._request("POST", "v1/files", data=form, files={"file": (new.input_name, stream)})["id"]
         try:
-            order = SubmitRequest(
+            request = SubmitRequest(
                 input_file_id=file_id, reading=submission.reading, strict=submission.strict, **vars(new)
             )
-            reply = self._call("POST", "v1/jobs", content=order.model_dump_json(), timeout=_PATIENCE)
+            reply = self._request("POST", "v1/jobs", content=request.model_dump_json(), timeout=_NO_TIMEOUT)
         finally:
             with suppress(OvbatchError):
-                self._call("DELETE", f"v1/files/{file_id}")
-        receipt = SubmitResponse.model_validate(reply)
-        for warning in receipt.warnings:
+                self._request("DELETE", f"v1/files/{file_id}")
+        response = SubmitResponse.model_validate(reply)
+        for warning in response.warnings:
             log.warning("%s", warning)
-        return receipt.batch
+        return response.batch
 
     def _all_batches(self) -> Iterator[Batch]:
         cursor: dict[str, str] = {}
         while True:
-            page = self._call("GET", "v1/batches", params={"limit": _PAGE_SIZE, **cursor})
+            page = self._request("GET", "v1/batches", params={"limit": _PAGE_SIZE, **cursor})
             yield from map(Batch.model_validate, page["data"])
             if not page["has_more"]:
                 return
             cursor = {"after": page["last_id"]}
 
-    def _call(self, method: str, path: str, **arguments: Any) -> Any:
+    def _request(self, method: str, path: str, **arguments: Any) -> Any:
         with self._response(method, path, **arguments) as response:
             try:
                 return response.json() if response.read() else None
             except ValueError:
-                raise self._stranger(response) from None
+                raise self._unexpected_response(response) from None
 
     @contextmanager
     def _response(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
@@ -132,20 +135,20 @@ class HttpConnection(Connection):
         try:
             message = response.json()["error"]["message"]
         except (ValueError, LookupError, TypeError):
-            return self._stranger(response)
+            return self._unexpected_response(response)
         if response.status_code == 401:
             return UsageError(f"the server {self._location} wants its key; set OVBATCH_API_KEY to it")
         kinds = {400: UsageError, 403: UsageError, 404: NotFoundError, 413: UsageError, 503: UnavailableError}
         return kinds.get(response.status_code, OvbatchError)(message)
 
-    def _stranger(self, response: httpx.Response) -> OvbatchError:
+    def _unexpected_response(self, response: httpx.Response) -> OvbatchError:
         answer = f"{self._location} answers {response.status_code} {response.reason_phrase}"
         if response.is_server_error:  # as a proxy does while the server restarts
             return UnavailableError(answer)
         return UsageError(f"{answer}, and not as `ovbatch serve` would; check OVBATCH_URL")
 
 
-def _parsed(url: str) -> httpx.URL:
+def _parse_url(url: str) -> httpx.URL:
     with suppress(httpx.InvalidURL):
         address = httpx.URL(url)
         if address.scheme in ("http", "https") and address.host:
@@ -153,11 +156,11 @@ def _parsed(url: str) -> httpx.URL:
     raise UsageError("OVBATCH_URL is no URL; write http://HOST:8000")
 
 
-def _batch(job_id: str) -> str:
-    return f"v1/batches/{_segment(job_id)}"
+def _batch_path(job_id: str) -> str:
+    return f"v1/batches/{_path_segment(job_id)}"
 
 
-def _segment(job_id: str) -> str:
+def _path_segment(job_id: str) -> str:
     """An id that is empty, or has dots or slashes, would name another route."""
     if not job_id.strip(".") or "/" in job_id:
         raise no_such_job(job_id)

@@ -1,4 +1,4 @@
-"""A file of requests, with the choices that make a job of it."""
+"""An input file and the options of the job that is made from it."""
 
 import hashlib
 import json
@@ -66,7 +66,7 @@ class Submission:
         return read_rows(file, self.reading, name=self.name)
 
     def resume_key(self, file: Path) -> str:
-        """The same for two submissions whose results would be: by the file's content, not by its name."""
+        """Equal for submissions that would give the same results. It hashes the file's content, not its name."""
         # Only what the user chose, so that an option added later does not change the key of a stored job.
         chosen = [part.model_dump(exclude_defaults=True) for part in (self.options, self.reading)]
         digest = hashlib.sha256(

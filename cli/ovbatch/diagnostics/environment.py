@@ -1,4 +1,4 @@
-"""What `ovbatch doctor` looks at, each with its remedy."""
+"""The checks of `ovbatch doctor`, each with its remedy."""
 
 import platform
 import shutil
@@ -11,7 +11,7 @@ from typing import Literal
 import psutil
 import pyarrow as pa
 
-from ovbatch.connections.base import connect
+from ovbatch.connections import connect
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import Status
 from ovbatch_core.errors import OvbatchError
@@ -20,7 +20,7 @@ from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device, present_devices, why_no_gpu
 from ovbatch_worker.engines.memory import free_host_memory
 
-_LITTLE_BYTES = 2e9
+_LOW_BYTES = 2e9
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Finding:
     remedy: str = ""
 
 
-def check_everything(settings: Settings) -> Iterator[Finding]:
+def check_environment(settings: Settings) -> Iterator[Finding]:
     yield from _devices()
-    yield from _room(settings)
+    yield from _memory_and_disk(settings)
     if settings.url:
         yield _server(settings)
         if not settings.database_url:
@@ -57,13 +57,13 @@ def _devices() -> Iterator[Finding]:
         yield Finding("ok", "device", f"{name}: {full_name}")
     if not any(name.startswith("GPU") for name in devices):
         yield Finding("note", "device", "no GPU, so jobs run on the CPU", why_no_gpu())
-    narrow = Device().arithmetic("half")
+    half_type = Device().arithmetic("half")
     sets = ", ".join(_instruction_sets()) or "no vector instructions that ovbatch knows"
-    if narrow == "f32":
+    if half_type == "f32":
         yield Finding("ok", "instructions", f"{sets}; no 16-bit arithmetic, so --precision half would gain nothing")
     else:
         remedy = "measure it with: ovbatch models check MODEL --precision half"
-        yield Finding("note", "instructions", f"{sets}; with {narrow}, --precision half should be faster", remedy)
+        yield Finding("note", "instructions", f"{sets}; with {half_type}, --precision half should be faster", remedy)
 
 
 def _instruction_sets() -> list[str]:
@@ -74,17 +74,17 @@ def _instruction_sets() -> list[str]:
     return [name for name in ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "asimdhp", "sve") if name in flags]
 
 
-def _room(settings: Settings) -> Iterator[Finding]:
+def _memory_and_disk(settings: Settings) -> Iterator[Finding]:
     free = free_host_memory()
     text = f"{free / 1e9:.1f} GB free to this process, of {psutil.virtual_memory().total / 1e9:.1f} GB"
-    if free < _LITTLE_BYTES:
+    if free < _LOW_BYTES:
         yield Finding("note", "memory", text, "a model takes 4 GB for each billion parameters; raise the limit")
     else:
         yield Finding("ok", "memory", text)
     cache = settings.model_cache
     disk = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
     text = f"{cache}, with {disk / 1e9:.1f} GB free"
-    if disk < _LITTLE_BYTES:
+    if disk < _LOW_BYTES:
         yield Finding("note", "model cache", text, "use `ovbatch models remove`, or move it with OVBATCH_MODEL_CACHE")
     else:
         yield Finding("ok", "model cache", text)
@@ -127,19 +127,20 @@ def _broker(backend: Backend) -> Finding:
 
 
 def _workers(backend: Backend) -> Iterator[Finding]:
-    statuses = backend.workers.statuses()
-    alive = {seen.registration.id for seen in statuses if seen.is_alive and not seen.registration.problem}
+    service = JobService(backend)
+    statuses = service.workers()
+    alive = {worker.registration.id for worker in statuses if worker.is_alive and not worker.registration.problem}
     if backend.broker and not alive:
         yield Finding("FAIL", "workers", "none can work", "start one with: ovbatch worker --model MODEL")
     else:
         yield Finding("ok", "workers", f"{len(alive)} can work")
-    for seen in statuses:
-        if seen.registration.problem:
-            text = f"{seen.registration.id}: {seen.registration.problem}"
-            yield Finding("FAIL" if seen.is_alive else "note", "workers", text)
-        elif not seen.is_alive:
-            yield Finding("note", "workers", f"{seen.registration.id} is silent", "it died, or lost the database")
-    running = [job for job in backend.jobs.newest() if job.status is Status.IN_PROGRESS]
-    for batch in JobService(backend).describe(running):
+    for worker in statuses:
+        if worker.registration.problem:
+            text = f"{worker.registration.id}: {worker.registration.problem}"
+            yield Finding("FAIL" if worker.is_alive else "note", "workers", text)
+        elif not worker.is_alive:
+            yield Finding("note", "workers", f"{worker.registration.id} is silent", "it died, or lost the database")
+    running = [job for job in service.newest() if job.status is Status.IN_PROGRESS]
+    for batch in service.describe(running):
         if batch.waiting_reason:
             yield Finding("note", "jobs", f"{batch.id} waits", batch.waiting_reason)

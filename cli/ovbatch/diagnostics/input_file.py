@@ -1,4 +1,4 @@
-"""What a submission's rows would meet in a job, found with no job and no engine."""
+"""The report of `ovbatch check`: it validates rows and counts their tokens, with no job and no engine."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Tokenizer
 
-_FAULTS_SHOWN = 20
+_ERRORS_SHOWN = 20
 _EXAMPLE_CHARACTERS = 300
 
 
@@ -41,7 +41,7 @@ class TokenCount:
         samplings = (task.sampling for task in plan.tasks if isinstance(task, LanguageTask))
         self.most_generated += sum(sampling.max_tokens for sampling in samplings if sampling)
 
-    def facts(self) -> Iterator[tuple[str, str]]:
+    def report_lines(self) -> Iterator[tuple[str, str]]:
         generated = f", at most {self.most_generated:,} out" if self.most_generated else ""
         yield "tokens", f"{self.prompt_tokens:,} in{generated}"
         yield "longest", f"{self.longest:,} tokens; the model takes {self.model.max_length:,}"
@@ -79,13 +79,13 @@ class InputCheck:
         validator = self.validator
         lines = [
             f"{self._name}: {self._kinds.total():,} of {validator.total:,} rows can run",
-            table(("", *fact) for fact in self._facts()),
-            validator.report(_FAULTS_SHOWN) if validator.failures else "",
+            table(("", *line) for line in self._report_lines()),
+            validator.report(_ERRORS_SHOWN) if validator.failures else "",
             *validator.warnings(),
         ]
         return "\n".join(filter(None, lines))
 
-    def _facts(self) -> Iterator[tuple[str, str]]:
+    def _report_lines(self) -> Iterator[tuple[str, str]]:
         if self._example:
             yield "rows", ", ".join(f'{count:,} with "{kind}"' for kind, count in self._kinds.most_common())
             fields = self._example.fields
@@ -99,7 +99,7 @@ class InputCheck:
             yield "carried", ", ".join(others)
         if self.validator.failures:
             yield "failures", ", ".join(f"{count:,} {code}" for code, count in self.validator.failures.most_common())
-        yield from self._tokens.facts() if self._tokens else [("tokens", "not counted; pass --model")]
+        yield from self._tokens.report_lines() if self._tokens else [("tokens", "not counted; pass --model")]
 
 
 def check_rows(submission: Submission, *, base: str | None = None, trust_remote_code: bool = False) -> InputCheck:

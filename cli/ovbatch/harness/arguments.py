@@ -4,14 +4,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ovbatch.connections.base import OwnWorker
+from ovbatch.connections.base import WorkerOptions
 from ovbatch.harness.model_info import TokenizerOptions
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import UsageError
 from ovbatch_worker.engines.device import Device
 
 # The harness hands these to every backend, or they tune only how `hf` reaches the same answer.
-_WITHOUT_EFFECT = {"batch_size", "max_batch_size", "logits_cache", "parallelize", "use_fast_tokenizer"}
+_IGNORED = {"batch_size", "max_batch_size", "logits_cache", "parallelize", "use_fast_tokenizer"}
 _ADVICE = {
     "dtype": "choose the arithmetic with precision=exact, half, int8 or int4",
     "peft": "name the adapter as the model, and its base is found",
@@ -40,7 +40,7 @@ class Arguments(BaseModel):
 
     @property
     def model(self) -> str:
-        """As jobs call it."""
+        """The name that jobs use."""
         return self.pretrained if self.revision in (None, "main") else f"{self.pretrained}@{self.revision}"
 
     @property
@@ -48,10 +48,10 @@ class Arguments(BaseModel):
         return TokenizerOptions(self.tokenizer, self.add_bos_token, self.trust_remote_code)
 
     @property
-    def own_worker(self) -> OwnWorker:
-        # The harness says cuda:0 when the user has said nothing.
+    def worker_options(self) -> WorkerOptions:
+        # cuda:0 is the harness's default.
         name = "CPU" if self.device.startswith("cuda") else self.device.upper()
-        return OwnWorker(Device(name, self.threads, self.cache_gb), trust_remote_code=self.trust_remote_code)
+        return WorkerOptions(Device(name, self.threads, self.cache_gb), trust_remote_code=self.trust_remote_code)
 
     @property
     def template_arguments(self) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class Arguments(BaseModel):
 
 def read_arguments(given: dict[str, Any]) -> Arguments:
     try:
-        arguments = Arguments.model_validate({name: given[name] for name in given if name not in _WITHOUT_EFFECT})
+        arguments = Arguments.model_validate({name: given[name] for name in given if name not in _IGNORED})
     except ValidationError as error:
         fault = error.errors()[0]
         name = str(fault["loc"][0])

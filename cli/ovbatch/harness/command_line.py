@@ -26,9 +26,9 @@ def run_harness(model_args: dict[str, Any], arguments: Sequence[str]) -> None:
     if hasattr(os, "register_at_fork"):
         # The harness ends its pool of processes by SIGTERM, on which our own handler would print a traceback.
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    with _in_plain_words(), ExitStack() as backends:
+    with _one_line_errors(), ExitStack() as backends:
         options = _options(model_args, arguments)
-        backends.callback(lm.owner.reset, lm.owner.set(backends))
+        backends.callback(lm.exit_stack.reset, lm.exit_stack.set(backends))
         options.func(options)
 
 
@@ -69,7 +69,7 @@ def _check_writable(output_path: str | None) -> None:
 
 
 @contextmanager
-def _in_plain_words() -> Iterator[None]:
+def _one_line_errors() -> Iterator[None]:
     try:
         yield
     except OvbatchError:

@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 MAX_GEN_TOKS = 256
 
 # With the values that transformers takes when neither the task nor the model names one.
-_HONOURED = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-# Options of transformers that nothing here honours, each with the value that asks for nothing.
+_SUPPORTED = {"top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+# Options of transformers that are not supported, each with the value that turns it off.
 _NEUTRAL = {
     "bad_words_ids": None,
     "length_penalty": 1,
@@ -36,9 +36,9 @@ class Generations:
         self._tokenizer = model.tokenizer
         self._max_length = model.max_length
         stated = {name: value for name, value in model.generation_config.items() if value is not None}
-        self._defaults = {name: stated.get(name, value) for name, value in _HONOURED.items()}
-        if unheeded := [name for name, value in _NEUTRAL.items() if stated.get(name, value) != value]:
-            log.warning("The model's generation_config.json sets %s, which ovbatch leaves out.", ", ".join(unheeded))
+        self._defaults = {name: stated.get(name, value) for name, value in _SUPPORTED.items()}
+        if ignored := [name for name, value in _NEUTRAL.items() if stated.get(name, value) != value]:
+            log.warning("The model's generation_config.json sets %s, which ovbatch leaves out.", ", ".join(ignored))
         # Repeats of one request must differ, and a resumed evaluation must make the rows that it made before.
         self._seeds = None if seed is None else count(seed << 32)
         self._think_end = self._as_text(think_end_token)
@@ -55,7 +55,7 @@ class Generations:
         prompt = prompt[-(self._max_length - max_tokens) :]
         if "max_length" in options:
             max_tokens = max(min(options.pop("max_length"), self._max_length) - len(prompt), 0)
-        return {"prompt": prompt, "max_tokens": max_tokens, "stop": _effective(stops), **self._sampling(options)}
+        return {"prompt": prompt, "max_tokens": max_tokens, "stop": _effective_stops(stops), **self._sampling(options)}
 
     def text(self, completion: str) -> str:
         # `hf` decodes the new tokens as a text of their own, and SentencePiece drops a text's first space.
@@ -70,8 +70,8 @@ class Generations:
         chosen = {name: options.pop(name, value) for name, value in self._defaults.items()}
         for name, value in options.items():
             if value != _NEUTRAL.get(name):
-                honoured = ", ".join(["until", "max_gen_toks", "do_sample", "temperature", *_HONOURED])
-                raise UsageError(f"the generation option {name}={value!r} is not supported; these are: {honoured}")
+                supported = ", ".join(["until", "max_gen_toks", "do_sample", "temperature", *_SUPPORTED])
+                raise UsageError(f"the generation option {name}={value!r} is not supported; these are: {supported}")
         if not is_sampled:
             return {"temperature": 0, "repetition_penalty": chosen["repetition_penalty"]}
         return {"temperature": temperature, "seed": next(self._seeds) if self._seeds else None, **chosen}
@@ -85,7 +85,7 @@ class Generations:
         return text
 
 
-def _effective(stops: list[str]) -> list[str]:
-    """`hf` cuts at each stop in turn, so one that holds an earlier one never gets to cut."""
+def _effective_stops(stops: list[str]) -> list[str]:
+    """`hf` cuts at each stop in turn, so a stop that contains an earlier one has no effect."""
     stops = list(filter(None, stops))
     return [stop for index, stop in enumerate(stops) if not any(earlier in stop for earlier in stops[:index])]

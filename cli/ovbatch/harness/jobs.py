@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from ovbatch.connections.base import OwnWorker, connect
+from ovbatch.connections import connect
+from ovbatch.connections.base import WorkerOptions
 from ovbatch.connections.submission import Submission
 from ovbatch.terminal.progress import progress_display
 from ovbatch.terminal.reports import summary
@@ -24,13 +25,18 @@ log = logging.getLogger(__name__)
 
 class EvaluationJobs:
     def __init__(
-        self, settings: Settings, model: str, precision: Precision, own_worker: OwnWorker, fingerprint: str | None
+        self,
+        settings: Settings,
+        model: str,
+        precision: Precision,
+        worker_options: WorkerOptions,
+        fingerprint: str | None,
     ) -> None:
         self.fingerprint = fingerprint
         self.ids: list[str] = []
         self._model, self._precision = model, precision
         resources = ExitStack()
-        self._connection = resources.enter_context(connect(settings, own_worker))
+        self._connection = resources.enter_context(connect(settings, worker_options))
         # The harness never closes a backend, and a worker must not outlive it.
         self._disconnect = weakref.finalize(self, resources.close)
 
@@ -69,7 +75,7 @@ class EvaluationJobs:
             raise OvbatchError(f"the evaluation cannot go on, as {batch.id} is {batch.status.value}{causes}")
         self.fingerprint = self.fingerprint or batch.fingerprint
         if batch.fingerprint != self.fingerprint:
-            # Otherwise the next attempt could take up the same mixture.
+            # Otherwise the next attempt could resume the same mix of versions.
             for job_id in [*self.ids, batch.id]:
                 self._connection.mark_delivered(job_id)
             raise OvbatchError(

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import lru_cache
 from importlib.metadata import version
 from itertools import islice
-from types import TracebackType
 from typing import Any
 
 import jinja2
@@ -34,8 +33,8 @@ log = logging.getLogger(__name__)
 
 NAME = "ovbatch"
 
-owner: ContextVar[ExitStack | None] = ContextVar("owner", default=None)
-"""Closes the backends that the harness makes by name, since it hands them to nobody."""
+exit_stack: ContextVar[ExitStack | None] = ContextVar("exit_stack", default=None)
+"""Closes the backends that the harness makes by name, since it never closes or returns them."""
 
 
 class OvbatchLM(TemplateLM):  # type: ignore[misc]
@@ -45,7 +44,7 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
         super().__init__()
         arguments = read_arguments(model_args | ({} if pretrained is None else {"pretrained": pretrained}))
         settings = read_settings()
-        model = _described(arguments, settings)
+        model = _model_info(arguments, settings)
         self.tokenizer, self.max_length = model.tokenizer, model.max_length
         self._arguments = arguments
         self._generations = Generations(model, arguments.seed, arguments.think_end_token)
@@ -53,18 +52,16 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
         # The harness asks for a question's context once for each of its choices.
         self._encode = lru_cache(maxsize=8)(self.tokenizer.encode)
         self._jobs = EvaluationJobs(
-            settings, arguments.model, arguments.precision, arguments.own_worker, model.fingerprint
+            settings, arguments.model, arguments.precision, arguments.worker_options, model.fingerprint
         )
-        if stack := owner.get():
+        if stack := exit_stack.get():
             stack.push(self)
 
     def __enter__(self) -> "OvbatchLM":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._jobs.close(is_delivered=error is None)
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._jobs.close(is_delivered=error_type is None)
 
     @property
     def eot_token_id(self) -> int | None:
@@ -120,7 +117,7 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = True) -> list[str]:
         prompts = [self._prompt(request.args[0]) for request in requests]
         rows = [self._generations.row(*asked) for asked in zip(prompts, (r.args[1] for r in requests), strict=True)]
-        self._report_cuts(prompts, [row["prompt"] for row in rows])
+        self._warn_of_truncation(prompts, [row["prompt"] for row in rows])
         return [self._generations.text(result["completion"]) for result in self._jobs.run("generate_until", rows)]
 
     def _loglikelihood_tokens(
@@ -132,8 +129,8 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
                 place = f"the continuation {quote_value(text)} after {quote_value(before[-40:])}"
                 raise UsageError(f"{place} has {len(continuation):,} tokens, and needs from 1 to {self.max_length:,}")
             pairs.append(Pair(tuple(context) or (self.prefix_token_id,), tuple(continuation)))
-        fitted = [pair.cut_to(self.max_length) for pair in pairs]
-        self._report_cuts(pairs, fitted)
+        fitted = [pair.truncated(self.max_length) for pair in pairs]
+        self._warn_of_truncation(pairs, fitted)
         return self._score("loglikelihood", fitted)
 
     def _score(self, name: str, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
@@ -156,13 +153,13 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
         arguments = self._arguments.template_arguments
         return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **ending, **arguments))
 
-    def _report_cuts(self, whole: Sequence[object], fitted: Sequence[object]) -> None:
+    def _warn_of_truncation(self, whole: Sequence[object], fitted: Sequence[object]) -> None:
         if count := sum(before != after for before, after in zip(whole, fitted, strict=True)):
             share = f"{count:,} of {len(whole):,} requests"
             log.warning("%s are cut from the left, to fit max_length=%d.", share, self.max_length)
 
 
-def _described(arguments: Arguments, settings: Settings) -> ModelInfo:
+def _model_info(arguments: Arguments, settings: Settings) -> ModelInfo:
     wanted = arguments.max_length
     if settings.broker_url or settings.url:
         model = describe_served(arguments.model, arguments.tokenizer_options)

@@ -1,4 +1,4 @@
-"""What the harness must know of a model to word its requests, read from the files that `hf` would read."""
+"""What the harness must know of a model to build its requests, read from the files that `hf` would read."""
 
 import json
 from dataclasses import dataclass, replace
@@ -25,8 +25,6 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class TokenizerOptions:
-    """How to read the tokenizer."""
-
     tokenizer: str | None = None  # a folder or a Hugging Face id to read in place of the model's
     add_bos_token: bool | None = None
     trust_remote_code: bool = False
@@ -47,7 +45,7 @@ def describe_local(model: str, precision: Precision, cache: Path, options: Token
 
 
 def describe_served(model: str, options: TokenizerOptions) -> ModelInfo:
-    """The weights are the workers' affair, and this machine fetches none."""
+    """For a model that workers serve: this machine downloads no weights."""
     name = options.tokenizer or model
     return _describe(name, name, options)
 

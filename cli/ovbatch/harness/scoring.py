@@ -15,7 +15,7 @@ class Pair(NamedTuple):
     context: Tokens
     continuation: Tokens
 
-    def cut_to(self, max_length: int) -> "Pair":
+    def truncated(self, max_length: int) -> "Pair":
         """From the left. The last token is predicted, and takes no position."""
         return Pair(self.context[-(max_length + 1 - len(self.continuation)) :], self.continuation)
 

@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""The flags that describe a job: how to read its input, and how to run its rows."""
 
 import json
 from dataclasses import dataclass
@@ -7,18 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ovbatch.options.input import InputFlags
-from ovbatch_core.constants import MAX_PRIORITY, Precision, Side
+from ovbatch_core.constants import MAX_PRIORITY, InputFormat, Precision, RowKind, Side
 from ovbatch_core.errors import UsageError
 
 if TYPE_CHECKING:
-    from ovbatch.connections.base import OwnWorker
     from ovbatch.connections.submission import Submission
-    from ovbatch.options.worker import SourceFlags
-    from ovbatch_worker.engines.device import Device
+    from ovbatch_core.domain.read_options import ReadOptions
 
 JobId = Annotated[str, typer.Argument(metavar="JOB")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+PrecisionFlag = Annotated[Precision, typer.Option(help="The weights and arithmetic to use.")]
 OutputPath = Annotated[
     str | None,
     typer.Option(
@@ -31,13 +29,53 @@ OutputPath = Annotated[
 
 
 @dataclass(frozen=True)
+class InputFlags:
+    text_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that holds the input.")] = None
+    id_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that becomes custom_id.")] = None
+    kind: Annotated[
+        RowKind | None,
+        typer.Option(help="What to do with each text, where its column's name does not tell."),
+    ] = None
+    template: Annotated[
+        str | None, typer.Option(help='Make each prompt from the row\'s columns, as in "Summarise: {body}".')
+    ] = None
+    system: Annotated[str | None, typer.Option(help="Make each row a chat that begins with this message.")] = None
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first N rows.")] = None
+    format: Annotated[
+        InputFormat | None,
+        typer.Option("--input-format", help="Default: from its name and content."),
+    ] = None
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of a file that is not Unicode, such as cp1252.")
+    ] = None
+    delimiter: Annotated[
+        str | None, typer.Option(metavar="CHARACTER", help="Between a table's cells. Default: from its header.")
+    ] = None
+    columns: Annotated[
+        str | None, typer.Option(metavar="NAME,...", help="Names the columns of a table that has no header.")
+    ] = None
+    no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Read a table's quotes as text.")] = False
+
+    def read_options(self) -> "ReadOptions":
+        from ovbatch_core.domain.read_options import ReadOptions
+
+        delimiter = "\t" if self.delimiter in ("\\t", "tab") else self.delimiter
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n' or not delimiter.isascii()):
+            raise UsageError(
+                f"--delimiter {delimiter!r} must be one ASCII character other than a quote, or the word tab"
+            )
+        columns = None if self.columns is None else tuple(self.columns.split(","))
+        given = {name: value for name, value in vars(self).items() if name != "no_quotes"}
+        return ReadOptions.model_validate(
+            given | {"delimiter": delimiter, "columns": columns, "quotes": not self.no_quotes}
+        )
+
+
+@dataclass(frozen=True)
 class DefaultFlags:
     """Request options for the rows that do not give their own."""
 
-    max_tokens: Annotated[
-        int | None,
-        typer.Option(help="The most tokens to generate."),
-    ] = None
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate.")] = None
     temperature: Annotated[float | None, typer.Option(help="From 0, which takes the likeliest token, to 2.")] = None
     top_p: Annotated[float | None, typer.Option(help="Sample from the tokens that make up this share.")] = None
     top_k: Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")] = None
@@ -56,8 +94,8 @@ class DefaultFlags:
         Literal["on", "off"] | None, typer.Option(help="Whether a reasoning model thinks first. Default: off.")
     ] = None
 
-    def given(self) -> dict[str, Any]:
-        """As the fields of a row."""
+    def row_fields(self) -> dict[str, Any]:
+        """The flags that were given, as the fields of a row."""
         options = {name: value for name, value in vars(self).items() if value is not None and value is not False}
         if path := options.pop("json_schema", None):
             options["response_format"] = {"type": "json_schema", "json_schema": {"schema": _read_schema(path)}}
@@ -102,7 +140,7 @@ class JobFlags:
             help="A Hugging Face id, a folder, or a worker's name for one. Overrides the rows'.",
         ),
     ] = None
-    precision: Annotated[Precision, typer.Option(help="The weights and arithmetic to use.")] = "exact"
+    precision: PrecisionFlag = "exact"
     truncate: Annotated[Side | None, typer.Option(help="Cut a prompt that does not fit, from this side.")] = None
     priority: Annotated[
         int, typer.Option(min=-MAX_PRIORITY, max=MAX_PRIORITY, help="Jobs with a higher one run first.")
@@ -119,33 +157,14 @@ class JobFlags:
         embedding = dict(vars(self.embedding))
         dimensions = {"dimensions": size} if (size := embedding.pop("dimensions")) else {}
         options = JobOptions(
-            defaults=self.defaults.given() | dimensions, truncate=self.truncate, reuse=self.reuse, **embedding
+            defaults=self.defaults.row_fields() | dimensions, truncate=self.truncate, reuse=self.reuse, **embedding
         )
         return Submission(
             self.input_path,
             model=self.model,
             precision=self.precision,
             options=options,
-            reading=self.reading.reading(),
+            reading=self.reading.read_options(),
             priority=self.priority,
             strict=self.strict,
         )
-
-
-@dataclass(frozen=True)
-class DeviceFlags:
-    device: Annotated[str, typer.Option(help="CPU, GPU, or GPU.1 and so on.")] = "CPU"
-    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to use. Default: all.")] = None
-    cache_gb: Annotated[
-        float | None, typer.Option(min=0.001, help="Each engine's cache. Default: from the free memory.")
-    ] = None
-
-    def chosen(self) -> "Device":
-        from ovbatch_worker.engines.device import Device
-
-        return Device(self.device.upper(), self.threads, self.cache_gb)
-
-    def own_worker(self, source: "SourceFlags") -> "OwnWorker":
-        from ovbatch.connections.base import OwnWorker
-
-        return OwnWorker(self.chosen(), source.base, source.trust_remote_code)

@@ -1,4 +1,4 @@
-"""The flags that say which models a worker serves."""
+"""The flags that describe a worker: its models and its device."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,8 @@ from ovbatch_core.constants import Precision
 from ovbatch_core.errors import UsageError
 
 if TYPE_CHECKING:
-    from ovbatch_worker.process.main import ModelChoice
+    from ovbatch.connections.base import WorkerOptions
+    from ovbatch_worker.engines.device import Device
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,25 @@ class SourceFlags:
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let a model run its own Python code while it is converted.")
     ] = False
+
+
+@dataclass(frozen=True)
+class DeviceFlags:
+    device: Annotated[str, typer.Option(help="CPU, GPU, or GPU.1 and so on.")] = "CPU"
+    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to use. Default: all.")] = None
+    cache_gb: Annotated[
+        float | None, typer.Option(min=0.001, help="Each engine's cache. Default: from the free memory.")
+    ] = None
+
+    def to_device(self) -> "Device":
+        from ovbatch_worker.engines.device import Device
+
+        return Device(self.device.upper(), self.threads, self.cache_gb)
+
+    def worker_options(self, source: SourceFlags) -> "WorkerOptions":
+        from ovbatch.connections.base import WorkerOptions
+
+        return WorkerOptions(self.to_device(), source.base, source.trust_remote_code)
 
 
 @dataclass(frozen=True)
@@ -33,18 +53,13 @@ class ServedFlags:
         typer.Option("--precision", metavar="[exact|half|int8|int4]", help="Default: exact. Repeatable."),
     ] = None
 
-    def choices(self) -> "list[ModelChoice]":
-        from ovbatch_worker.process.main import ModelChoice
-
+    def choices(self) -> list[tuple[str, str, Precision]]:
+        """The name, source and precision of each model to serve."""
         wanted = self.precisions or ["exact"]
         precisions = [precision for precision in get_args(Precision) if precision in wanted]
         if unknown := set(wanted) - set(precisions):
             raise UsageError(f"--precision {min(unknown)} is not one of {', '.join(get_args(Precision))}")
-        return [
-            ModelChoice(*_name_and_source(text), precision, self.source.base, self.source.trust_remote_code)
-            for text in self.models or ()
-            for precision in precisions
-        ]
+        return [(*_name_and_source(text), precision) for text in self.models or () for precision in precisions]
 
 
 def _name_and_source(text: str) -> tuple[str, str]:

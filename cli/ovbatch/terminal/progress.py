@@ -17,7 +17,7 @@ _LINE_SECONDS = 10
 
 @dataclass(frozen=True)
 class Speed:
-    """What was done while we watched, which for a resumed job is not all of it."""
+    """What was done since the display began, which for a resumed job is not all of its work."""
 
     seconds: float = 0.0
     rows: int = 0
@@ -42,8 +42,8 @@ class Display:
     def update(self, progress: JobProgress) -> None:
         batch, now = progress.batch, time.monotonic()
         total = batch.request_counts.total
-        rows = min(batch.finished_rows + progress.unrecorded_rows, total)
-        tokens = batch.usage.total_tokens + progress.unrecorded_tokens
+        rows = min(batch.finished_rows + progress.uncommitted_rows, total)
+        tokens = batch.usage.total_tokens + progress.uncommitted_tokens
         if self._start is None or (batch.waiting_reason and not self.speed.rows):
             self._start = Speed(now, rows, tokens)
         self.speed = Speed(now - self._start.seconds, rows - self._start.rows, tokens - self._start.tokens)

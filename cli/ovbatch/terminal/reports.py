@@ -1,4 +1,4 @@
-"""Jobs in words and tables, for people."""
+"""Summaries and tables of jobs and workers."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -10,7 +10,7 @@ from ovbatch_core.protocol.openai.endpoints import EMBEDDINGS
 
 
 def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None = None) -> str:
-    lines = list(_facts(batch))
+    lines = list(_summary_lines(batch))
     if speed and speed.rows > 0 and speed.seconds > 0:
         rates = f"{speed.rows / speed.seconds:,.1f} rows/s, {speed.tokens / speed.seconds:,.0f} tokens/s"
         lines.append(("speed", f"{rates}, {duration(speed.seconds)} with loading"))
@@ -40,25 +40,25 @@ def job_table(batches: Sequence[Batch]) -> str:
 def worker_table(statuses: Sequence[WorkerStatus]) -> str:
     rows = [
         (
-            seen.registration.id,
-            seen.registration.model,
-            seen.registration.precision,
-            (seen.registration.fingerprint or "")[:12],
-            seen.registration.device,
-            str(seen.shards_held),
-            f"{duration(max(seen.silent_seconds, 0))} ago",
-            _state(seen),
+            worker.registration.id,
+            worker.registration.model,
+            worker.registration.precision,
+            (worker.registration.fingerprint or "")[:12],
+            worker.registration.device,
+            str(worker.shards_held),
+            f"{duration(max(worker.silent_seconds, 0))} ago",
+            _state(worker),
         )
-        for seen in statuses
+        for worker in statuses
     ]
     return table([("WORKER", "MODEL", "PRECISION", "FINGERPRINT", "DEVICE", "SHARDS", "HEARD", "STATE"), *rows])
 
 
-def _state(seen: WorkerStatus) -> str:
-    problem = seen.registration.problem
-    if not seen.is_alive:
+def _state(worker: WorkerStatus) -> str:
+    problem = worker.registration.problem
+    if not worker.is_alive:
         return f"silent after: {problem}" if problem else "silent"
-    return problem or (f"working on {', '.join(seen.rows_held)}" if seen.rows_held else "idle")
+    return problem or (f"working on {', '.join(worker.rows_held)}" if worker.rows_held else "idle")
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
@@ -69,7 +69,7 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 
 
 def _printable(text: str) -> str:
-    """A file's name or a row's model must not drive the terminal."""
+    """A file's name or a row's model must not send escape sequences to the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
@@ -77,8 +77,8 @@ def _estimate(estimate: Estimate) -> str:
     return f"{estimate.value:.4f}" + ("" if estimate.standard_error is None else f" ± {estimate.standard_error:.4f}")
 
 
-def _other_tokens(batch: Batch, rest: int) -> tuple[str, str]:
-    """The line that makes the tokens in and out equal those computed and those saved."""
+def _token_balance(batch: Batch, rest: int) -> tuple[str, str]:
+    """Explains `rest`: the tokens in and out, less those computed and those saved."""
     if rest < 0:
         return "repeated", f"{-rest:,} of these count again, as for each of a prompt's n choices"
     copies = ", and the rows that were copied" if batch.reused_rows or batch.repeated_rows else ""
@@ -87,7 +87,7 @@ def _other_tokens(batch: Batch, rest: int) -> tuple[str, str]:
     return "skipped", f"{rest:,} tokens: each sequence's last, which is only predicted{copies}"
 
 
-def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
+def _summary_lines(batch: Batch) -> Iterator[tuple[str, str]]:
     counts, usage = batch.request_counts, batch.usage
     yield "model", f"{batch.model} ({batch.precision})"
     if batch.priority:
@@ -117,7 +117,7 @@ def _facts(batch: Batch) -> Iterator[tuple[str, str]]:
         saving = f"; prefix sharing saved {about}{saved:,} ({share:.0%})" if saved else ""
         yield "computed", f"{about}{batch.computed_tokens:,} tokens{saving}"
         if rest := usage.total_tokens - batch.computed_tokens - saved:
-            yield _other_tokens(batch, rest)
+            yield _token_balance(batch, rest)
     if batch.waiting_reason:
         yield "waits", batch.waiting_reason
     if batch.activity:

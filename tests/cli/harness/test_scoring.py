@@ -23,6 +23,6 @@ def test_requests_that_all_have_one_context_spread_over_rows():
 
 @given(pairs, st.integers(4, 9))
 def test_a_long_request_loses_the_start_of_its_context(pair, max_length):
-    cut = pair.cut_to(max_length)
+    cut = pair.truncated(max_length)
     assert cut.continuation == pair.continuation
     assert cut.context + cut.continuation == (pair.context + pair.continuation)[-(max_length + 1) :]

@@ -23,7 +23,7 @@ def broken_engines(*_):
 
 def test_any_failure_to_load_stops_the_worker_once_with_the_cause(cli, tiny_model, monkeypatch):
     monkeypatch.chdir(cli.folder)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=":")
     model = ServedModel("tiny", prepare(tiny_model, read_settings().model_cache))
     with cli.backend() as backend, worker_config(backend.settings, [model], Device()) as config:
         job = JobService(backend).submit(NewJob(input_name="rows", model="tiny"), [Record(1, {"prompt": "a"})])

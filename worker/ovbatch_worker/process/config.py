@@ -1,4 +1,4 @@
-"""What a worker is to serve, as its supervisor tells each runner that it starts."""
+"""A worker's configuration, which the supervisor passes to each runner that it starts."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,12 @@ from ovbatch_worker.engines.device import Device
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.process.host_lock import new_worker_id
 
-CONFIG_VARIABLE = "_OVBATCH_ASSIGNMENT"  # how it reaches a process that Celery starts
+CONFIG_VARIABLE = "_OVBATCH_WORKER_CONFIG"  # carries the config to a process that Celery starts
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str  # as jobs call it
+    name: str  # the name that jobs use
     prepared: PreparedModel
 
     @property
@@ -46,7 +46,7 @@ class WorkerConfig(BaseModel):
 def worker_config(
     settings: Settings, models: Sequence[ServedModel], device: Device, *, job_id: str | None = None
 ) -> Iterator[WorkerConfig]:
-    """The assignment of a new worker, with a folder for its pulse."""
+    """The config of a new worker, with a temporary file for its runner's state."""
     device.check_present()
     with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
         yield WorkerConfig(
@@ -54,6 +54,6 @@ def worker_config(
             settings=settings,
             models=tuple(models),
             device=device,
-            state_file=Path(folder, "pulse"),
+            state_file=Path(folder, "runner-state"),
             job_id=job_id,
         )

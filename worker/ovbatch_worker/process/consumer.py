@@ -16,11 +16,12 @@ from ovbatch_core.broker import WORK_TASK, Broker, queue_name
 from ovbatch_core.errors import OvbatchError, UnavailableError
 from ovbatch_core.logs import start_logging
 from ovbatch_worker.process.config import CONFIG_VARIABLE, WorkerConfig
-from ovbatch_worker.process.spawn import runner_variables
+from ovbatch_worker.process.spawn import runner_environment
 from ovbatch_worker.process.supervisor import GRACE_SECONDS, TICK_SECONDS, Supervisor
 from ovbatch_worker.shared_state import Phase
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from ovbatch_worker.runner.loop import Runner
 
 _RECONCILE_SECONDS = 1.0
 _WORKER_SETTINGS = {
@@ -31,7 +32,7 @@ _WORKER_SETTINGS = {
     "worker_prefetch_multiplier": 1,
     "worker_proc_alive_timeout": 60,  # the default, 4 s, is too little for a start on a busy machine
     "worker_enable_remote_control": False,  # a stalled worker still answers it; health is judged by heartbeats
-    # It touches only tasks that are acknowledged late, and ours is not. Left off, Celery warns at each outage.
+    # It affects only tasks that are acknowledged late, and ours is not. Left off, Celery warns at each outage.
     "worker_cancel_long_running_tasks_on_connection_loss": True,
     "worker_hijack_root_logger": False,
     "worker_redirect_stdouts": False,
@@ -44,12 +45,13 @@ _WORKER_SETTINGS = {
 def serve_with_celery(backend: Backend, broker: Broker, config: WorkerConfig) -> None:
     """Until SIGTERM or SIGINT."""
     os.environ[CONFIG_VARIABLE] = config.model_dump_json()
-    os.environ.update(runner_variables())
-    os.environ["C_FORCE_ROOT"] = "1"  # Celery's worry is about pickle, and only JSON is accepted here
-    watch = _Watch(backend, broker, config)
+    os.environ.update(runner_environment())
+    os.environ["C_FORCE_ROOT"] = "1"  # Celery's warning is about pickle, and only JSON is accepted here
+    supervision = _SupervisorThread(backend, broker, config)
+    state = supervision.supervisor.state
 
     def ask_runner_to_stop(**_: Any) -> None:
-        watch.supervisor.state.shared.stop_wanted = True  # Celery does not tell a running task of the shutdown
+        state.request_stop()  # Celery does not tell a running task of the shutdown
 
     signals.worker_shutting_down.connect(ask_runner_to_stop)
     signals.setup_logging.connect(_keep_our_logging)
@@ -58,14 +60,14 @@ def serve_with_celery(backend: Backend, broker: Broker, config: WorkerConfig) ->
     app.conf.update(_WORKER_SETTINGS)
     app.conf.broker_transport_options.pop("max_retries")
     queues = [queue_name(model.name, model.prepared.precision) for model in config.models]
-    solitary = {"without_gossip": True, "without_mingle": True, "without_heartbeat": True}
-    watch.start()
+    no_peer_traffic = {"without_gossip": True, "without_mingle": True, "without_heartbeat": True}
+    supervision.start()
     try:
-        worker = app.Worker(hostname=config.worker_id, queues=queues, quiet=True, **solitary)
+        worker = app.Worker(hostname=config.worker_id, queues=queues, quiet=True, **no_peer_traffic)
         worker.start()
     finally:
-        watch.finish()
-    if worker.exitcode and not watch.supervisor.state.shared.stop_wanted:  # Celery logs its failure and returns
+        supervision.finish()
+    if worker.exitcode and not state.is_stop_requested:  # Celery logs its failure and returns
         raise OvbatchError("Celery stopped on the error above")
 
 
@@ -81,8 +83,8 @@ def _keep_our_logging(**_: Any) -> None:
         handler.addFilter(without_traceback)
 
 
-class _Watch(threading.Thread):
-    """The supervisor's timer. It is a thread because Celery's own timer stands still while the broker is down."""
+class _SupervisorThread(threading.Thread):
+    """Ticks the supervisor. Celery's own timer would not do, since it stops while the broker is down."""
 
     def __init__(self, backend: Backend, broker: Broker, config: WorkerConfig) -> None:
         super().__init__(daemon=True)
@@ -94,22 +96,22 @@ class _Watch(threading.Thread):
         self._failure: Exception | None = None
 
     def run(self) -> None:
-        shared = self.supervisor.state.shared
+        state = self.supervisor.state
         reconcile_at, kill_at = 0.0, float("inf")
         try:
             while not self._finished.wait(TICK_SECONDS):
                 self.supervisor.tick()
                 now = time.monotonic()
-                if shared.stop_wanted:
+                if state.is_stop_requested:
                     kill_at = min(kill_at, now + GRACE_SECONDS)
                     if now >= kill_at:
                         self.supervisor.kill_runner()
-                elif shared.phase == Phase.IDLE and now >= reconcile_at:
+                elif state.phase == Phase.IDLE and now >= reconcile_at:
                     with suppress(UnavailableError):
                         self._reconcile()
                     reconcile_at = time.monotonic() + _RECONCILE_SECONDS
         except Exception as error:
-            # Unwatched, the worker would hold leases that nobody renews.
+            # Without its supervisor, the worker would hold leases that nobody renews.
             self._failure = error
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -117,7 +119,7 @@ class _Watch(threading.Thread):
         self._finished.set()
         self.join()
         self.supervisor.kill_runner()
-        self.supervisor.sign_off()
+        self.supervisor.deregister()
         if self._failure:
             raise self._failure
 
@@ -131,21 +133,17 @@ class _Watch(threading.Thread):
                 self._broker.wake(version.model, version.precision)
 
 
-if TYPE_CHECKING:
-    from ovbatch_worker.runner.loop import Runner
-
-
 @cache
 def _runner() -> "Runner":
-    """It outlives the task, and with it the loaded models and their caches."""
-    from ovbatch_worker.runner.loop import Runner  # not at the top: Celery's main process imports this module too
+    """The pool child's runner. It outlives each task, so the models and their caches stay loaded."""
+    from ovbatch_worker.runner.loop import Runner  # the engines stay out of Celery's main process
 
     return Runner(WorkerConfig.model_validate_json(os.environ[CONFIG_VARIABLE]))
 
 
 def work() -> None:
-    """The message is acknowledged before this starts, so however long it runs, Redis never delivers it again."""
-    # A signal to the whole process group reaches the child too; the supervisor then stops it in good order.
+    """The Celery task. Its message is acknowledged first, so however long it runs, Redis never delivers it again."""
+    # A signal to the whole process group reaches the child too; the supervisor then stops it gracefully.
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
         _runner().work()

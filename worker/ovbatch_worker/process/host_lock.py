@@ -1,4 +1,4 @@
-"""Proof of life on one machine: a worker holds a file lock, which the system drops the moment it dies."""
+"""Detects dead workers on this host: each holds a file lock, which the system releases when it dies."""
 
 import os
 import re
@@ -21,8 +21,8 @@ def is_on_this_host(worker_id: str) -> bool:
     return worker_id.rsplit("-", 2)[0] == _host()
 
 
-def dead_neighbours(home: Path) -> Iterator[str]:
-    """The ids of workers that died on this host. Each is forgotten once the caller has dealt with it."""
+def dead_local_workers(home: Path) -> Iterator[str]:
+    """The ids of workers that died on this host. Each lock file is removed once the caller has handled its id."""
     # On a shared folder, another host's lock may not be visible from here.
     for path in (home / _FOLDER).glob("*.lock"):
         if is_on_this_host(path.stem):
@@ -32,7 +32,7 @@ def dead_neighbours(home: Path) -> Iterator[str]:
 
 
 class HostLock:
-    """It only spares the wait for a lease to run out, so a home that cannot hold locks does no harm."""
+    """It only saves the wait for a lease to expire, so a home folder that cannot hold locks does no harm."""
 
     def __init__(self, home: Path, worker_id: str) -> None:
         self._path = home / _FOLDER / f"{worker_id}.lock"
@@ -40,7 +40,7 @@ class HostLock:
         with suppress(OSError):
             self._lock.acquire()
 
-    def end(self) -> None:
+    def release(self) -> None:
         self._lock.release()
         with suppress(OSError):
             self._path.unlink()

@@ -1,9 +1,10 @@
 """A worker from start to stop: it prepares its models, then serves them, through Celery where there is a broker."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from threading import Event
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.constants import Precision
@@ -11,41 +12,35 @@ from ovbatch_core.domain.workers import Registration
 from ovbatch_core.errors import ModelError, UnavailableError, UsageError
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.process.config import ServedModel, WorkerConfig
+from ovbatch_worker.process.config import ServedModel, WorkerConfig, worker_config
 from ovbatch_worker.process.host_lock import new_worker_id
-from ovbatch_worker.process.supervisor import GRACE_SECONDS, LocalWorker
+from ovbatch_worker.process.supervisor import LocalWorker
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class ModelChoice:
-    name: str  # as jobs call it
-    source: str  # a Hugging Face id or a folder
-    precision: Precision = "exact"
-    base: str | None = None
-    trust_remote_code: bool = False
-
-
-def prepare_to_serve(backend: Backend, choices: Sequence[ModelChoice], device: Device) -> list[ServedModel]:
-    """A model that cannot be prepared goes on record, so that the jobs that wait for it can say why."""
+def prepare_worker(
+    backend: Backend,
+    models: Sequence[tuple[str, str, Precision]],
+    device: Device,
+    *,
+    base: str | None = None,
+    trust_remote_code: bool = False,
+) -> AbstractContextManager[WorkerConfig]:
+    """Each of `models` is the name that jobs use, a Hugging Face id or a folder, and a precision."""
     served: dict[tuple[str, str], ServedModel] = {}
-    for choice in choices:
-        if (choice.name, choice.precision) in served:
-            raise UsageError(f"--model names {choice.name} twice")
+    cache = backend.settings.model_cache
+    for name, source, precision in models:
+        if (name, precision) in served:
+            raise UsageError(f"--model names {name} twice")
         try:
-            model = prepare(
-                choice.source,
-                backend.settings.model_cache,
-                precision=choice.precision,
-                base=choice.base,
-                trust_remote_code=choice.trust_remote_code,
-            )
+            model = prepare(source, cache, precision=precision, base=base, trust_remote_code=trust_remote_code)
         except ModelError as error:
+            # The failure is registered, so that the jobs that wait for this model can say why.
             failed = Registration(
                 id=new_worker_id(),
-                model=choice.name,
-                precision=choice.precision,
+                model=name,
+                precision=precision,
                 fingerprint=None,
                 device=device.name,
                 problem=str(error),
@@ -53,12 +48,12 @@ def prepare_to_serve(backend: Backend, choices: Sequence[ModelChoice], device: D
             with suppress(UnavailableError):
                 backend.workers.announce(failed.id, [failed])
             raise
-        served[choice.name, choice.precision] = ServedModel(choice.name, model)
-    return list(served.values())
+        served[name, precision] = ServedModel(name, model)
+    return worker_config(backend.settings, list(served.values()), device)
 
 
 def serve(backend: Backend, config: WorkerConfig) -> None:
-    """Until SIGTERM or SIGINT, after which it records its finished rows and hands the rest back."""
+    """Until SIGTERM or SIGINT, after which it commits its finished rows and releases the rest."""
     names = ", ".join(f"{model.name} ({model.prepared.precision})" for model in config.models)
     log.info("Worker %s serves %s on %s.", config.worker_id, names, config.device.name)
     broker = backend.broker.location if backend.broker else "none"
@@ -68,7 +63,27 @@ def serve(backend: Backend, config: WorkerConfig) -> None:
 
         serve_with_celery(backend, backend.broker, config)
     else:
-        with suppress(KeyboardInterrupt), LocalWorker(backend, config, grace_seconds=GRACE_SECONDS) as worker:
+        with suppress(KeyboardInterrupt), LocalWorker(backend, config) as worker:
             while True:
                 worker.tick()
     log.info("Worker %s has stopped.", config.worker_id)
+
+
+@contextmanager
+def serve_in_background(backend: Backend, config: WorkerConfig, on_exit: Callable[[], None]) -> Iterator[None]:
+    """Supervises a worker with no broker from a thread. An error that ends it early is raised on leaving."""
+    finished = Event()
+
+    def supervise() -> None:
+        while not finished.is_set():
+            worker.tick()
+
+    with ThreadPoolExecutor(1) as thread, LocalWorker(backend, config) as worker:
+        worker.tick()  # it registers the worker, so that the first request finds it
+        supervision = thread.submit(supervise)
+        supervision.add_done_callback(lambda _: on_exit())
+        try:
+            yield
+        finally:
+            finished.set()
+            supervision.result()

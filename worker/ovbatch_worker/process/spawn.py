@@ -12,27 +12,22 @@ from ovbatch_worker.runner.main import main
 main()"""
 
 
-class Spawner:
-    def __init__(self, *, start_early: bool = False) -> None:
-        """With a head start, the first runner does its second of imports while this process does its own."""
-        self._spare = _idle_runner() if start_early else None
-
-    def launch(self, config_json: str) -> subprocess.Popen[bytes]:
-        runner, self._spare = self._spare or _idle_runner(), None
-        assert runner.stdin is not None
-        with suppress(BrokenPipeError):
-            runner.stdin.write(config_json.encode() + b"\n")
-        return runner
-
-    def close(self) -> None:
-        if self._spare:
-            end_runner(self._spare)
-        self._spare = None
+def spawn_runner() -> subprocess.Popen[bytes]:
+    """The runner does its imports, which take a second, and then waits for `send_config`."""
+    return subprocess.Popen(
+        [sys.executable, "-c", _START_RUNNER],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,  # the parent's may be carrying results
+        start_new_session=True,  # Ctrl-C is for the parent alone
+        bufsize=0,
+        env=os.environ | runner_environment(),
+    )
 
 
-def runner_variables() -> dict[str, str]:
-    """Asks glibc for huge pages, on which the model runs a few percent faster. The user's own setting wins."""
-    return {"GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))}
+def send_config(runner: subprocess.Popen[bytes], config_json: str) -> None:
+    assert runner.stdin is not None
+    with suppress(BrokenPipeError):
+        runner.stdin.write(config_json.encode() + b"\n")
 
 
 def end_runner(runner: subprocess.Popen[bytes]) -> None:
@@ -40,12 +35,6 @@ def end_runner(runner: subprocess.Popen[bytes]) -> None:
     runner.communicate()
 
 
-def _idle_runner() -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-c", _START_RUNNER],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,  # the parent's may be carrying results
-        start_new_session=True,  # Ctrl-C is for the parent alone
-        bufsize=0,
-        env=os.environ | runner_variables(),
-    )
+def runner_environment() -> dict[str, str]:
+    """Asks glibc for huge pages, on which the model runs a few percent faster. The user's own setting wins."""
+    return {"GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))}

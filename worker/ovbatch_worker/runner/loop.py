@@ -1,4 +1,4 @@
-"""The runner: it claims work, keeps the engines fed, and records results. It is the same under Celery."""
+"""The runner's loop: it claims shards, steps the engines and commits results, with or without Celery."""
 
 import gc
 import logging
@@ -25,17 +25,17 @@ from ovbatch_worker.shared_state import Phase, RunnerState
 
 log = logging.getLogger(__name__)
 
-# Generation needs several shards to fill a batch. The bound limits what a crash costs, and what one worker hoards.
-MAX_SHARDS_HELD = 8
+# Generation needs several shards to fill a batch. The bound limits what a crash costs, and how much one worker takes.
+_MAX_SHARDS_HELD = 8
 _POLL_SECONDS = 0.5
-# How long a job whose files are out of reach is left to other workers.
-_PASS_OVER_SECONDS = 2.0
+# How long a job whose files cannot be read is left to other workers.
+_SKIP_SECONDS = 2.0
 _IDLE_SECONDS = 0.02
 
 
 class Runner:
     def __init__(self, config: WorkerConfig) -> None:
-        # The tree and the results in hand are many live objects, which the collector would walk over and over.
+        # The prefix cache and the results are many live objects, which the collector would scan over and over.
         gc.set_threshold(50_000)
         self._config = config
         self._owner = config.worker_id
@@ -49,42 +49,41 @@ class Runner:
         self._direct_requests = DirectRequestHandler(self._owner, self._executor, self._state, self._engines_for)
         self._check_due_at = self._claim_due_at = 0.0
         self._job_id: str | None = None
-        self._passed_over: dict[str, float] = {}  # until when, by job
+        self._skipped_jobs: dict[str, float] = {}  # until when each is skipped
         self._storage_problem: str | None = None
 
     @property
     def is_stopping(self) -> bool:
-        return bool(self._state.shared.stop_wanted or self._state.shared.has_given_up)
+        return self._state.is_stop_requested or self._state.has_given_up
 
-    def work(self, *, is_woken: bool = True) -> None:
+    def work(self, *, was_notified: bool = True) -> None:
         """Returns when no work is left, or the supervisor wants it to stop. A fault of the engine ends the process."""
-        if is_woken:
+        if was_notified:
             self._claim_due_at = 0.0
         try:
-            while not self.is_stopping and self._turn():
+            while not self.is_stopping and self._iterate():
                 pass
         except ModelError as error:
-            self._state.problem = str(error)
-            self._state.shared.has_given_up = True
+            self._state.give_up(str(error))
         except Exception as error:
             # After an exception no engine can be trusted. The supervisor finds the cause as it does for a crash.
             log.error("the engine failed: %s", _one_line(error))
             os._exit(1)
         if self.is_stopping:
-            self._hand_back()
-        self._state.shared.phase = Phase.IDLE
+            self._commit_finished_rows()
+        self._state.phase = Phase.IDLE
 
     @cached_property
     def _backend(self) -> Backend:
         return Backend(self._config.settings)
 
-    def _turn(self) -> bool:
+    def _iterate(self) -> bool:
         """Returns whether there is more to do."""
-        self._state.shared.phase = Phase.SYNCING
+        self._state.phase = Phase.SYNCING
         try:
             self._sync_with_database()
         except UnavailableError as error:
-            # Nothing is lost: the rows in flight go on, and finished ones stay in memory until they are recorded.
+            # Nothing is lost: the running rows go on, and finished ones stay in memory until they are committed.
             if str(error) != self._state.problem:
                 log.warning("%s; trying again", error)
             self._state.problem = str(error)
@@ -93,19 +92,19 @@ class Runner:
                 return True
         with self._state.during(Phase.COMPUTING):
             self._executor.step()
-        self._show_progress()
+        self._report_progress()
         is_busy = bool(self._shards) or self._direct_requests.is_busy
-        if self._passed_over and not is_busy:
+        if self._skipped_jobs and not is_busy:
             time.sleep(_IDLE_SECONDS)
-        return is_busy or bool(self._passed_over)
+        return is_busy or bool(self._skipped_jobs)
 
     def _sync_with_database(self) -> None:
         if self._state.job_id is None:
-            self._direct_requests.tend(self._backend.direct_requests, self._versions)
+            self._direct_requests.sync(self._backend.direct_requests, self._versions)
         self._check_leases()
-        self._record_closed()
-        self._claim_enough()
-        self._state.problem = self._storage_problem if self._passed_over and not self._shards else None
+        self._commit_closed()
+        self._claim_shards()
+        self._state.problem = self._storage_problem if self._skipped_jobs and not self._shards else None
         self._state.beat()
 
     def _check_leases(self) -> None:
@@ -114,32 +113,32 @@ class Runner:
             return
         statuses = self._backend.shards.held_by(self._owner)
         self._check_due_at = time.monotonic() + _POLL_SECONDS
-        for work in list(self._shards):
-            status = statuses.pop((work.lease.shard, work.lease.token), None)
+        for shard in list(self._shards):
+            status = statuses.pop((shard.lease.shard, shard.lease.token), None)
             if status is not Status.IN_PROGRESS:
-                work.close()
+                shard.close()
             if status is None:
-                _log_loss(work.lease)
-                self._drop(work)
+                _log_loss(shard.lease)
+                self._drop(shard)
         # These are leases whose claim was cut short by an outage. The supervisor would renew them for ever.
-        for shard, token in statuses:
-            self._backend.shards.release(shard, token)
+        for shard_id, token in statuses:
+            self._backend.shards.release(shard_id, token)
 
-    def _claim_enough(self) -> None:
+    def _claim_shards(self) -> None:
         """Claims before the engines drain, so that the device does not idle at a shard's end."""
         if (job_id := self._state.job_id) != self._job_id:
             self._job_id, self._claim_due_at = job_id, 0.0
-        # Not in the loop, which would never end if storage took longer to fail than a job is passed over.
+        # Not in the loop, which would never end if storage took longer to fail than a job is skipped.
         if time.monotonic() >= self._claim_due_at:
-            self._passed_over = {job: end for job, end in self._passed_over.items() if end > time.monotonic()}
-        while self._executor.has_capacity and len(self._shards) < MAX_SHARDS_HELD and not self.is_stopping:
-            if time.monotonic() < self._claim_due_at or any(work.lease.suspect for work in self._shards):
+            self._skipped_jobs = {job: end for job, end in self._skipped_jobs.items() if end > time.monotonic()}
+        while self._executor.has_capacity and len(self._shards) < _MAX_SHARDS_HELD and not self.is_stopping:
+            if time.monotonic() < self._claim_due_at or any(shard.lease.suspect for shard in self._shards):
                 return
             lease = self._backend.shards.claim(
-                self._owner, self._versions, job_id=self._job_id, passing_over=self._passed_over
+                self._owner, self._versions, job_id=self._job_id, passing_over=self._skipped_jobs
             )
             if lease and lease.suspect and self._shards:
-                # It must run alone, or its crash would take others with it. It is still first when they are done.
+                # A shard suspected of a crash must run alone. It is still first in line when the others are done.
                 self._backend.shards.release(lease.shard, lease.token)
                 lease = None
             if lease is None:
@@ -151,7 +150,7 @@ class Runner:
                 self._backend.shards.release(lease.shard, lease.token)
 
     def _read(self, lease: Lease) -> list[Row] | None:
-        """Damage fails the job. An outage may be this worker's alone, so it only turns to other jobs for a while."""
+        """Damage fails the job. An outage may be this worker's alone, so it only skips the job for a while."""
         try:
             return JobFiles(self._backend.storage, lease.job.id).read_shard(lease)
         except DamagedError as error:
@@ -161,22 +160,22 @@ class Runner:
             if str(error) != self._storage_problem:
                 log.warning("%s; trying again", error)
             self._storage_problem = str(error)
-            self._passed_over[lease.job.id] = time.monotonic() + _PASS_OVER_SECONDS
+            self._skipped_jobs[lease.job.id] = time.monotonic() + _SKIP_SECONDS
             self._state.beat()
         return None
 
     def _start(self, lease: Lease, rows: list[Row]) -> None:
-        # A suspect is halved at each claim, which closes in on a row that kills the engine.
+        # A suspect shard is halved at each claim, which isolates the row that crashes the engine.
         kept = len(rows) // 2 if lease.suspect else self._backend.workers.fair_share(lease.job, len(rows))
         if 0 < kept < len(rows):
             numbers = [row.number for row in rows]
             if not self._backend.shards.split(lease, numbers[:kept], numbers[kept:]):
                 return
             rows, lease = rows[:kept], replace(lease, rows=tuple(numbers[:kept]))
-        work = ActiveShard(lease, rows, self._engines_for(lease.job.model or "", lease.job.precision), self._executor)
-        self._shards.append(work)
+        shard = ActiveShard(lease, rows, self._engines_for(lease.job.model or "", lease.job.precision), self._executor)
+        self._shards.append(shard)
         with self._state.during(Phase.COMPUTING):
-            work.launch()
+            shard.submit()
 
     def _engines_for(self, model: str, precision: str) -> ModelEngines:
         if (model, precision) not in self._engines:
@@ -190,40 +189,38 @@ class Runner:
                 except ModelError:
                     raise
                 except Exception as error:
-                    # No row has been near it, so a new runner would only compile the model and fail again.
+                    # No row is involved, so a new runner would only compile the model and fail again.
                     device = self._config.device.name
                     raise ModelError(f"cannot load {model} on {device}: {_one_line(error)}") from error
                 self._engines[model, precision] = engines
         return self._engines[model, precision]
 
-    def _record_closed(self) -> None:
-        for work in [work for work in self._shards if work.is_closed]:
-            if not work.record(self._backend):
-                _log_loss(work.lease)
-            elif work.tally.finished and self._config.job_id is None:
-                log.info(
-                    "%s: recorded %d rows, %d of them failed", work.lease.job.id, work.tally.finished, work.tally.failed
-                )
-            self._drop(work)
-            self._state.shared.commits += 1
+    def _commit_closed(self) -> None:
+        for shard in [shard for shard in self._shards if shard.is_closed]:
+            if not shard.commit(self._backend):
+                _log_loss(shard.lease)
+            elif (counts := shard.counts).finished and self._config.job_id is None:
+                log.info("%s: recorded %d rows, %d of them failed", shard.lease.job.id, counts.finished, counts.failed)
+            self._drop(shard)
+            self._state.count_commit()
 
-    def _drop(self, work: ActiveShard) -> None:
-        self._shards.remove(work)
+    def _drop(self, shard: ActiveShard) -> None:
+        self._shards.remove(shard)
         self._claim_due_at = 0.0
-        self._show_progress()
+        self._report_progress()
 
-    def _hand_back(self) -> None:
-        """Records the rows that are finished. What an outage keeps it from, the supervisor releases."""
-        self._state.shared.phase = Phase.SYNCING
-        for work in self._shards:
-            work.close()
+    def _commit_finished_rows(self) -> None:
+        """Before stopping. If an outage prevents it, the supervisor releases the shards."""
+        self._state.phase = Phase.SYNCING
+        for shard in self._shards:
+            shard.close()
         with suppress(UnavailableError):
-            self._record_closed()
+            self._commit_closed()
 
-    def _show_progress(self) -> None:
-        tallies = [work.tally for work in self._shards]
-        self._state.shared.unrecorded_rows = sum(tally.finished for tally in tallies)
-        self._state.shared.unrecorded_tokens = sum(tally.prompt_tokens + tally.completion_tokens for tally in tallies)
+    def _report_progress(self) -> None:
+        counts = [shard.counts for shard in self._shards]
+        tokens = sum(each.prompt_tokens + each.completion_tokens for each in counts)
+        self._state.report_uncommitted(sum(each.finished for each in counts), tokens)
 
 
 def _one_line(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""The process that runs a runner where there is no Celery: it polls the database for work."""
+"""The runner process's entry point when there is no broker: it polls the database for work."""
 
 import ctypes
 import os
@@ -17,17 +17,17 @@ _PR_SET_PDEATHSIG = 1
 
 def main() -> None:
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
-        return  # it had a head start, and its parent died before there was work
+        return  # it was started early, and its parent died before sending the config
     config = WorkerConfig.model_validate_json(line)
     start_logging(is_service=config.job_id is None)
     _die_with_parent()
-    # A signal to the whole service reaches this process too; the supervisor then asks it to stop, in good order.
+    # A signal to the whole service reaches this process too; the supervisor then asks it to stop gracefully.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     runner = Runner(config)
     while not runner.is_stopping:
-        runner.work(is_woken=False)
+        runner.work(was_notified=False)
         time.sleep(_IDLE_SECONDS)
-    # Everything is recorded, and taking the models apart in order would only keep the user waiting.
+    # Everything is committed, and unloading the models would only keep the user waiting.
     os._exit(0)
 
 
@@ -38,5 +38,5 @@ def _die_with_parent() -> None:
 
     threading.Thread(target=wait_for_end_of_pipe, daemon=True).start()
     if sys.platform == "linux":
-        # The thread cannot run while an engine holds the GIL. This needs nothing of the process.
+        # The thread cannot run while an engine holds the GIL. The kernel's signal works even then.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

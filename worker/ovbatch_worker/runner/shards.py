@@ -1,4 +1,4 @@
-"""One shard in a runner's hands: its rows go into flight, and their results gather until they are recorded."""
+"""A leased shard: it submits its rows to the executor, collects their results, and commits them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,16 +19,16 @@ from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.inference.executor import ActiveRequest, Executor
 from ovbatch_worker.inference.planner import Planner
 
-MAX_CRASHES_ALONE = 2
+_MAX_CRASHES_ALONE = 2
 
-_Twins = list[tuple[Row, Request]]
-"""Rows with one answer between them."""
+_Duplicates = list[tuple[Row, Request]]
+"""Rows with identical requests, which are computed once."""
 
 
 class ActiveShard:
     def __init__(self, lease: Lease, rows: list[Row], engines: ModelEngines, executor: Executor) -> None:
         self.lease = lease
-        self.tally = JobCounts()
+        self.counts = JobCounts()
         self.is_closed = False  # no more results will come
         self._rows = rows
         self._engines = engines
@@ -37,49 +37,49 @@ class ActiveShard:
         self._results: list[Result] = []
         self._result_name: str | None = None
 
-    def launch(self) -> None:
+    def submit(self) -> None:
         job = self.lease.job
         planner = Planner(self._engines.model, self._engines.tokenizer, job.options)
-        for twins in self._distinct_requests():
-            row, request = twins[0]
+        for duplicates in self._distinct_requests():
+            row, request = duplicates[0]
             try:
                 plan = planner.plan(request, f"{job.id}/{row.number}")
             except RowError as error:
-                self._on_done(twins, error, ())
+                self._on_done(duplicates, error, ())
             else:
-                self._submitted.append(ActiveRequest(plan, self._engines, partial(self._on_done, twins)))
+                self._submitted.append(ActiveRequest(plan, self._engines, partial(self._on_done, duplicates)))
                 self._executor.launch(self._submitted[-1])
 
     def close(self) -> None:
-        """Gives up the rows that are not finished."""
+        """Cancels the rows that are not finished."""
         for active in self._submitted:
             self._executor.cancel(active)
         self.is_closed = True
 
-    def record(self, backend: Backend) -> bool:
-        """Commits the finished rows and hands back the rest. False means that the lease had been lost."""
+    def commit(self, backend: Backend) -> bool:
+        """Commits the finished rows and releases the rest. False means that the lease had been lost."""
         if not self._results:
             backend.shards.release(self.lease.shard, self.lease.token)
             return True
         # Written once only: if the commit below went through unacknowledged, readers already have this file.
         if self._result_name is None:
             files = JobFiles(backend.storage, self.lease.job.id)
-            self._result_name = files.write_results(self.lease, self._results, self.tally, self._provenance())
+            self._result_name = files.write_results(self.lease, self._results, self.counts, self._provenance())
         finished = {result.row for result in self._results}
         commit = Commit(
             result_name=self._result_name,
-            tally=self.tally,
+            tally=self.counts,
             failures={result.row: result.error_code for result in self._results if result.error_code},
             unfinished=[row.number for row in self._rows if row.number not in finished],
         )
         return backend.shards.commit(self.lease, commit)
 
-    def _distinct_requests(self) -> list[_Twins]:
-        """Settles at once the rows that need no engine, and groups the rest."""
-        job, groups = self.lease.job, dict[bytes | int, _Twins]()
+    def _distinct_requests(self) -> list[_Duplicates]:
+        """Groups the rows by request. Invalid and reused rows need no engine, and get their result here."""
+        job, groups = self.lease.job, dict[bytes | int, _Duplicates]()
         for row in self._rows:
             try:
-                if self.lease.crashes >= MAX_CRASHES_ALONE:
+                if self.lease.crashes >= _MAX_CRASHES_ALONE:
                     raise RowError(ErrorCode.ENGINE_CRASHED, "the engine crashed or hung on this row, twice and alone")
                 request = shapes.parse_request(job.shape, row.fields, job.options)
             except RowError as error:
@@ -91,17 +91,17 @@ class ActiveShard:
                 groups.setdefault(request_key(request) or row.number, []).append((row, request))
         return list(groups.values())
 
-    def _on_done(self, twins: _Twins, answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:
-        for index, (row, request) in enumerate(twins):
+    def _on_done(self, duplicates: _Duplicates, answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:
+        for index, (row, request) in enumerate(duplicates):
             if isinstance(answer, RowError):
                 self._add(request, Result.failure(row.number, row.line, answer))
             else:
                 self._add(request, replace(answer, row=row.number), () if index else outcomes)
-                self.tally.repeated += index > 0
+                self.counts.repeated += index > 0
 
     def _add(self, request: Request | None, result: Result, outcomes: Sequence[Outcome] = ()) -> None:
         self._results.append(result)
-        self.tally += counts_of(request, result, outcomes)
+        self.counts += _counts_of(request, result, outcomes)
         self.is_closed = len(self._results) == len(self._rows)
 
     def _provenance(self) -> dict[str, str]:
@@ -113,13 +113,13 @@ class ActiveShard:
         }
 
 
-def counts_of(request: Request | None, result: Result, outcomes: Sequence[Outcome] = ()) -> JobCounts:
+def _counts_of(request: Request | None, result: Result, outcomes: Sequence[Outcome] = ()) -> JobCounts:
     """A row that was copied from another has no outcomes, since nothing was computed for it."""
-    tally = row_counts(request, result)
+    counts = row_counts(request, result)
     if result.error_code:
-        return tally
+        return counts
     return replace(
-        tally,
+        counts,
         computed_tokens=sum(outcome.computed_tokens for outcome in outcomes),
         estimated_tokens=sum(outcome.computed_tokens for outcome in outcomes if outcome.is_estimate),
         shared_tokens=sum(outcome.shared_tokens for outcome in outcomes),
