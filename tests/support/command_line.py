@@ -1,9 +1,11 @@
-"""Runs the installed `ovbatch` command as a user would."""
+"""Runs the `ovbatch` command as a user would."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +13,22 @@ from pathlib import Path
 import psutil
 
 PROGRAM = str(Path(sys.executable).with_name("ovbatch"))
+_LIMIT_SECONDS = 600
+
+# Imports are most of a short command's time, so commands are forked from one process that has done them.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    [
+        __name__,
+        "pytest",  # each fork loads the main module again
+        "alembic.command",
+        "pandas",  # Arrow imports it, where it is installed
+        "ovbatch.main",
+        "ovbatch.connections.database",
+        "ovbatch.connections.http",
+        "ovbatch.terminal.progress",
+    ]
+)
 
 
 def wait_until(condition, what="the condition", seconds=90):
@@ -27,6 +45,38 @@ def parse_jsonl(text):
         raise AssertionError(f"{constant} is not JSON")
 
     return [json.loads(line, parse_constant=refuse) for line in text.splitlines()]
+
+
+def _run_forked(command, cwd, env):
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        process = _FORKS.Process(target=_become_command, args=(command, cwd, env, outputs))
+        process.start()
+        try:
+            process.join(_LIMIT_SECONDS)
+        finally:
+            process.kill()
+        process.join()
+        return subprocess.CompletedProcess(command, process.exitcode, *(path.read_text() for path in outputs))
+
+
+def _become_command(command, cwd, env, outputs):
+    from ovbatch.main import main
+
+    for stream, path in zip((sys.stdout, sys.stderr), outputs, strict=True):
+        with path.open("wb") as file:
+            os.dup2(file.fileno(), stream.fileno())
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv = command
+    main()
+
+
+def _checked(done, status):
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr
+    return done
 
 
 class CommandLine:
@@ -48,12 +98,14 @@ class CommandLine:
 
     def __call__(self, *arguments, status=0, stdin=None):
         """Runs a command to its end, and checks its exit status and that it showed no traceback."""
-        done = subprocess.run(
-            [PROGRAM, *map(str, arguments)], input=stdin, capture_output=True, text=True, timeout=600, **self._where()
-        )
-        assert "Traceback" not in done.stderr, done.stderr
-        assert done.returncode == status, done.stderr
-        return done
+        if stdin is not None:
+            return self.installed(*arguments, status=status, stdin=stdin)
+        return _checked(_run_forked([PROGRAM, *map(str, arguments)], **self._where()), status)
+
+    def installed(self, *arguments, status=0, stdin=None):
+        """The same in a new interpreter, for a test of what happens as Python starts or imports."""
+        options = {"input": stdin, "capture_output": True, "text": True, "timeout": _LIMIT_SECONDS}
+        return _checked(subprocess.run([PROGRAM, *map(str, arguments)], **options, **self._where()), status)
 
     def start(self, *arguments, program=(PROGRAM,)):
         """Starts a command in the background. What it prints goes to the file `process.log`."""
