@@ -1,10 +1,12 @@
 """A cluster of real processes to do harm to, and the check that its jobs came through whole."""
 
+import json
 import os
 import random
 import string
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -38,8 +40,14 @@ def score_rows(count, *, held=0, seed=0):
     ]
 
 
+@cache
+def _undisturbed_scores(engines, rows_json):
+    """Most tests submit the same rows."""
+    return [result.likelihoods[0].logprob for result in engines.rows(*json.loads(rows_json))]
+
+
 class Cluster:
-    """`cli` decides the database, broker and storage. `undisturbed` is a Bench on the same model."""
+    """`cli` decides the database, broker and storage. `undisturbed` is an EngineFixture on the same model."""
 
     def __init__(self, cli, model, undisturbed):
         self.cli = cli
@@ -109,8 +117,9 @@ class Cluster:
         assert (job.status, job.tally.succeeded, job.tally.failed) == ("completed", len(rows) - len(lost), len(lost))
         answered = self.results(job_id)
         assert [row.fields for row, _ in answered] == rows
-        for (row, result), expected in zip(answered, self._undisturbed.rows(*rows), strict=True):
+        scores = _undisturbed_scores(self._undisturbed, json.dumps(rows))
+        for (row, result), expected in zip(answered, scores, strict=True):
             if row.number in lost:
                 assert result.error_code == "engine_crashed"
             else:
-                assert result.likelihoods[0].logprob == pytest.approx(expected.likelihoods[0].logprob, abs=TOLERANCE)
+                assert result.likelihoods[0].logprob == pytest.approx(expected, abs=TOLERANCE)
