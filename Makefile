@@ -4,7 +4,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 unexport PYTHONDONTWRITEBYTECODE
 PIP := -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test test-peers bench reference docs lint installed servers
+.PHONY: demo test test-quick test-peers bench reference docs lint installed servers
 
 demo: .venv/.installed ## Score and complete the examples on a real model
 	.venv/bin/ovbatch run examples/questions.jsonl --model $(MODEL) -o build/demo/questions.jsonl
@@ -13,6 +13,12 @@ demo: .venv/.installed ## Score and complete the examples on a real model
 
 test: .venv/.dev servers ## Every test that needs no PyTorch
 	.venv/bin/pytest --numprocesses 3 --dist loadgroup $(TESTS)
+
+# Offline and with empty caches, a test that needs a download fails here on every machine.
+test-quick: .venv/.dev ## The tests that need no server, download or browser
+	caches=$$(mktemp -d); trap 'rm -r "$$caches"' EXIT; \
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE="$$caches/hub" OVBATCH_MODEL_CACHE="$$caches/models" \
+	.venv/bin/pytest --numprocesses 2 -m 'not slow' $(TESTS)
 
 # PyTorch's AVX-512 kernels round differently, which over a long text adds up to more than the stored values may move.
 test-peers reference: export ATEN_CPU_CAPABILITY = avx2

@@ -22,20 +22,36 @@ for name in [name for name in os.environ if name.startswith("OVBATCH_") and name
     del os.environ[name]
 os.environ.update(servers.S3_CLIENT_ENVIRONMENT)
 
+# Tests that share a server or a loaded model go to one process of `make test`, so that it starts only once.
 _GROUPS = {"server": "api", "guarded": "api", "smollm": "smollm", "s3": "s3"}
+# These start the command, a server or a browser, or download a model.
+_SLOW_FIXTURES = {"cli", "postgres", "redis", "s3", "server", "guarded", "browser", "smollm", "minilm"}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test-quick`; a slow fixture sets it")
+    config.addinivalue_line("markers", "quick: in `make test-quick`, although it runs the command")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server or a loaded model go to one process of `make test`, so that it starts only once."""
     for item in items:
-        if group := next((_GROUPS[name] for name in item.fixturenames if name in _GROUPS), None):
+        fixtures = _fixtures_of(item)
+        if group := next((_GROUPS[name] for name in fixtures if name in _GROUPS), None):
             item.add_marker(pytest.mark.xdist_group(group))
+        if _SLOW_FIXTURES.intersection(fixtures) and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+
+
+def _fixtures_of(item):
+    """Parameters count too, since a test may ask for the fixture that one names, such as "postgres"."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
 
 
 @pytest.fixture
 def cli(tmp_path):
-    """The installed command, with a home of its own and no server."""
+    """The command, with a home of its own and no server."""
     with CommandLine(tmp_path) as command_line:
         yield command_line
 

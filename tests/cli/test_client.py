@@ -14,6 +14,7 @@ def client(tmp_path, monkeypatch):
         yield client
 
 
+@pytest.mark.slow
 def test_a_checkpoint_overwritten_between_two_jobs_gives_its_new_scores(client, tmp_path):
     scores = []
     for seed in (1, 1, 2):

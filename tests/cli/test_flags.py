@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from ovbatch_core.domain.jobs import ModelVersion
 from tests.support.command_line import wait_until
 
 
+@pytest.mark.quick
 def test_the_flags_become_the_jobs_options(cli):
     (cli.folder / "schema.json").write_text(json.dumps(schema := {"type": "integer"}))
     flags = ["--priority", 5, "--seed", 0, "--stop", "\n", "--stop", "Q:", "--thinking", "off"]

@@ -25,6 +25,7 @@ def openai_row(custom_id, url="/v1/completions", **body):
     return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"prompt": "a", "max_tokens": 2, **body}}
 
 
+@pytest.mark.quick
 def test_each_bad_row_fails_alone_with_its_line_and_its_own_code(cli, tiny_model):
     lines = [
         json.dumps(openai_row("first", model=tiny_model)),
@@ -55,6 +56,7 @@ def test_each_bad_row_fails_alone_with_its_line_and_its_own_code(cli, tiny_model
     assert "1 invalid_token" in done.stderr
 
 
+@pytest.mark.quick
 def test_a_finished_job_can_be_listed_read_again_and_deleted(cli, tiny_model):
     rows = [{"context": "a b c", "choices": [" d", " eeeeee"], "gold": gold} for gold in (0, 0, 1)]
     done = cli("run", cli.write([*rows, {"text": "ab"}, {"text": "cdef"}]), "-m", tiny_model, "-o", "out/all.parquet")
@@ -196,6 +198,6 @@ def test_a_run_opens_no_connection(cli, tiny_model, tmp_path):
     )
     path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
     cli.environment |= {"PYTHONPATH": path, "OVBATCH_MODEL_CACHE": str(tmp_path / "cache"), "CI": ""}
-    cli.run([{"prompt": "a", "max_tokens": 1}, {"text": "a"}], tiny_model)
+    cli.installed("run", cli.write([{"prompt": "a", "max_tokens": 1}, {"text": "a"}]), "--model", tiny_model)
     assert len((tmp_path / "watched").read_text()) >= 2
     assert not (tmp_path / "connections").exists()

@@ -16,6 +16,8 @@ from tests.cluster.cluster import ROOT, score_rows
 from tests.support.command_line import wait_until
 from tests.support.servers import find_program, free_port, require
 
+pytestmark = pytest.mark.slow
+
 SECRETS = {"POSTGRES_PASSWORD": "one", "REDIS_PASSWORD": "two", "OVBATCH_API_KEY": "three-three-three"}
 
 

@@ -13,6 +13,8 @@ from tests.cluster.cluster import score_rows
 from tests.cluster.faulty import CRASH, HANG
 from tests.support.command_line import wait_until
 
+pytestmark = pytest.mark.slow
+
 ROWS = score_rows(700, held=250)
 on_both = pytest.mark.parametrize("where", ["cluster", "lone_machine"])
 

@@ -1,14 +1,15 @@
 import pytest
 
 from ovbatch_core.jobs import ingest
+from tests.support.command_line import CommandLine
 from tests.support.job_fixture import JobFixture
 
 
 @pytest.fixture
-def job_fixture(cli):
+def job_fixture(tmp_path):
     """It shares its folder and its jobs with `cli`."""
-    with cli.backend() as backend:
-        yield JobFixture(cli.folder, backend)
+    with CommandLine(tmp_path).backend() as backend:
+        yield JobFixture(tmp_path, backend)
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """`ovbatch eval`."""
 
 import json
+from functools import partial
 
 import pytest
+from lm_eval.tasks import TaskManager
 
 from ovbatch.harness.command_line import run_harness
 from ovbatch_core.errors import UsageError
@@ -14,7 +16,7 @@ def test_it_prints_the_table_and_saves_the_results_under_the_models_name_with_it
     settings = {"tasks": ["tiny_last_word"], "model_args": {"add_bos_token": True, "max_length": 14}, "seed": 7}
     (cli.folder / "run.yaml").write_text(json.dumps(settings))
     flags = ("--config", "run.yaml", "--include_path", FOLDER, "--batch_size", "auto", "-o", "out")
-    printed = cli("eval", "--model", GPT2, *flags, "--device", "cuda:0", "--threads", 2).stdout
+    printed = cli.installed("eval", "--model", GPT2, *flags, "--device", "cuda:0", "--threads", 2).stdout
 
     expected = stored("gpt2-short-with-bos")["tiny_last_word"]["metrics"]
     assert f"{expected['acc']:.4f}" in printed
@@ -38,6 +40,8 @@ def test_it_prints_the_table_and_saves_the_results_under_the_models_name_with_it
         (["--tasks", "a", "--output_path", f"{__file__}/out"], "name another --output_path"),
     ],
 )
-def test_wrong_usage_is_one_line(arguments, message):
+def test_wrong_usage_is_one_line(arguments, message, monkeypatch):
+    # The harness would first read its thousands of built-in tasks.
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False))
     with pytest.raises(UsageError, match=message):
         run_harness({"pretrained": GPT2}, arguments)
