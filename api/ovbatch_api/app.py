@@ -1,4 +1,4 @@
-"""The application: its routes, and what stands before them."""
+"""The application: its routes, error handlers and middleware."""
 
 from importlib.metadata import version
 
@@ -15,7 +15,7 @@ from ovbatch_api.routes import batches, files, inference, jobs, models, status
 from ovbatch_api.state import AppState
 
 
-def create_app(services: AppState) -> FastAPI:
+def create_app(state: AppState) -> FastAPI:
     app = FastAPIOffline(
         title="ovbatch",
         version=version("ovbatch"),
@@ -25,15 +25,15 @@ def create_app(services: AppState) -> FastAPI:
         responses={"default": {"model": ErrorReply, "description": "A failure"}},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.services = services
+    app.state.ovbatch = state
     app.state.metrics = CollectorRegistry()
-    app.state.metrics.register(ClusterState(services))
+    app.state.metrics.register(ClusterState(state))
     for module in (inference, models, files, batches, jobs, status):
         app.include_router(module.router)
     app.mount("/page", StaticFiles(directory=status.PAGE_FOLDER))
     handle_errors(app)
     # The last one added is the first that a request meets.
-    app.add_middleware(SecurityMiddleware, settings=services.backend.settings)
+    app.add_middleware(SecurityMiddleware, settings=state.backend.settings)
     app.add_middleware(RequestTimer, registry=app.state.metrics)
     app.add_middleware(CanonicalPaths)
     return app

@@ -19,7 +19,7 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 def listen(host: str, port: int, settings: Settings) -> socket.socket:
-    """Apart from serving, so that a port in use is reported before a model is downloaded."""
+    """Separate from serving, so that a port in use is reported before a model is downloaded."""
     if not is_loopback(host) and settings.api_key is None:
         raise UsageError(f"--host {host} lets other machines in; set OVBATCH_API_KEY to a secret first")
     try:
@@ -38,10 +38,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 class HttpServer:
-    def __init__(self, services: AppState) -> None:
-        self._services = services
+    def __init__(self, state: AppState) -> None:
+        self._state = state
         config = uvicorn.Config(
-            create_app(services),
+            create_app(state),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -54,9 +54,9 @@ class HttpServer:
 
     def run(self, listener: socket.socket) -> None:
         """Until SIGTERM, SIGINT or `stop`."""
-        # An answer with logprobs is thousands of objects. Without this, each sets off a walk over all that is imported.
+        # An answer with logprobs is thousands of objects. Without this, each makes the GC scan all imported modules.
         gc.freeze()
-        with self._services.running(), suppress(KeyboardInterrupt):
+        with self._state.running(), suppress(KeyboardInterrupt):
             self._uvicorn.run([listener])
 
     def stop(self) -> None:

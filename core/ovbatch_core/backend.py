@@ -1,6 +1,4 @@
-"""The database and the storage that the settings name, opened together."""
-
-from types import TracebackType
+"""The database, the storage and the broker that the settings name, opened together."""
 
 from ovbatch_core.broker import Broker
 from ovbatch_core.db.batch_requests import BatchRequests
@@ -46,14 +44,12 @@ class Backend:
         self.workers = Workers(self.database, settings.lease_seconds)
         self.batch_requests = BatchRequests(self.database, settings.lease_seconds)
         self.files = Files(self.database, settings.lease_seconds)
-        self.throughput = Throughput(self.database)
+        self.throughput = Throughput(self.database, settings.lease_seconds)
 
     def __enter__(self) -> "Backend":
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.database.close()
         if self.broker:
             self.broker.close()

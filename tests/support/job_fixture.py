@@ -1,4 +1,4 @@
-"""Takes files through intake and export in this process, with made-up answers that can be told from their rows."""
+"""Takes files through ingest and export in this process, with made-up answers that can be told from their rows."""
 
 import gzip
 import hashlib

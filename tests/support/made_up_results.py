@@ -1,4 +1,4 @@
-"""Finishes a job with no model: its shards are claimed and recorded through the store, as a worker would."""
+"""Finishes a job with no model: its shards are claimed and recorded in the database, as a worker would."""
 
 from collections import Counter
 from collections.abc import Callable

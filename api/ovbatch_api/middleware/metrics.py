@@ -15,11 +15,11 @@ from ovbatch_api.state import AppState
 class ClusterState(Collector):
     """Read from the database at each scrape, so every server reports the same."""
 
-    def __init__(self, services: AppState) -> None:
-        self._services = services
+    def __init__(self, state: AppState) -> None:
+        self._state = state
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        backend, served_models = self._services.backend, self._services.served_models()
+        backend, served_models = self._state.backend, self._state.served_models()
         backlogs = {(backlog.model, backlog.precision): backlog for backlog in backend.workers.backlogs()}
         workers: Counter[tuple[str, str]] = Counter(
             {

@@ -1,4 +1,4 @@
-"""What a request passes before it reaches a route: the key, the checks against web pages, and the size limits."""
+"""The checks before any route: the API key, Host and Origin, and the size limits."""
 
 import asyncio
 import base64
@@ -44,7 +44,7 @@ class SecurityMiddleware:
 
         try:
             if scope["path"] not in _HEALTH_CHECKS:
-                self._admit(scope["method"], Headers(scope=scope))
+                self._authorize(scope["method"], Headers(scope=scope))
             await self._app(scope, self._limited(scope, receive), send_guarded)
         except ApiError as error:
             await error.response()(scope, receive, send_guarded)
@@ -53,7 +53,7 @@ class SecurityMiddleware:
             if not has_answered:
                 await ApiError(503, "unavailable", "the server is stopping").response()(scope, receive, send_guarded)
 
-    def _admit(self, method: str, headers: Headers) -> None:
+    def _authorize(self, method: str, headers: Headers) -> None:
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
         if self._settings.api_key is None:
             _check_host(headers)
@@ -95,7 +95,7 @@ def _key_in(scheme: str, credentials: str) -> bytes:
 
 
 def _check_host(headers: Headers) -> None:
-    """A page can point its own name at 127.0.0.1, and is then of one origin with us. Only Host gives it away."""
+    """Against DNS rebinding: a page that points its own name at 127.0.0.1 passes every check but this one."""
     with suppress(ValueError):
         if is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or ""):
             return

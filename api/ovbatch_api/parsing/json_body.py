@@ -1,11 +1,8 @@
-"""Request bodies: JSON that can be stored, whatever Content-Type came with it, and streams for blocking readers."""
+"""Reads a request's body as JSON that can be stored, whatever Content-Type came with it."""
 
 import json
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-import anyio.from_thread
-import anyio.to_thread
 import orjson
 from fastapi import Depends, Request
 from pydantic import BaseModel
@@ -14,10 +11,6 @@ from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_codec import MAX_NESTING, is_deeper
 from ovbatch_core.protocol.fields import quote_value
-
-Outcome = TypeVar("Outcome")
-
-_UPLOADS_AT_ONCE = 16
 
 
 def _parse_object(content: bytes) -> Fields:
@@ -53,19 +46,3 @@ def described_by(model: type[BaseModel], media_type: str = "application/json") -
         return [inlined(entry) for entry in node] if isinstance(node, list) else node
 
     return {"requestBody": {"required": True, "content": {media_type: {"schema": inlined(schema)}}}}
-
-
-class Streams:
-    """Gives a body to blocking code, on threads apart from the routes', so that slow senders hold up no status."""
-
-    def __init__(self) -> None:
-        self._threads = anyio.CapacityLimiter(_UPLOADS_AT_ONCE)
-
-    async def consume(self, request: Request, reader: Callable[[Iterator[bytes]], Outcome]) -> Outcome:
-        stream = request.stream()
-
-        async def next_chunk() -> bytes | None:
-            return await anext(stream, None)
-
-        chunks = iter(lambda: anyio.from_thread.run(next_chunk), None)
-        return await anyio.to_thread.run_sync(reader, chunks, limiter=self._threads)

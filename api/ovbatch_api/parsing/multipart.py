@@ -1,7 +1,11 @@
 """Reads an upload's multipart form as it arrives. Starlette's own reader would first copy the file to disk."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
+import anyio.from_thread
+import anyio.to_thread
+from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
@@ -10,6 +14,21 @@ from ovbatch_core.errors import UsageError
 _ADVICE = "send a multipart form, as `curl -F purpose=batch -F file=@rows.jsonl` does"
 _MAX_FIELD_BYTES = 4096  # of all the fields beside the file
 _MAX_NAME_LENGTH = 255
+# Uploads have threads of their own, so that slow senders hold up no other route.
+_THREADS = anyio.CapacityLimiter(16)
+
+Outcome = TypeVar("Outcome")
+
+
+async def read_in_thread(request: Request, reader: Callable[[Iterator[bytes]], Outcome]) -> Outcome:
+    """Gives a body to blocking code, chunk by chunk."""
+    stream = request.stream()
+
+    async def next_chunk() -> bytes | None:
+        return await anext(stream, None)
+
+    chunks = iter(lambda: anyio.from_thread.run(next_chunk), None)
+    return await anyio.to_thread.run_sync(reader, chunks, limiter=_THREADS)
 
 
 class UploadForm:

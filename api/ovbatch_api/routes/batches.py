@@ -14,7 +14,6 @@ from ovbatch_core.constants import MAX_PRIORITY, Precision, Side
 from ovbatch_core.domain.batch_requests import BatchParams
 from ovbatch_core.domain.jobs import JobOptions, NewJob, Status
 from ovbatch_core.errors import UsageError
-from ovbatch_core.jobs.export import Export
 from ovbatch_core.protocol import fields
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.openai.endpoints import endpoint_of
@@ -60,9 +59,9 @@ def create_batch(
     body: JsonBody, server: State, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
 ) -> Batch:
     """The batch is `validating` until its input has been read."""
-    backend, asked, key = server.backend, fields.validated(BatchRequest, body), idempotency_key or None
+    asked, key = fields.validated(BatchRequest, body), idempotency_key or None
     digest = hashlib.sha256(asked.model_dump_json().encode()).hexdigest()
-    if earlier := backend.batch_requests.repeated(key, digest):
+    if earlier := server.ingester.find_repeated(key, digest):
         return server.jobs.status(earlier)
     check_defaults(asked.defaults)
     file = server.uploads.get(asked.input_file_id)
@@ -87,11 +86,8 @@ def create_batch(
         request_digest=digest,
     )
     window = int(asked.completion_window[:-1]) * _UNIT_SECONDS[asked.completion_window[-1]]
-    job_id = backend.batch_requests.create(
-        new, params, window_seconds=window if backend.settings.expire_batches else None
-    )
-    batch = server.jobs.status(job_id)
-    server.wake_ingesters()
+    batch = server.jobs.status(server.ingester.enqueue(new, params, window))
+    server.ingester.wake_event.set()
     return batch
 
 
@@ -100,7 +96,7 @@ def list_batches(
     server: State, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Page[Batch]:
     """Newest first, those of the command line included."""
-    jobs = server.backend.jobs.newest(limit + 1, after=after)
+    jobs = server.jobs.newest(limit + 1, after=after)
     return Page[Batch].of(server.jobs.describe(jobs[:limit]), has_more=len(jobs) > limit)
 
 
@@ -133,8 +129,8 @@ def download_results(
     batch_id: str, server: State, format: Format = "jsonl", partial: bool = False, changed_only: bool = False
 ) -> Response:
     """One result for each row, failed ones included, in input order."""
-    job = server.backend.jobs.get(batch_id)
+    job = server.jobs.get(batch_id)
     if job.status is not Status.COMPLETED and not partial:
-        done = f"{job.tally.finished:,} of {job.total:,} rows done"
+        done = f"{job.counts.finished:,} of {job.total:,} rows done"
         raise UsageError(f"{batch_id} is {job.status.value}, with {done}; add partial=true for those rows")
-    return attachment(rendered(Export(server.backend, job, changed_only=changed_only), format), f"{job.id}.{format}")
+    return attachment(rendered(server.jobs.export(job.id, changed_only=changed_only), format), f"{job.id}.{format}")

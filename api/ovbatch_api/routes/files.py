@@ -2,21 +2,19 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from ovbatch_api.parsing.json_body import described_by
-from ovbatch_api.parsing.multipart import UploadForm
+from ovbatch_api.parsing.multipart import UploadForm, read_in_thread
 from ovbatch_api.routes.schemas import Deleted, Page
-from ovbatch_api.services.downloads import ResultFile, attachment, rendered
-from ovbatch_api.state import AppState, State
-from ovbatch_core.db.files import StoredFile
-from ovbatch_core.errors import DamagedError, NotFoundError, UsageError
-from ovbatch_core.protocol import fields as values
+from ovbatch_api.services.downloads import attachment
+from ovbatch_api.state import State
+from ovbatch_core.domain.batch_requests import StoredFile
+from ovbatch_core.errors import UsageError
+from ovbatch_core.protocol import fields
 
 router = APIRouter(tags=["files"])
 
@@ -65,12 +63,12 @@ async def upload_file(request: Request, server: State) -> FileObject:
         with server.uploads.receiving() as upload:
             form = UploadForm(upload.write)
             form.read(request.headers.get("content-type", ""), chunks)
-            fields = values.validated(UploadFields, form.fields)
+            asked = fields.validated(UploadFields, form.fields)
             if not upload.size:
                 raise UsageError(f"{form.filename} is empty")
-            return upload.finish(form.filename, fields.seconds)
+            return upload.finish(form.filename, asked.seconds)
 
-    return FileObject.of(await server.streams.consume(request, store))
+    return FileObject.of(await read_in_thread(request, store))
 
 
 @router.get("/v1/files")
@@ -84,51 +82,26 @@ def list_files(
     """The uploads, and the files of the batches that have ended."""
     if purpose not in (None, "batch", "batch_output"):
         return Page[FileObject].of([], has_more=False)
-    server.backend.files.record_results()
     results = None if purpose is None else purpose == "batch_output"
-    found = server.backend.files.page(limit + 1, after=after, ascending=order == "asc", results=results)
+    found = server.files.page(limit + 1, after=after, ascending=order == "asc", results=results)
     deadline = time.monotonic() + _MEASURING_SECONDS
-    listed = [FileObject.of(_measured(server, file, deadline)) for file in found[:limit]]
+    listed = [FileObject.of(server.files.with_size(file, deadline)) for file in found[:limit]]
     return Page[FileObject].of(listed, has_more=len(found) > limit)
 
 
 @router.get("/v1/files/{file_id}")
 def retrieve_file(file_id: str, server: State) -> FileObject:
-    return FileObject.of(_measured(server, _find(server, file_id)))
+    return FileObject.of(server.files.with_size(server.files.get(file_id)))
 
 
 @router.get("/v1/files/{file_id}/content", response_class=Response)
 def download_file(file_id: str, server: State) -> Response:
-    file = _find(server, file_id)
-    if file.job_id:
-        return attachment(rendered(ResultFile(server.backend, file)), file.name)
-    return attachment(server.uploads.content(file), file.name, file.size)
+    file = server.files.get(file_id)
+    return attachment(server.files.content(file), file.name, None if file.job_id else file.size)
 
 
 @router.delete("/v1/files/{file_id}")
 def delete_file(file_id: str, server: State) -> Deleted:
     """A batch keeps its own rows and results until it is deleted itself."""
-    server.backend.files.delete(_find(server, file_id).id)
+    server.files.delete(file_id)
     return Deleted(id=file_id, object="file")
-
-
-def _find(server: AppState, file_id: str) -> StoredFile:
-    with suppress(NotFoundError):
-        return server.backend.files.get(file_id)
-    server.backend.files.record_results()
-    return server.backend.files.get(file_id)
-
-
-def _measured(server: AppState, file: StoredFile, deadline: float = float("inf")) -> StoredFile:
-    if file.size is not None or time.monotonic() > deadline:
-        return file
-    size = 0
-    try:
-        for chunk in rendered(ResultFile(server.backend, file)):
-            if time.monotonic() > deadline:
-                return file
-            size += len(chunk)
-    except (NotFoundError, DamagedError):  # its job has just been deleted, or its download will say what is wrong
-        return file
-    server.backend.files.record_size(file, size)
-    return replace(file, size=size)

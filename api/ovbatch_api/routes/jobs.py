@@ -17,31 +17,30 @@ router = APIRouter(tags=["client"])
 
 @router.post("/v1/jobs", openapi_extra=described_by(SubmitRequest))
 def submit_job(body: JsonBody, server: State) -> SubmitResponse:
-    """Make a job of an upload, as `ovbatch submit` does: the answer waits for intake, and a refusal leaves no job."""
-    order, served_models, warnings = fields.validated(SubmitRequest, body), server.served_models(), list[str]()
-    check_defaults(order.options.defaults)
-    check_defaults(order.options.overrides)
+    """Make a job of an upload, as `ovbatch submit` does: the answer waits for ingest, and a refusal leaves no job."""
+    asked, served_models, warnings = fields.validated(SubmitRequest, body), server.served_models(), list[str]()
+    check_defaults(asked.options.defaults)
+    check_defaults(asked.options.overrides)
     new = NewJob(
-        input_name=order.input_name,
-        model=served_models.find(order.model, order.precision).model if order.model else None,
-        precision=order.precision,
-        options=order.options,
-        priority=order.priority,
-        resume_key=order.resume_key,
+        input_name=asked.input_name,
+        model=served_models.find(asked.model, asked.precision).model if asked.model else None,
+        precision=asked.precision,
+        options=asked.options,
+        priority=asked.priority,
+        resume_key=asked.resume_key,
     )
-    records = server.uploads.records(server.uploads.get(order.input_file_id), order.reading, warnings.append)
-    records = with_served_models(records, served_models, order.model, order.precision)
-    job = server.jobs.submit(new, records, strict=order.strict, warn=warnings.append)
+    records = server.uploads.records(server.uploads.get(asked.input_file_id), asked.reading, warnings.append)
+    records = with_served_models(records, served_models, asked.model, asked.precision)
+    job = server.jobs.submit(new, records, strict=asked.strict, warn=warnings.append)
     return SubmitResponse(batch=server.jobs.status(job.id), warnings=warnings)
 
 
 @router.get("/v1/jobs")
 def resumable_jobs(resume_key: str, server: State) -> list[Batch]:
     """The job, if any, that one `ovbatch run` can go on with: its results undelivered, its model still the same."""
-    jobs = server.backend.jobs.resumable(resume_key) if resume_key.isprintable() else []
-    statuses = server.backend.workers.statuses()
-    for job in jobs:
-        if can_go_on(job, served_fingerprints(job, statuses)) and server.jobs.resume(job):
+    workers = server.jobs.workers()
+    for job in server.jobs.resumable(resume_key):
+        if can_go_on(job, served_fingerprints(job, workers)) and server.jobs.resume(job):
             return [server.jobs.status(job.id)]
     return []
 
@@ -49,4 +48,4 @@ def resumable_jobs(resume_key: str, server: State) -> list[Batch]:
 @router.post("/v1/jobs/{job_id}/delivered", status_code=204)
 def mark_delivered(job_id: str, server: State) -> None:
     """From now on the same `ovbatch run` makes a new job."""
-    server.backend.jobs.mark_delivered(server.backend.jobs.get(job_id).id)
+    server.jobs.mark_delivered(server.jobs.get(job_id).id)

@@ -26,9 +26,8 @@ class ModelList(BaseModel):
 def list_models(server: State) -> ModelList:
     """The served models, and those aliases that are one name and no pattern."""
     served_models = server.served_models()
-    exact = [
-        a.pattern for a in served_models.aliases if a.model in served_models.models and set(a.pattern).isdisjoint("*?[")
-    ]
+    aliases = (alias.pattern for alias in served_models.aliases if alias.model in served_models.models)
+    exact = [pattern for pattern in aliases if set(pattern).isdisjoint("*?[")]
     names = dict.fromkeys([*served_models.models, *exact])
     return ModelList(data=[Model(id=name, created=server.started_at) for name in names])
 

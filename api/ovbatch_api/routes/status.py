@@ -44,13 +44,12 @@ def overview(
     limit: Annotated[int, Query(ge=1, le=1000)] = 25,
 ) -> Overview:
     """All that the status page shows."""
-    backend = server.backend
-    jobs = backend.jobs.newest(limit + 1)
+    jobs = server.jobs.newest(limit + 1)
     return Overview(
         batches=server.jobs.describe(jobs[:limit]),
         has_more=len(jobs) > limit,
-        workers=backend.workers.statuses(),
-        rows_per_second=backend.throughput.rows_per_second(minutes * 60, _PERIODS),
+        workers=server.jobs.workers(),
+        rows_per_second=server.jobs.rows_per_second(minutes * 60, _PERIODS),
     )
 
 
@@ -64,8 +63,7 @@ async def health() -> Health:
 def readiness(server: State) -> Health:
     """The database and the storage answer too. A batch can be taken without the broker or a worker."""
     try:
-        server.backend.workers.statuses()
-        server.backend.storage.names_in("readiness")
+        server.jobs.check_backend()
     except UnavailableError as error:
         log.warning("not ready: %s", error)
         # This route needs no key, so it does not say where they are.

@@ -12,10 +12,10 @@ _RETRY_SECONDS = 1.0
 
 
 class PeriodicTask(threading.Thread):
-    """`work` returns the seconds until its next round, or None for never. The bell brings that round forward."""
+    """`work` returns the seconds until its next round, or None for never. `wake_event` starts that round early."""
 
     def __init__(self, work: Callable[[], float | None], wake_event: threading.Event | None = None) -> None:
-        # A daemon, since all that a chore holds is held under a lease, and a stop need not wait for a long round.
+        # A daemon, since a task holds its work only under a lease, so a stop need not wait for a long round.
         super().__init__(daemon=True)
         self._work = work
         self._wake_event = wake_event or threading.Event()
@@ -41,7 +41,7 @@ class PeriodicTask(threading.Thread):
                 log.warning("%s; trying again", error)
             self._outage = str(error)
         except Exception:
-            log.exception("a chore of the server failed; trying again")
+            log.exception("a background task of the server failed; trying again")
         else:
             self._outage = None
             return pause

@@ -1,6 +1,7 @@
-"""Takes in the batches that are `validating`, from their uploaded files. Any server may finish another's."""
+"""Batches made from uploaded files: they are queued as `validating`, and any server may then ingest them."""
 
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,7 +9,7 @@ from ovbatch_api.services.models import Served, ServedModels, with_served_models
 from ovbatch_api.services.uploads import Uploads
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.batch_requests import BatchParams
-from ovbatch_core.domain.jobs import Job
+from ovbatch_core.domain.jobs import Job, NewJob
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError
 from ovbatch_core.jobs.ingest import ingest
@@ -18,7 +19,7 @@ from ovbatch_core.storage.job_files import job_folder
 
 log = logging.getLogger(__name__)
 
-# A file that kills the server, for want of memory say, must not do so at every restart.
+# A file that kills the server, say by using up its memory, must not do so at every restart.
 _MAX_ATTEMPTS = 3
 _IDLE_SECONDS = 1.0
 
@@ -28,6 +29,20 @@ class BatchIngester:
         self._backend = backend
         self._uploads = uploads
         self._served_models = served_models
+        self.wake_event = threading.Event()
+
+    def find_repeated(self, idempotency_key: str | None, request_digest: str) -> str | None:
+        return self._backend.batch_requests.find_repeated(idempotency_key, request_digest)
+
+    def enqueue(self, new: NewJob, params: BatchParams, window_seconds: float) -> str:
+        """Returns the job's id."""
+        expires = self._backend.settings.expire_batches
+        return self._backend.batch_requests.create(new, params, window_seconds=window_seconds if expires else None)
+
+    def cancel_overdue(self) -> None:
+        for job_id in self._backend.batch_requests.overdue() if self._backend.settings.expire_batches else ():
+            with suppress(NotFoundError):
+                self._backend.jobs.cancel(job_id)
 
     def ingest_next(self) -> float:
         """Returns the seconds until it is worth looking again."""
@@ -42,7 +57,7 @@ class BatchIngester:
         except OvbatchError as error:
             faults = error.faults if isinstance(error, RefusedInputError) else ()
             with suppress(NotFoundError):
-                self._backend.batch_requests.refuse(job.id, str(error), faults)
+                self._backend.batch_requests.reject(job.id, str(error), faults)
             if self._is_unpublished(job.id):
                 self._backend.storage.remove_folder(job_folder(job.id))
         return 0

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from starlette.background import BackgroundTask
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.db.files import StoredFile
+from ovbatch_core.domain.batch_requests import StoredFile
 from ovbatch_core.domain.results import Result
 from ovbatch_core.jobs.export import Answered, Export
 from ovbatch_core.storage.job_files import JobFiles
@@ -61,7 +61,7 @@ def rendered(export: Export, kind: Format = "jsonl") -> Generator[bytes, None, N
     writer = threading.Thread(target=write, daemon=True)
     writer.start()
     with os.fdopen(reading_end, "rb") as stream:
-        # The last chunk waits for the verdict, so a short download that fails is an error and not half a file.
+        # The last chunk waits for the writer to end, so a short download that fails is an error and not half a file.
         while len(chunk := stream.read(_CHUNK_BYTES)) == _CHUNK_BYTES:
             yield chunk
     writer.join()
@@ -75,7 +75,7 @@ def attachment(chunks: Generator[bytes, None, None], name: str, size: int | None
     headers = {"content-disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}"}
     if size is not None:
         headers["content-length"] = str(size)
-    first = next(chunks)  # while a failure can still be the answer
+    first = next(chunks)  # before the headers, while a failure can still set the status
     closing = BackgroundTask(chunks.close)  # Starlette does not close the iterator of a reader that has left
     body = itertools.chain([first], chunks)
     return StreamingResponse(body, headers=headers, media_type="application/octet-stream", background=closing)

@@ -36,18 +36,11 @@ class ServedModels:
     def __init__(self, declared: Sequence[Served], aliases: Sequence[Alias], statuses: Sequence[WorkerStatus]) -> None:
         self.aliases = aliases
         # The worker of an `ovbatch run` takes no other work, and a model that failed to prepare has no fingerprint.
-        self._statuses = [
-            seen for seen in statuses if seen.registration.job_id is None and seen.registration.fingerprint
-        ]
-        offered = {(seen.registration.model, seen.registration.precision) for seen in self._statuses}
-        offered |= {(served.model, served.precision) for served in declared}
-        self.models = sorted({model for model, _ in offered})
-        self.served = [
-            Served(model, precision)
-            for model in self.models
-            for precision in get_args(Precision)
-            if (model, precision) in offered
-        ]
+        workers = [one for one in statuses if one.registration.job_id is None and one.registration.fingerprint]
+        self._alive = [worker.registration for worker in workers if worker.is_alive]
+        known = {_served_by(worker.registration) for worker in workers} | set(declared)
+        self.served = sorted(known, key=lambda served: (served.model, get_args(Precision).index(served.precision)))
+        self.models = sorted({served.model for served in known})
 
     def find(self, name: str, precision: Precision | None = None) -> Served:
         """With no precision asked for, the best that has a worker."""
@@ -59,29 +52,29 @@ class ServedModels:
         return max(choices, key=lambda served: (self.able_worker_count(served) > 0, self.worker_count(served) > 0))
 
     def worker_count(self, served: Served) -> int:
-        """With those that have a problem, since one that cannot use the storage still answers direct requests."""
-        return len(self._living(served))
+        """Includes those that have a problem, since one that cannot use the storage still answers direct requests."""
+        return sum(_served_by(worker) == served for worker in self._alive)
 
     def able_worker_count(self, served: Served) -> int:
-        return sum(one.problem is None for one in self._living(served))
-
-    def _living(self, served: Served) -> list[Registration]:
-        living = (seen.registration for seen in self._statuses if seen.is_alive)
-        return [one for one in living if Served(one.model, one.precision) == served]
+        return sum(_served_by(worker) == served and worker.problem is None for worker in self._alive)
 
     def _not_served(self, name: str, precision: Precision | None) -> ApiError:
         names = [s.model if s.precision == "exact" else f"{s.model} at {s.precision}" for s in self.served]
         names += [f"{alias.pattern} (an alias of {alias.model})" for alias in self.aliases]
-        version = f"the served models are {', '.join(names)}" if names else "no worker serves any model yet"
+        available = f"the served models are {', '.join(names)}" if names else "no worker serves any model yet"
         at_precision = f" at the precision {precision}" if precision else ""
-        message = f"the model {quote_value(name)} is not served here{at_precision}; {version}"
+        message = f"the model {quote_value(name)} is not served here{at_precision}; {available}"
         if names and not precision:
             message += "; `ovbatch serve --alias PATTERN=MODEL` answers to other names"
         return ApiError(404, "model_not_found", message, param="model")
 
 
+def _served_by(worker: Registration) -> Served:
+    return Served(worker.model, worker.precision)
+
+
 def refuse_foreign_tokens(request: Fields, name: str, served: Served) -> None:
-    """Token ids that were made for the model behind an alias's name would mean other text to ours."""
+    """Under an alias, token ids were made by another model's tokenizer, and would mean other text here."""
     if name == served.model:
         return
     for field in ("logit_bias", *_MAY_HOLD_TOKENS):
@@ -101,7 +94,7 @@ def with_served_models(
     precision: Precision | None,
     on_first_model: Callable[[Served], None] = lambda served: None,
 ) -> Iterator[Record]:
-    """`model` overrides the rows' own. Intake takes no model from a record that has an error."""
+    """`model` overrides the rows' own. Ingest takes no model from a record that has an error."""
     find = lru_cache(maxsize=64)(served_models.find)
     has_model = False
     for record in records:

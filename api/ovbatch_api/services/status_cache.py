@@ -1,7 +1,6 @@
 """Answers status polls cheaply, since each one takes processor time from a worker on the same machine."""
 
 import time
-from dataclasses import dataclass
 
 from ovbatch_core.domain.jobs import Job
 from ovbatch_core.jobs.service import JobService
@@ -10,25 +9,20 @@ from ovbatch_core.jobs.service import JobService
 _FRESH_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class _Answer:
-    job: Job
-    text: str
-
-
 class StatusCache:
-    """The job's own row is read every time, so no poll misses a change. Only what surrounds it is reused."""
+    """The job's own row is read every time, so no poll misses a change. While it is unchanged, so is the JSON."""
 
     def __init__(self, jobs: JobService) -> None:
         self._jobs = jobs
-        self._answers: dict[str, _Answer] = {}
+        self._answers: dict[str, tuple[Job, str]] = {}
         self._stale_at = 0.0
 
     def batch_as_json(self, job_id: str) -> str:
-        job = self._jobs.backend.jobs.get(job_id)
+        job = self._jobs.get(job_id)
         if time.monotonic() > self._stale_at:
             self._answers, self._stale_at = {}, time.monotonic() + _FRESH_SECONDS
-        answer = self._answers.get(job_id)
-        if answer is None or answer.job != job:
-            answer = self._answers[job_id] = _Answer(job, self._jobs.describe([job])[0].model_dump_json())
-        return answer.text
+        cached_job, text = self._answers.get(job_id, (None, ""))
+        if cached_job != job:
+            text = self._jobs.describe([job])[0].model_dump_json()
+            self._answers[job_id] = (job, text)
+        return text

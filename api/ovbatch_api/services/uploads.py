@@ -13,7 +13,7 @@ import psutil
 import pyarrow as pa
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.db.files import StoredFile
+from ovbatch_core.domain.batch_requests import StoredFile
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import DamagedError, UnavailableError, UsageError
@@ -66,7 +66,7 @@ class Uploads:
         except BaseException:
             with suppress(UnavailableError):  # its lease then runs out, to the same effect
                 self._backend.files.delete(upload.id)
-                self._dispose(upload.id)
+                self._purge(upload.id)
             raise
         finally:
             self._arriving.remove(upload.id)
@@ -87,7 +87,7 @@ class Uploads:
             raise DamagedError(f"{error}; upload {file.name} again") from error
 
     def records(self, file: StoredFile, reading: ReadOptions, warn: Callable[[str], None]) -> Iterator[Record]:
-        """The readers want a whole local file. It is made at the first record, while intake renews its lease."""
+        """The readers want a whole local file. It is made at the first record, while ingest renews its lease."""
         try:
             with tempfile.TemporaryDirectory(prefix=f"{_COPY_PREFIX}{os.getpid()}-") as folder:
                 with (copy := Path(folder, "input")).open("wb") as stream:
@@ -96,12 +96,12 @@ class Uploads:
         except OSError as error:
             raise UnavailableError(f"the server cannot write a temporary file: {error.strerror}") from None
 
-    def tidy(self) -> None:
-        """Keeps this server's uploads alive, and frees the storage of those that nobody wants."""
+    def clean_up(self) -> None:
+        """Renews the leases of the uploads in progress, and frees the storage of those that are deleted or expired."""
         if arriving := self._arriving.copy():
             self._backend.files.renew_uploads(arriving)
-        for file_id in self._backend.files.disposable_uploads():
-            self._dispose(file_id)
+        for file_id in self._backend.files.unwanted_uploads():
+            self._purge(file_id)
 
     def _parts(self, file: StoredFile) -> Iterator[bytes]:
         storage, folder = self._backend.storage, _folder(file.id)
@@ -119,13 +119,13 @@ class Uploads:
             left -= len(part)
             yield part
 
-    def _dispose(self, file_id: str) -> None:
+    def _purge(self, file_id: str) -> None:
         self._backend.storage.remove_folder(_folder(file_id))
-        self._backend.files.mark_disposed(file_id)
+        self._backend.files.mark_purged(file_id)
 
 
 def remove_stale_copies() -> None:
-    """Those of servers that were killed. In a container, the one before had this one's process id."""
+    """The temporary copies that killed servers left. In a container, the previous server had the same process id."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_COPY_PREFIX}*"):
         pid = folder.name.removeprefix(_COPY_PREFIX).partition("-")[0]
         if pid.isdecimal() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):

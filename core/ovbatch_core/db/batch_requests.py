@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from pydantic import TypeAdapter
 
 from ovbatch_core.constants import Precision
-from ovbatch_core.db.connection import Database
-from ovbatch_core.db.jobs import insert_job, lock_job, update_job
+from ovbatch_core.db.connection import Repository
+from ovbatch_core.db.jobs import failure, insert_job, lock_job, update_job
 from ovbatch_core.db.tables import batch_requests, jobs
 from ovbatch_core.domain.batch_requests import BatchParams
 from ovbatch_core.domain.jobs import Job, NewJob, Status
@@ -17,57 +17,47 @@ from ovbatch_core.domain.rows import Fault
 from ovbatch_core.errors import UsageError
 
 _BATCH_PARAMS = TypeAdapter(BatchParams)
-_IDS_IN_A_QUERY = 1000
+_IDS_PER_QUERY = 1000
 
 
 def as_batch_params(row: sa.Row[Any]) -> BatchParams:
     return _BATCH_PARAMS.validate_python(row._asdict())
 
 
-class BatchRequests:
-    def __init__(self, database: Database, lease_seconds: float) -> None:
-        self._database = database
-        self._now = database.now
-        self._lease_seconds = lease_seconds
-
+class BatchRequests(Repository):
     def create(self, new: NewJob, params: BatchParams, *, window_seconds: float | None) -> str:
         """Returns the job's id. A call that loses a race for its idempotency key gets the winner's."""
         values = asdict(params) | {"expires_at": None if window_seconds is None else self._now + window_seconds}
         try:
             with self._database.writing() as connection:
-                job = insert_job(connection, new, self._now, intake_seconds=0)
+                job = insert_job(connection, new, self._now, ingest_lease_end=self._now)
                 connection.execute(batch_requests.insert().values(job_id=job.id, **values))
         except sa.exc.IntegrityError:
-            if earlier := self.repeated(params.idempotency_key, params.request_digest):
+            if earlier := self.find_repeated(params.idempotency_key, params.request_digest):
                 return earlier
             raise
         return job.id
 
-    def repeated(self, idempotency_key: str | None, request_digest: str) -> str | None:
+    def find_repeated(self, idempotency_key: str | None, request_digest: str) -> str | None:
         """The id of the job that the same call made before."""
         if idempotency_key is None:
             return None
-        with self._database.reading() as connection:
-            row = connection.execute(
-                sa.select(batch_requests).where(batch_requests.c.idempotency_key == idempotency_key)
-            ).first()
-        if row and row.request_digest != request_digest:
-            raise UsageError(f"this Idempotency-Key made {row.job_id} from another request; use a new key")
-        return str(row.job_id) if row else None
+        rows = self._database.rows(sa.select(batch_requests).where(batch_requests.c.idempotency_key == idempotency_key))
+        if rows and rows[0].request_digest != request_digest:
+            raise UsageError(f"this Idempotency-Key made {rows[0].job_id} from another request; use a new key")
+        return str(rows[0].job_id) if rows else None
 
     def of(self, job_ids: Sequence[str]) -> dict[str, BatchParams]:
         found: dict[str, BatchParams] = {}
-        with self._database.reading() as connection:
-            for start in range(0, len(job_ids), _IDS_IN_A_QUERY):
-                query = sa.select(batch_requests).where(
-                    batch_requests.c.job_id.in_(job_ids[start : start + _IDS_IN_A_QUERY])
-                )
-                found |= {row.job_id: as_batch_params(row) for row in connection.execute(query)}
+        for start in range(0, len(job_ids), _IDS_PER_QUERY):
+            wanted = batch_requests.c.job_id.in_(job_ids[start : start + _IDS_PER_QUERY])
+            query = sa.select(batch_requests).where(wanted)
+            found |= {row.job_id: as_batch_params(row) for row in self._database.rows(query)}
         return found
 
     def claim_validation(self) -> tuple[Job, BatchParams] | None:
         """The oldest batch whose input nobody is reading: a new one, or one whose server died."""
-        unattended = (
+        unclaimed = (
             sa.select(jobs.c.id)
             .join(batch_requests)
             .where(jobs.c.status == Status.VALIDATING.value, jobs.c.intake_expires_at <= self._now)
@@ -76,34 +66,29 @@ class BatchRequests:
             .with_for_update(of=jobs, skip_locked=True)
         )
         with self._database.writing() as connection:
-            job_id = connection.scalar(unattended)
+            job_id = connection.scalar(unclaimed)
             if job_id is None:
                 return None
-            job = update_job(connection, job_id, intake_expires_at=self._now + self._lease_seconds)
-            counting = (
-                batch_requests.update()
-                .where(batch_requests.c.job_id == job_id)
-                .values(validations=batch_requests.c.validations + 1)
-            )
+            job = update_job(connection, job_id, intake_expires_at=self._lease_end)
+            counting = _update(job_id).values(validations=batch_requests.c.validations + 1)
             return job, as_batch_params(connection.execute(counting.returning(batch_requests)).one())
 
     def set_precision(self, job_id: str, precision: Precision) -> None:
-        """Where only the rows name the model, the precision that it is served at is learnt with them."""
-        with self._database.writing() as connection:
-            connection.execute(jobs.update().where(jobs.c.id == job_id).values(precision=precision))
+        """Where only the rows name the model, its precision is known only once they are read."""
+        self._database.change(jobs.update().where(jobs.c.id == job_id).values(precision=precision))
 
-    def refuse(self, job_id: str, error: str, faults: Sequence[Fault] = ()) -> None:
+    def reject(self, job_id: str, error: str, faults: Sequence[Fault] = ()) -> None:
         with self._database.writing() as connection:
             if lock_job(connection, job_id).status is Status.VALIDATING:
-                update_job(connection, job_id, status=Status.FAILED.value, error=error, ended_at=self._now)
-                listed = [asdict(fault) for fault in faults]
-                connection.execute(
-                    batch_requests.update().where(batch_requests.c.job_id == job_id).values(faults=listed)
-                )
+                update_job(connection, job_id, **failure(error, self._now))
+                connection.execute(_update(job_id).values(faults=[asdict(fault) for fault in faults]))
 
     def overdue(self) -> list[str]:
         """The ids of the jobs that are unfinished at the end of their window."""
         running = jobs.c.status.in_((Status.VALIDATING.value, Status.IN_PROGRESS.value))
         query = sa.select(jobs.c.id).join(batch_requests).where(running, batch_requests.c.expires_at < self._now)
-        with self._database.reading() as connection:
-            return list(connection.scalars(query))
+        return self._database.scalars(query)
+
+
+def _update(job_id: str) -> sa.Update:
+    return batch_requests.update().where(batch_requests.c.job_id == job_id)

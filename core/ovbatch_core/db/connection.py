@@ -1,7 +1,7 @@
 """Connections and transactions that behave alike on SQLite and Postgres."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,8 +56,15 @@ class Database:
     def writing(self) -> AbstractContextManager[sa.Connection]:
         return self._transaction(writes=True)
 
+    def rows(self, query: sa.Executable) -> Sequence[Any]:
+        with self.reading() as connection:
+            return connection.execute(query).all()
+
+    def scalars(self, query: sa.Executable) -> list[Any]:
+        return [row[0] for row in self.rows(query)]
+
     def change(self, statement: sa.Executable) -> bool:
-        """One statement as a transaction of its own. Returns whether it met a row."""
+        """One statement as a transaction of its own. Returns whether it matched a row."""
         with self.writing() as connection:
             return bool(connection.execute(statement).rowcount)
 
@@ -74,6 +81,16 @@ class Database:
         except (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError) as error:
             reason = str(getattr(error, "orig", error)).partition("\n")[0]
             raise UnavailableError(f"cannot use the database {self.location}: {reason}") from error
+
+
+class Repository:
+    """The operations on one table. Its times are SQL expressions, which the database evaluates in each statement."""
+
+    def __init__(self, database: Database, lease_seconds: float) -> None:
+        self._database = database
+        self._now = database.now
+        self._lease_end = database.now + lease_seconds  # of a lease that begins now
+        self._alive_since = database.now - lease_seconds  # a worker whose last heartbeat is older counts as dead
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:

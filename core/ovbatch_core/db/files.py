@@ -3,40 +3,20 @@
 import uuid
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import fields
 
 import sqlalchemy as sa
 
 from ovbatch_core.db.batch_requests import as_batch_params
-from ovbatch_core.db.connection import Database
+from ovbatch_core.db.connection import Repository
 from ovbatch_core.db.jobs import lock_job
 from ovbatch_core.db.tables import batch_requests, files, jobs
-from ovbatch_core.domain.batch_requests import result_file_ids
+from ovbatch_core.domain.batch_requests import StoredFile, result_file_ids
 from ovbatch_core.domain.jobs import Status
 from ovbatch_core.errors import NotFoundError, UnavailableError
 
 
-@dataclass(frozen=True)
-class StoredFile:
-    id: str
-    name: str
-    job_id: str | None  # set where the content is that job's results
-    size: int | None  # results are rendered on demand, so theirs is unknown until the first time
-    created_at: float
-    expires_at: float | None
-
-
-_DESCRIBED = (files.c.id, files.c.name, files.c.job_id, files.c.size, files.c.created_at, files.c.expires_at)
-
-
-class Files:
-    def __init__(self, database: Database, lease_seconds: float) -> None:
-        self._database = database
-        self._now = database.now
-        self._lease_end = database.now + lease_seconds
-        self._is_current = sa.or_(files.c.expires_at.is_(None), files.c.expires_at > database.now)
-        self._is_visible = (files.c.state == "stored") & self._is_current
-
+class Files(Repository):
     def begin_upload(self) -> str:
         """The record precedes the content, so that whatever a dead server leaves in storage can be found."""
         file_id = f"file-{uuid.uuid4().hex[:24]}"
@@ -56,22 +36,20 @@ class Files:
         return self.get(file_id)
 
     def record_results(self) -> None:
-        """Gives the jobs that have ended their files. A retry takes them away again."""
+        """Records the output and error files of the jobs that have ended. A retry removes them again."""
         has_rows = sa.and_(jobs.c.ended_at.is_not(None), jobs.c.published_at.is_not(None))
         unrecorded = sa.select(jobs.c.id).where(has_rows, ~sa.exists().where(files.c.job_id == jobs.c.id))
-        with self._database.reading() as connection:
-            job_ids = connection.scalars(unrecorded).all()
-        for ended in job_ids:
+        for job_id in self._database.scalars(unrecorded):
             # Another server may record them first.
             with suppress(NotFoundError, sa.exc.IntegrityError), self._database.writing() as connection:
-                _record_results(connection, ended)
+                _record_results(connection, job_id)
 
     def record_size(self, file: StoredFile, size: int) -> None:
         same = (files.c.id == file.id, files.c.created_at == file.created_at)
         self._database.change(files.update().where(*same).values(size=size))
 
     def get(self, file_id: str, *, even_deleted: bool = False) -> StoredFile:
-        wanted = (files.c.id == file_id) & (sa.true() if even_deleted else self._is_visible)
+        wanted = (files.c.id == file_id) & (sa.true() if even_deleted else self._is_visible())
         found = self._select(wanted, 1) if file_id.isprintable() else []
         if not found:
             raise NotFoundError(f"there is no file {file_id!r}; GET /v1/files lists the files")
@@ -79,7 +57,7 @@ class Files:
 
     def page(self, limit: int, *, after: str | None, ascending: bool, results: bool | None) -> list[StoredFile]:
         """`results` picks the files of jobs, or the uploads; None lists both."""
-        wanted = self._is_visible
+        wanted = self._is_visible()
         if results is not None:
             wanted &= files.c.job_id.is_not(None) if results else files.c.job_id.is_(None)
         if after is not None:
@@ -92,24 +70,25 @@ class Files:
     def delete(self, file_id: str) -> None:
         self._database.change(files.update().where(files.c.id == file_id).values(state="deleted"))
 
-    def disposable_uploads(self) -> list[str]:
+    def unwanted_uploads(self) -> list[str]:
         """Those that are deleted, expired or abandoned, still have content, and that no batch has yet to read."""
-        self._database.change(
-            files.update().where(files.c.state != "deleted", ~self._is_current).values(state="deleted")
-        )
+        expired = files.update().where(files.c.state != "deleted", files.c.expires_at <= self._now)
+        self._database.change(expired.values(state="deleted"))
         needed = sa.select(batch_requests.c.input_file_id).join(jobs).where(jobs.c.status == Status.VALIDATING.value)
         unwanted = (files.c.state == "deleted", files.c.job_id.is_(None), sa.func.coalesce(files.c.size, 1) > 0)
-        with self._database.reading() as connection:
-            return list(connection.scalars(sa.select(files.c.id).where(*unwanted, files.c.id.not_in(needed))))
+        return self._database.scalars(sa.select(files.c.id).where(*unwanted, files.c.id.not_in(needed)))
 
-    def mark_disposed(self, file_id: str) -> None:
+    def mark_purged(self, file_id: str) -> None:
         self._database.change(files.update().where(files.c.id == file_id).values(name="", size=0))
+
+    def _is_visible(self) -> sa.ColumnElement[bool]:
+        return (files.c.state == "stored") & (files.c.expires_at.is_(None) | (files.c.expires_at > self._now))
 
     def _select(self, wanted: sa.ColumnElement[bool], limit: int, *, ascending: bool = True) -> list[StoredFile]:
         direction = sa.asc if ascending else sa.desc
-        query = sa.select(*_DESCRIBED).where(wanted).order_by(direction(files.c.created_at), direction(files.c.id))
-        with self._database.reading() as connection:
-            return [StoredFile(*row) for row in connection.execute(query.limit(limit))]
+        query = sa.select(*(files.c[field.name] for field in fields(StoredFile))).where(wanted).limit(limit)
+        rows = self._database.rows(query.order_by(direction(files.c.created_at), direction(files.c.id)))
+        return [StoredFile(*row) for row in rows]
 
 
 def _record_results(connection: sa.Connection, job_id: str) -> None:

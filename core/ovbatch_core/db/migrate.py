@@ -1,4 +1,4 @@
-"""Keeps the database's schema and this version of ovbatch in step."""
+"""Checks the database's schema against this version of ovbatch, and migrates it."""
 
 import sqlalchemy as sa
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ovbatch_core.db.connection import Database
-from ovbatch_core.db.jobs import as_job, lock_job, settle, stored, update_job
+from ovbatch_core.db.connection import Repository
+from ovbatch_core.db.jobs import as_job, counts_json, end_if_done, failure, lock_job, update_job
 from ovbatch_core.db.tables import jobs, shards
 from ovbatch_core.domain.jobs import Job, JobCounts, Lease, ModelVersion, Status
 from ovbatch_core.errors import ErrorCode, NotFoundError
 
 log = logging.getLogger(__name__)
 
-# So many rows in a row that each kill the engine mean that the fault is the engine's, not the rows'.
+# When this many consecutive rows each kill the engine, the engine is at fault and the job fails.
 MAX_CRASH_STREAK = 5
 
 _WAITING = {"state": "waiting", "owner": None, "lease_expires_at": None}
@@ -24,7 +24,7 @@ _WAITING = {"state": "waiting", "owner": None, "lease_expires_at": None}
 
 @dataclass(frozen=True, kw_only=True)
 class Commit:
-    """What a worker has made of a shard."""
+    """A worker's results for a shard, and the rows that it hands back."""
 
     result_name: str
     tally: JobCounts
@@ -42,12 +42,7 @@ class Shard:
     result_name: str | None
 
 
-class Shards:
-    def __init__(self, database: Database, lease_seconds: float) -> None:
-        self._database = database
-        self._now = database.now
-        self._expiry = database.now + lease_seconds
-
+class Shards(Repository):
     def claim(
         self,
         owner: str,
@@ -78,7 +73,7 @@ class Shards:
                 row = connection.execute(next_job).first()
                 if row is None:
                     return None
-                version = next(o for o in versions if (o.model, o.precision) == (row.model, row.precision))
+                version = next(one for one in versions if (one.model, one.precision) == (row.model, row.precision))
                 # No lease means that others took the job's last shards while we waited for its lock.
                 if lease := self._lease(connection, as_job(row), owner, version):
                     return lease
@@ -86,15 +81,13 @@ class Shards:
     def held_by(self, owner: str) -> dict[tuple[int, int], Status]:
         """The status of the job behind each (shard, token) that the owner holds."""
         query = sa.select(shards.c.id, shards.c.token, jobs.c.status).join(jobs).where(shards.c.owner == owner)
-        with self._database.reading() as connection:
-            return {(shard, token): Status(status) for shard, token, status in connection.execute(query)}
+        return {(shard, token): Status(status) for shard, token, status in self._database.rows(query)}
 
     def renew(self, owner: str) -> None:
         # A locked shard is being recorded or taken away at this moment, and needs no lease afterwards.
         held = sa.select(shards.c.id).where(shards.c.owner == owner).with_for_update(skip_locked=True)
         renewal = shards.update().where(shards.c.id.in_(held), shards.c.owner == owner)
-        with self._database.writing() as connection:
-            connection.execute(renewal.values(lease_expires_at=self._expiry))
+        self._database.change(renewal.values(lease_expires_at=self._lease_end))
 
     def commit(self, lease: Lease, commit: Commit) -> bool:
         """Records a result file with its counts. Refused, with no change, once the lease has been lost."""
@@ -113,31 +106,30 @@ class Shards:
             _add_shard(connection, lease, commit.unfinished, suspect=lease.suspect)
             crashed = commit.tally.failures[ErrorCode.ENGINE_CRASHED.value]
             streak = 0 if commit.tally.succeeded else jobs.c.crash_streak + crashed
-            job = update_job(connection, job.id, tally=stored(job.tally + commit.tally), crash_streak=streak)
-            if not settle(connection, job, self._now).status.is_final and crashed:
+            job = update_job(connection, job.id, counts=counts_json(job.counts + commit.tally), crash_streak=streak)
+            if not end_if_done(connection, job, self._now).status.is_final and crashed:
                 self._fail_after_streak(connection, job)
             return True
         return False
 
     def release(self, shard: int, token: int) -> None:
-        self._hand_back(_held(shard, token))
+        self._release(_held(shard, token))
 
     def release_all(self, owner: str) -> None:
-        self._hand_back(shards.c.owner == owner)
+        self._release(shards.c.owner == owner)
 
     def release_expired(self) -> None:
-        for job_id in self._hand_back(shards.c.lease_expires_at < self._now):
+        for job_id in self._release(shards.c.lease_expires_at < self._now):
             log.warning("%s: a worker has fallen silent, and its shards are free for others", job_id)
 
     def release_after_crash(self, owner: str, *, had_other_work: bool = False) -> None:
         """Hands back what was in an engine that died. A single row that died alone has the crash counted."""
-        with self._database.reading() as connection:
-            held = connection.execute(sa.select(shards.c.size, shards.c.suspect).where(shards.c.owner == owner)).all()
+        held = self._database.rows(sa.select(shards.c.size, shards.c.suspect).where(shards.c.owner == owner))
         alone = [tuple(shard) for shard in held] == [(1, True)] and not had_other_work
-        self._hand_back(shards.c.owner == owner, suspect=True, crashes=shards.c.crashes + int(alone))
+        self._release(shards.c.owner == owner, suspect=True, crashes=shards.c.crashes + int(alone))
 
     def split(self, lease: Lease, kept: Sequence[int], rest: Sequence[int]) -> bool:
-        """Narrows a held shard to the rows `kept`. The `rest` become a shard that waits, under the same suspicion."""
+        """Narrows a held shard to the rows `kept`. The `rest` become a waiting shard, suspect if this one is."""
         narrowing = shards.update().where(_held(lease.shard, lease.token)).values(rows=list(kept), size=len(kept))
         with suppress(NotFoundError), self._database.writing() as connection:
             lock_job(connection, lease.job.id)
@@ -149,43 +141,31 @@ class Shards:
     def result_names(self, job_id: str, window: int) -> list[str]:
         """A window's recorded files, oldest shard first: where a row is in several, the last one counts."""
         recorded = (shards.c.job_id == job_id, shards.c.state == "done", shards.c.window == window)
-        with self._database.reading() as connection:
-            return list(connection.scalars(sa.select(shards.c.result_name).where(*recorded).order_by(shards.c.id)))
+        return self._database.scalars(sa.select(shards.c.result_name).where(*recorded).order_by(shards.c.id))
 
     def of_window(self, job_id: str, window: int) -> list[Shard]:
         """In every state, oldest first."""
         query = sa.select(*(shards.c[field.name] for field in fields(Shard))).order_by(shards.c.id)
         # With the states named, the index reaches the window without passing all of the job's shards.
-        place = (
-            shards.c.job_id == job_id,
-            shards.c.state.in_(("waiting", "leased", "done")),
-            shards.c.window == window,
-        )
-        with self._database.reading() as connection:
-            return [Shard(*row) for row in connection.execute(query.where(*place))]
+        query = query.where(shards.c.job_id == job_id, shards.c.state.in_(("waiting", "leased", "done")))
+        return [Shard(*row) for row in self._database.rows(query.where(shards.c.window == window))]
 
     def live_tokens(self, job_id: str) -> list[tuple[int, int]]:
         """Each (shard, token) whose file is recorded, or may still be."""
         query = sa.select(shards.c.id, shards.c.token).where(shards.c.job_id == job_id, shards.c.state != "waiting")
-        with self._database.reading() as connection:
-            return [(shard, token) for shard, token in connection.execute(query)]
+        return [(shard, token) for shard, token in self._database.rows(query)]
 
     def _lease(self, connection: sa.Connection, job: Job, owner: str, version: ModelVersion) -> Lease | None:
-        # The smallest piece of a row group goes first, so that the search for a fatal row goes straight down.
+        # The smallest piece of a row group goes first, so that bisection reaches a row that kills the engine soon.
         first = (
             sa.select(shards.c.id)
             .where(shards.c.job_id == job.id, shards.c.state == "waiting")
             .order_by(shards.c.window, shards.c.row_group, shards.c.size, shards.c.id)
             .limit(1)
         )
-        taking = shards.update().where(shards.c.id == first.scalar_subquery(), shards.c.state == "waiting")
-        values = {
-            "state": "leased",
-            "owner": owner,
-            "token": shards.c.token + 1,
-            "lease_expires_at": self._expiry,
-        }
-        shard = connection.execute(taking.values(values).returning(shards)).first()
+        claiming = shards.update().where(shards.c.id == first.scalar_subquery(), shards.c.state == "waiting")
+        values = {"state": "leased", "owner": owner, "token": shards.c.token + 1, "lease_expires_at": self._lease_end}
+        shard = connection.execute(claiming.values(values).returning(shards)).first()
         if shard is None:
             return None
         job = update_job(
@@ -199,17 +179,15 @@ class Shards:
         rows = None if shard.rows is None else tuple(shard.rows)
         return Lease(job, shard.id, shard.token, shard.window, shard.row_group, rows, shard.suspect, shard.crashes)
 
-    def _hand_back(self, condition: sa.ColumnElement[bool], **values: Any) -> Sequence[str]:
+    def _release(self, condition: sa.ColumnElement[bool], **values: Any) -> Sequence[str]:
         """Returns the jobs that it touched."""
-        with self._database.reading() as connection:
-            job_ids = connection.scalars(sa.select(shards.c.job_id).where(condition).distinct()).all()
+        job_ids = self._database.scalars(sa.select(shards.c.job_id).where(condition).distinct())
+        release = shards.update().where(condition).values({**_WAITING, **values})
         for job_id in job_ids:
             with suppress(NotFoundError), self._database.writing() as connection:
                 job = lock_job(connection, job_id)
-                connection.execute(
-                    shards.update().where(shards.c.job_id == job_id, condition).values({**_WAITING, **values})
-                )
-                settle(connection, job, self._now)
+                connection.execute(release.where(shards.c.job_id == job_id))
+                end_if_done(connection, job, self._now)
         return job_ids
 
     def _fail_after_streak(self, connection: sa.Connection, job: Job) -> None:
@@ -217,8 +195,8 @@ class Shards:
             f"the engine died on each of {MAX_CRASH_STREAK} rows in a row, so the rows are not the cause; "
             "see the worker's log, and then run: ovbatch retry " + job.id
         )
-        hopeless = jobs.update().where(jobs.c.id == job.id, jobs.c.crash_streak >= MAX_CRASH_STREAK)
-        connection.execute(hopeless.values(status=Status.FAILED.value, error=error, ended_at=self._now))
+        at_limit = jobs.update().where(jobs.c.id == job.id, jobs.c.crash_streak >= MAX_CRASH_STREAK)
+        connection.execute(at_limit.values(failure(error, self._now)))
 
 
 def _held(shard: int, token: int) -> sa.ColumnElement[bool]:

@@ -21,7 +21,7 @@ jobs = sa.Table(
     sa.Column("kinds", _JSON, nullable=False),
     sa.Column("total", sa.BigInteger, nullable=False),
     sa.Column("windows", sa.Integer, nullable=False),
-    sa.Column("tally", _JSON, nullable=False),
+    sa.Column("tally", _JSON, key="counts", nullable=False),
     sa.Column("fingerprint", sa.Text),
     sa.Column("embedding_width", sa.Integer),
     sa.Column("crash_streak", sa.Integer, nullable=False),

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import sqlalchemy as sa
 
-from ovbatch_core.db.connection import Database
+from ovbatch_core.db.connection import Repository
 from ovbatch_core.db.tables import shards
 from ovbatch_core.domain.jobs import Job, Status
 
@@ -19,14 +19,10 @@ def working_seconds(times: list[float]) -> float:
     return sum(gaps) + min(longest, max(3 * max(gaps, default=longest), _SHORTEST_PAUSE_SECONDS))
 
 
-class Throughput:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._now = database.now
-
+class Throughput(Repository):
     def seconds_left(self, job: Job) -> float | None:
         """At the speed of the job's latest commits. None before the first."""
-        if job.status is not Status.IN_PROGRESS or job.started_at is None or not job.tally.finished:
+        if job.status is not Status.IN_PROGRESS or job.started_at is None or not job.counts.finished:
             return None
         query = (
             sa.select(shards.c.committed_at, shards.c.size, self._now - shards.c.committed_at)
@@ -34,27 +30,23 @@ class Throughput:
             .order_by(shards.c.committed_at.desc())
             .limit(_RECENT_COMMITS + 1)
         )
-        with self._database.reading() as connection:
-            commits = connection.execute(query).all()
+        commits = self._database.rows(query)
         rows = sum(commit.size for commit in commits[:_RECENT_COMMITS])
         if not rows:
             return None
         times = [*(commit.committed_at for commit in commits), job.started_at][: _RECENT_COMMITS + 1]
         *_, since_latest = commits[0]
-        left = (job.total - job.tally.finished) * working_seconds(times) / rows
+        left = (job.total - job.counts.finished) * working_seconds(times) / rows
         # The estimate counts down between commits, but a late commit must not let it reach zero.
         return round(float(max(left - since_latest, left / 2)), 1)
 
     def rows_per_second(self, seconds: float, periods: int) -> list[float]:
         """Of all jobs together, in each of the periods that make up the last `seconds`. Oldest first."""
         length = seconds / periods
-        with self._database.reading() as connection:
-            start = connection.execute(sa.select(self._now)).scalar_one() - seconds
-            elapsed = (shards.c.committed_at - start) / length
-            # A cast cuts on SQLite, which may lack floor(), and rounds on Postgres.
-            period = sa.cast(elapsed if self._database.is_sqlite else sa.func.floor(elapsed), sa.Integer).label(
-                "period"
-            )
-            query = sa.select(period, sa.func.sum(shards.c.size)).where(shards.c.committed_at >= start)
-            rows = dict(connection.execute(query.group_by("period")).all())
+        start = self._database.scalars(sa.select(self._now))[0] - seconds
+        elapsed = (shards.c.committed_at - start) / length
+        # A cast truncates on SQLite, which may lack floor(), and rounds on Postgres.
+        period = sa.cast(elapsed if self._database.is_sqlite else sa.func.floor(elapsed), sa.Integer)
+        query = sa.select(period.label("period"), sa.func.sum(shards.c.size)).where(shards.c.committed_at >= start)
+        rows = dict(self._database.rows(query.group_by("period")))
         return [rows.get(index, 0) / length for index in range(periods)]

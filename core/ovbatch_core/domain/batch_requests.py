@@ -1,4 +1,4 @@
-"""What OpenAI's create call says about a batch, beyond what any job has."""
+"""What OpenAI's Batch API adds to a job: the parameters of its create call, and its files."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -27,14 +27,24 @@ class BatchParams:
     faults: tuple[Fault, ...] = ()  # why the input was refused
 
     def has_expired(self, job: Job) -> bool:
-        """To the store and the workers, expiry is a cancel that came at the end of the window."""
+        """To the database and the workers, expiry is a cancel that came at the end of the window."""
         if job.status is not Status.CANCELLED or self.expires_at is None or job.cancelling_at is None:
             return False
         return job.cancelling_at >= self.expires_at
 
 
+@dataclass(frozen=True)
+class StoredFile:
+    id: str
+    name: str
+    job_id: str | None  # set where the content is that job's results
+    size: int | None  # results are rendered on demand, so theirs is unknown until the first time
+    created_at: float
+    expires_at: float | None
+
+
 def result_file_ids(job: Job, params: BatchParams | None) -> dict[ResultPart, str]:
     """Of a job that has ended. As with OpenAI, a file that would be empty does not exist."""
-    expired_rows = job.total - job.tally.finished if params and params.has_expired(job) else 0
-    rows: dict[ResultPart, int] = {"output": job.tally.succeeded, "error": job.tally.failed + expired_rows}
+    expired_rows = job.total - job.counts.finished if params and params.has_expired(job) else 0
+    rows: dict[ResultPart, int] = {"output": job.counts.succeeded, "error": job.counts.failed + expired_rows}
     return {part: f"file-{job.id.removeprefix('batch_')}-{part}" for part, count in rows.items() if count}

@@ -1,4 +1,4 @@
-"""A job as everyone outside the store sees it: what was asked, and how far it is."""
+"""A job as code outside the database layer sees it: what was asked, and how far it is."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class JobOptions(BaseModel):
     overlap: int = Field(default=0, ge=0)  # the tokens that a chunk shares with the one before
     text_kind: Literal["embed", "score"] | None = None  # what "text" rows must be taken for; else the model decides
     text_column: str | None = None  # the name that the input had in the user's file, for errors
-    reuse: str | None = None  # the id of the job whose results intake may copy
+    reuse: str | None = None  # the id of the job whose results may be copied
 
 
 @dataclass
@@ -83,15 +83,15 @@ class Job:
     id: str
     status: Status
     input_name: str
-    model: str | None  # None until intake has met a row that names one
+    model: str | None  # None until ingest has read a row that names one
     precision: Precision
     options: JobOptions
     priority: int
     shape: Shape | None
-    kinds: tuple[str, ...]  # the kinds of row that intake met
+    kinds: tuple[str, ...]  # the kinds of row in its input
     total: int
     windows: int
-    tally: JobCounts
+    counts: JobCounts
     fingerprint: str | None  # set by the first claim
     embedding_width: int | None  # set with the fingerprint; None for a language model
     error: str | None
@@ -100,6 +100,10 @@ class Job:
     started_at: float | None
     cancelling_at: float | None
     ended_at: float | None
+
+    @property
+    def tally(self) -> JobCounts:
+        return self.counts
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ class Removed:
     jobs: int = 0
     folders: int = 0
     files: int = 0
-    spared: int = 0  # whole jobs that the database does not know
+    spared: int = 0  # jobs that are left alone, since this database does not know them
 
 
 def collect_garbage(
     backend: Backend, older_than_seconds: float | None = None, *, unknown_jobs: bool = False
 ) -> Removed:
-    """No age is guessed at. Storage is listed before the database is asked, and a record precedes its file."""
+    """Safe while jobs run: a record is made before its file, and storage is listed before the database is read."""
     removed = Removed()
     for old in [] if older_than_seconds is None else backend.jobs.ended_before(older_than_seconds):
         with suppress(NotFoundError):

@@ -1,4 +1,4 @@
-"""Which of a job's recorded result files are lost, and what the job's sums are without them."""
+"""Which of a job's recorded result files are lost, and what the job's counts are without them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,18 +17,18 @@ from ovbatch_core.storage.job_files import JobFiles
 
 
 class Inspection:
-    """Checks each input window and result file of a job. It raises for a damaged input, which nothing can mend."""
+    """Checks each input window and result file of a job. It raises for a damaged input, which cannot be recomputed."""
 
     def __init__(self, backend: Backend, job: Job) -> None:
         self._job = job
         self._files = JobFiles(backend.storage, job.id)
-        self._sound: list[Shard] = []
+        self._intact: list[Shard] = []
         self._lost: list[LostShard] = []
         self._causes: list[str] = []
         for window in range(job.windows):
             self._check(self._files.row_groups(window), backend.shards.of_window(job.id, window))
 
-    def require_sound(self) -> None:
+    def require_intact(self) -> None:
         if self._causes:
             first, *others = self._causes
             more = f", and {len(others):,} more of the job's result files cannot be read" if others else ""
@@ -39,7 +39,7 @@ class Inspection:
     def loss(self) -> Loss | None:
         if not self._lost:
             return None
-        return Loss(self._lost, {shard.id for shard in self._sound}, sum(self._sound_tallies(), JobCounts()))
+        return Loss(self._lost, {shard.id for shard in self._intact}, sum(self._intact_counts(), JobCounts()))
 
     def _check(self, row_groups: Sequence[Sequence[int]], shards: Sequence[Shard]) -> None:
         """A row belongs to the newest shard that has it: an older one handed it back, or failed on it."""
@@ -56,15 +56,15 @@ class Inspection:
                 self._causes.append(str(error))
                 self._lost.append(LostShard(shard.id, sorted(own)))
             else:
-                self._sound.append(shard)
+                self._intact.append(shard)
 
-    def _sound_tallies(self) -> Iterator[JobCounts]:
-        for shard in self._sound:
+    def _intact_counts(self) -> Iterator[JobCounts]:
+        for shard in self._intact:
             assert shard.result_name is not None
-            yield self._files.read_tally(shard.result_name) or self._recount(shard, shard.result_name)
+            yield self._files.read_counts(shard.result_name) or self._recount(shard, shard.result_name)
 
     def _recount(self, shard: Shard, name: str) -> JobCounts:
-        """For a file of format 1, which lacks its sums. What was computed for it can only be estimated."""
+        """For a file of format 1, which lacks its counts. What was computed for it can only be estimated."""
         job, rows = self._job, self._files.read_row_group(shard.window, shard.row_group)
         requests: dict[int, Request] = {}
         for row in rows:
@@ -75,18 +75,18 @@ class Inspection:
             return (request_key(requests[result.row]) if result.row in requests else None) or result.row
 
         results = [result for result in self._files.read_results(name)[0] if not result.error_code]
-        tally = sum((row_counts(requests.get(result.row), result) for result in results), JobCounts())
+        counts = sum((row_counts(requests.get(result.row), result) for result in results), JobCounts())
         fresh = [identity(result) for result in results if not result.reused]
-        share = _tokens(tally) / max(_tokens(job.tally), 1)
-        computed = round(share * job.tally.computed_tokens)
+        share = _tokens(counts) / max(_tokens(job.counts), 1)
+        computed = round(share * job.counts.computed_tokens)
         return replace(
-            tally,
+            counts,
             repeated=len(fresh) - len(set(fresh)),
             computed_tokens=computed,
             estimated_tokens=computed,
-            shared_tokens=round(share * job.tally.shared_tokens),
+            shared_tokens=round(share * job.counts.shared_tokens),
         )
 
 
-def _tokens(tally: JobCounts) -> int:
-    return tally.prompt_tokens + tally.completion_tokens
+def _tokens(counts: JobCounts) -> int:
+    return counts.prompt_tokens + counts.completion_tokens

@@ -1,4 +1,4 @@
-"""A map that lives in a temporary file, for what intake must remember of any number of rows."""
+"""A map that lives in a temporary file, for what ingest must remember of any number of rows."""
 
 import sqlite3
 import weakref

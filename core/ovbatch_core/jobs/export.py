@@ -26,7 +26,7 @@ class Export:
         # Read again, last: the claim behind any result listed above has by now set the job's fingerprint.
         self.job = backend.jobs.get(job.id)
         # Before any row goes out, since neither a pipe nor a download can take back its first half.
-        Inspection(backend, self.job).require_sound()
+        Inspection(backend, self.job).require_intact()
         self._changed_only = changed_only
         self._arithmetic: set[str] = set()
         self.formats: set[str] = set()  # of the result files that have been read

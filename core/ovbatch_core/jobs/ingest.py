@@ -1,4 +1,4 @@
-"""Intake: a stream of records becomes a job whose shards wait for a worker."""
+"""Turns a stream of records into a job whose shards wait for a worker."""
 
 import logging
 import threading
@@ -24,7 +24,7 @@ from ovbatch_core.storage.job_files import JobFiles, StoredRow
 
 log = logging.getLogger(__name__)
 
-# A window is what intake and export hold in memory, and the reach within which prefixes are brought together.
+# A window is a run of input rows. Ingest and export hold one in memory, and rows are grouped by prefix within it.
 WINDOW_ROWS = 8192
 WINDOW_BYTES = 16 * 2**20
 WINDOW_RESULT_BYTES = 64 * 2**20
@@ -63,7 +63,7 @@ def ingest(
     files = JobFiles(backend.storage, job.id)
     shards: list[NewShard] = []
     windows = 0
-    with _staying_alive(backend, job):
+    with _renewing_lease(backend, job):
         for window in _windows(records, validator, EarlierResults(backend, job, warn), job.options):
             groups = [[window.runnable[index] for index in shard] for shard in plan_shards(window.estimates)]
             shards += [NewShard(windows, group, len(rows)) for group, rows in enumerate(groups)]
@@ -103,7 +103,7 @@ def _windows(
 
 
 def _reusable(earlier: EarlierResults, request: Request) -> ReusedResult | None:
-    """A stored answer may come from a release that did not hold it to its schema."""
+    """A stored answer may come from a release that did not check it against its schema."""
     found = earlier.find(request)
     if found and (schema := schema_of(request)):
         try:
@@ -118,19 +118,19 @@ def _contents(job: Job, validator: RowValidator, windows: int, fatal: Collection
     shape = validator.conclude(job.input_name, fatal)
     if validator.model is None:
         raise UsageError(f"the rows of {job.input_name} name no model; pass --model")
-    tally = JobCounts(failures=validator.failures)
-    return Contents(validator.model, shape, tuple(validator.kinds), validator.total, windows, tally)
+    counts = JobCounts(failures=validator.failures)
+    return Contents(validator.model, shape, tuple(validator.kinds), validator.total, windows, counts)
 
 
 @contextmanager
-def _staying_alive(backend: Backend, job: Job) -> Iterator[None]:
-    """Renews the job's lease from a thread, since a slow pipe can keep intake waiting for any length of time."""
+def _renewing_lease(backend: Backend, job: Job) -> Iterator[None]:
+    """Renews the job's lease from a thread, since a slow pipe can keep ingest waiting for any length of time."""
     done = threading.Event()
 
     def renew() -> None:
         while not done.wait(backend.settings.lease_seconds / 3):
             with suppress(UnavailableError):
-                backend.jobs.renew_intake(job.id)
+                backend.jobs.renew_ingest(job.id)
 
     thread = threading.Thread(target=renew, daemon=True)
     thread.start()

@@ -18,7 +18,7 @@ _FLAGS = {"prefix": "--prefix", "prompt_name": "--prompt-name", "chunk": "--chun
 
 
 class EarlierResults:
-    """They wait on disk, so the rows may have moved anywhere in a file of any size."""
+    """Indexed on disk, so a row is found wherever it has moved to, in an input of any size."""
 
     def __init__(self, backend: Backend, job: Job, warn: Callable[[str], None]) -> None:
         self._results = DiskMap()
@@ -27,18 +27,18 @@ class EarlierResults:
             return
         export = Export(backend, backend.jobs.get(job.options.reuse))
         earlier = export.job
-        if reason := _obstacle(earlier, job):
+        if reason := _incompatibility(earlier, job):
             warn(f"No result of {earlier.id} is reused, as {reason}.")
             return
         if earlier.options.overrides:
             warn(f"{earlier.id} was retried with other options, so the rows that they could change are not reused.")
         self._fingerprint = earlier.fingerprint
-        cuts_alike = earlier.options.truncate == job.options.truncate
+        truncates_alike = earlier.options.truncate == job.options.truncate
         for answered in export.windows():
             for row, result in answered:
                 if "1" in export.formats and _was_misread_in_format_1(earlier, row, result):
                     continue
-                if not result.error_code and (cuts_alike or not result.truncated) and (key := _key(earlier, row)):
+                if not result.error_code and (truncates_alike or not result.truncated) and (key := _key(earlier, row)):
                     self._results.add(key, pickle.dumps(result))
 
     def find(self, request: Request) -> ReusedResult | None:
@@ -47,7 +47,7 @@ class EarlierResults:
         return None
 
 
-def _obstacle(earlier: Job, job: Job) -> str | None:
+def _incompatibility(earlier: Job, job: Job) -> str | None:
     if earlier.fingerprint is None:
         return "it has none"
     if earlier.precision != job.precision:
@@ -59,7 +59,7 @@ def _obstacle(earlier: Job, job: Job) -> str | None:
 
 
 def _was_misread_in_format_1(job: Job, row: Row, result: Result) -> bool:
-    """Its writers took no notice of these settings, so the result answers another request than the row makes."""
+    """Version 1.0 ignored these settings, so its result is not the answer to what the row asks."""
     if not result.generations:
         return bool(result.vectors and result.truncated and job.options.truncate)
     fields = row.fields["body"] if job.shape == "openai" else row.fields

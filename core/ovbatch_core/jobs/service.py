@@ -1,4 +1,4 @@
-"""What can be done with jobs, for the command line and the REST API alike."""
+"""The operations on jobs. The command line and the REST API reach jobs only through them."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -60,6 +60,14 @@ class JobService:
     def workers(self) -> list[WorkerStatus]:
         return self.backend.workers.statuses()
 
+    def rows_per_second(self, seconds: float, periods: int) -> list[float]:
+        return self.backend.throughput.rows_per_second(seconds, periods)
+
+    def check_backend(self) -> None:
+        """Raises unless the database and the storage answer."""
+        self.workers()
+        self.backend.storage.names_in("readiness")
+
     def status(self, job_id: str) -> Batch:
         job = self.get(job_id)
         if job.status in (Status.VALIDATING, Status.CANCELLING):
@@ -68,16 +76,15 @@ class JobService:
         return self.describe([job])[0]
 
     def describe(self, jobs: Sequence[Job]) -> list[Batch]:
-        backend = self.backend
-        statuses = backend.workers.statuses() if any(not job.status.is_final for job in jobs) else []
-        batch_requests = backend.batch_requests.of([job.id for job in jobs])
+        workers = self.workers() if any(not job.status.is_final for job in jobs) else []
+        params = self.backend.batch_requests.of([job.id for job in jobs])
         batches = []
         for job in jobs:
-            reason = waiting_reason(job, statuses)
-            batch = Batch.of(job, reason, params=batch_requests.get(job.id))
+            reason = waiting_reason(job, workers)
+            batch = Batch.of(job, reason, params=params.get(job.id))
             if reason is None:
-                going = {"activity": activity(job, statuses), "seconds_left": backend.throughput.seconds_left(job)}
-                batch = batch.model_copy(update=going)
+                seconds_left = self.backend.throughput.seconds_left(job)
+                batch = batch.model_copy(update={"activity": activity(job, workers), "seconds_left": seconds_left})
             batches.append(batch)
         return batches
 
@@ -88,19 +95,19 @@ class JobService:
     def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None) -> Batch:
         check_defaults(overrides or {})
         self.clean_up()  # it ends a cancel that waits for a dead worker
-        job = self.backend.jobs.get(job_id)
+        job = self.get(job_id)
         loss = Inspection(self.backend, job).loss() if job.status.is_final else None
         self.wake_workers(self.backend.jobs.retry(job_id, overrides, loss))
         return self.status(job_id)
 
     def resume(self, job: Job) -> bool:
-        """Readies a job whose command is run again: lost results are computed anew. False if its input is lost."""
+        """Prepares a job whose command is run again, and reopens its lost results. False if its input is lost."""
         storage = self.backend.storage
         if not storage.holds_folder(job_folder(job.id)):
             log.warning("%s has no files in %s, so the rows run anew.", job.id, storage.location)
             return False
         if job.status is not Status.COMPLETED:
-            return True  # its workers and its export will meet any damage
+            return True  # its workers and its export will find any damage
         try:
             JobFiles(storage, job.id).typed_schema(job.windows)
             loss = Inspection(self.backend, job).loss()
@@ -113,7 +120,7 @@ class JobService:
         return True
 
     def delete(self, job_id: str) -> None:
-        """The record goes first. A file that a worker still writes for it is then one for `gc`."""
+        """The record goes first. A file that a worker still writes for the job is left for `gc`."""
         self.backend.jobs.delete(job_id)
         self.backend.storage.remove_folder(job_folder(job_id))
 
@@ -129,7 +136,7 @@ class JobService:
         broker = self.backend.broker
         if broker and job.model and not job.status.is_final:
             try:
-                serving = sum(seen.registration.model == job.model for seen in self.backend.workers.statuses())
+                serving = sum(worker.registration.model == job.model for worker in self.workers())
                 broker.wake(job.model, job.precision, max(serving, 1))
             except UnavailableError as error:
                 log.warning("%s; the job is stored, and starts when that is mended", error)

@@ -1,4 +1,4 @@
-"""The folder or bucket that holds the jobs' files."""
+"""Reads and writes whole files in a local folder or an S3 bucket."""
 
 import os
 from collections.abc import Iterator
@@ -20,8 +20,8 @@ class Storage:
         address = urlsplit(url)
         self._is_local = address.scheme != "s3"
         if not self._is_local:
-            folder_of_keys = S3Object(url)
-            self._files, self._root = folder_of_keys.file_system(), str(folder_of_keys.key)
+            prefix = S3Object(url)
+            self._files, self._root = prefix.file_system(), str(prefix.key)
         elif "://" in url and address.scheme != "file":
             raise UsageError(f"OVBATCH_STORAGE_URL must be a folder or an s3:// URL, not {address.scheme}://")
         else:

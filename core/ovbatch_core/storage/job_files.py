@@ -14,6 +14,7 @@ from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import ReusedResult, Row
 from ovbatch_core.errors import DamagedError, ErrorCode, RowError
 from ovbatch_core.json_codec import DECODER
+from ovbatch_core.storage.arrow_types import arrow_type
 from ovbatch_core.storage.blobs import Storage
 from ovbatch_core.storage.parquet import has_checksums, open_parquet, write_parquet
 
@@ -29,47 +30,22 @@ _INPUT = {
     "error_code": pa.string(),
     "error_message": pa.string(),
 }
-_TOKEN = pa.struct({"id": pa.int32(), "utf8": pa.binary(), "logprob": pa.float64()})
-_POSITION = pa.struct({"token": _TOKEN, "offset": pa.int64(), "alternatives": pa.list_(_TOKEN)})
-_GENERATION = pa.struct(
-    {
-        "text": pa.string(),
-        "finish_reason": pa.string(),
-        "positions": pa.list_(_POSITION),
-        "reasoning": pa.string(),
-    }
-)
-_LIKELIHOOD = pa.struct({"logprob": pa.float64(), "is_greedy": pa.bool_(), "tokens": pa.int64()})
-_RESULTS = pa.schema(
-    {
-        "row": pa.int64(),
-        "generations": pa.list_(_GENERATION),
-        "likelihoods": pa.list_(_LIKELIHOOD),
-        "vectors": pa.list_(pa.binary()),
-        "spans": pa.list_(pa.list_(pa.int64())),
-        "truncated": pa.bool_(),
-        "reused": pa.bool_(),
-        "prompt_tokens": pa.int64(),
-        "completion_tokens": pa.int64(),
-        "error_code": pa.string(),
-        "error_message": pa.string(),
-    }
-)
-_EARLIER = pa.struct({"fingerprint": pa.string(), "result": pa.struct(_RESULTS)})
+_RESULTS = pa.schema(arrow_type(Result))
+_EARLIER = arrow_type(ReusedResult)
 _RESULT_LIST = TypeAdapter(list[Result])
 _EARLIER_LIST = TypeAdapter(list[ReusedResult | None])
 _COUNTS = TypeAdapter(JobCounts)
 _FIRST_ROW = b"ovbatch.first_row"
-_TALLY_KEY = b"ovbatch.tally"
+_COUNTS_KEY = b"ovbatch.tally"
 
 
 class StoredRow(NamedTuple):
-    """A row as intake keeps it. The user's own JSON is the stored form, so it outlives our classes."""
+    """An input row. It is stored as the user's own JSON, so a change to our request classes needs no migration."""
 
     number: int
     line: int
     fields_json: bytes
-    error: RowError | None = None  # intake refused it, so it is in no shard
+    error: RowError | None = None  # it failed validation, so it is in no shard
     earlier: ReusedResult | None = None
 
     def load(self) -> Row:
@@ -111,8 +87,8 @@ class JobFiles:
 
     def typed_schema(self, windows: int) -> pa.Schema:
         """The columns whose types the input stated. It checks the file of every window."""
-        signs = (_COLUMNS_MARKER, _columns_name(0), _columns_name(windows - 1))  # format 1 has no marker
-        if not windows or not any(self._storage.holds(self._path(name)) for name in signs):
+        names = (_COLUMNS_MARKER, _columns_name(0), _columns_name(windows - 1))  # format 1 has no marker
+        if not windows or not any(self._storage.holds(self._path(name)) for name in names):
             return pa.schema([])
         for window in range(1, windows):
             self.read_typed_columns(window, [])
@@ -155,18 +131,17 @@ class JobFiles:
         return self.read_row_group(lease.window, lease.row_group, lease.rows)
 
     def write_results(
-        self, lease: Lease, results: list[Result], tally: JobCounts, provenance: Mapping[str, str]
+        self, lease: Lease, results: list[Result], counts: JobCounts, provenance: Mapping[str, str]
     ) -> str:
         """Returns the file's name, for the database to record."""
-        schema = _RESULTS.with_metadata({**_FORMAT, **provenance, _TALLY_KEY.decode(): _COUNTS.dump_json(tally)})
+        schema = _RESULTS.with_metadata({**_FORMAT, **provenance, _COUNTS_KEY.decode(): _COUNTS.dump_json(counts)})
         name = result_name(lease.shard, lease.token)
-        write_parquet(
-            self._storage, self._path(name), [pa.Table.from_pylist(_RESULT_LIST.dump_python(results), schema)]
-        )
+        table = pa.Table.from_pylist(_RESULT_LIST.dump_python(results), schema)
+        write_parquet(self._storage, self._path(name), [table])
         return name
 
     def check_results(self, name: str, *, count: int, at_least: set[int], at_most: set[int]) -> None:
-        """That the file is whole, and holds the rows that were recorded for it."""
+        """Raises unless the file is intact, and holds the rows that were recorded for it."""
         with open_parquet(self._storage, self._path(name)) as file:
             rows = _numbers(file.read(["row"], use_threads=False))
             if not (len(rows) == len(set(rows)) == count and at_least <= set(rows) <= at_most):
@@ -179,10 +154,10 @@ class JobFiles:
         with open_parquet(self._storage, self._path(name)) as file:
             return _results(file)
 
-    def read_tally(self, name: str) -> JobCounts | None:
-        """What a result file added to the job's sums. Format 1 does not keep it."""
+    def read_counts(self, name: str) -> JobCounts | None:
+        """What a result file added to the job's counts. Format 1 does not keep it."""
         with open_parquet(self._storage, self._path(name)) as file:
-            return _COUNTS.validate_json(file.metadata.metadata[_TALLY_KEY]) if has_checksums(file) else None
+            return _COUNTS.validate_json(file.metadata.metadata[_COUNTS_KEY]) if has_checksums(file) else None
 
     @contextmanager
     def _open_input(self, name: str, row_group: int | None = None, other_remedy: str = "") -> Iterator[pq.ParquetFile]:

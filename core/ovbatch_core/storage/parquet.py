@@ -1,6 +1,6 @@
 """Parquet files in storage, with every byte checked before it is parsed.
 
-Parquet's own checksums leave out the page headers and the footer. Ours lie in a gap that other readers never visit:
+Parquet's own checksums leave out the page headers and the footer. Ours go in a gap that other readers skip:
 
     row groups | a checksum of each | one of the path and the footer | _MARK | footer
 """
@@ -40,7 +40,7 @@ def write_parquet(storage: Storage, path: str, row_groups: Sequence[pa.Table], *
 
 @contextmanager
 def open_parquet(storage: Storage, path: str, row_group: int | None = None) -> Iterator[pq.ParquetFile]:
-    """The file, or one row group of it, in memory. So whatever fails while it is read is damage, and no outage."""
+    """The file, or one row group of it, in memory. So whatever fails while it is read is damage, not an outage."""
     try:
         with storage.open(path) as file:
             source = pa.BufferReader(file.read_buffer()) if row_group is None else file
@@ -90,11 +90,11 @@ def _footer_bytes(ending: bytes) -> int:
 
 
 def _starts(footer: bytes) -> list[int]:
-    """Where each row group begins. The first takes in the file's opening bytes."""
+    """Where each row group begins. The first includes the file's magic bytes."""
     try:
         metadata = pq.read_metadata(pa.BufferReader(footer))
     except (OSError, pa.ArrowException) as error:
-        raise ValueError("its footer cannot be read") from error  # the storage would take an OSError for its own
+        raise ValueError("its footer cannot be read") from error  # Storage would report an OSError as an outage
     columns = (metadata.row_group(index).column(0) for index in range(1, metadata.num_row_groups))
     return [0, *(column.dictionary_page_offset or column.data_page_offset for column in columns)]
 

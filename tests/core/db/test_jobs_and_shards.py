@@ -21,7 +21,7 @@ from ovbatch_core.domain.workers import Registration
 from ovbatch_core.errors import NotFoundError, OvbatchError, UsageError
 from ovbatch_core.settings import Settings
 
-OFFER = ModelVersion("model", "exact", "abc", None)
+VERSION = ModelVersion("model", "exact", "abc", None)
 SIZE = 4
 
 
@@ -40,7 +40,7 @@ def publish(store, shards=1, size=SIZE, **job):
 
 
 def claim(store, owner="a"):
-    return store.shards.claim(owner, [OFFER])
+    return store.shards.claim(owner, [VERSION])
 
 
 def commit(store, lease, succeeded=SIZE, failures=None, unfinished=()):
@@ -75,7 +75,7 @@ def test_a_job_completes_with_its_last_commit(store):
     assert store.jobs.get(job).status == "in_progress"
     assert commit(store, first, 3, {0: "invalid_token"})
     done = store.jobs.get(job)
-    assert (done.status, done.tally.succeeded, done.tally.failures) == ("completed", 7, {"invalid_token": 1})
+    assert (done.status, done.counts.succeeded, done.counts.failures) == ("completed", 7, {"invalid_token": 1})
 
 
 def test_a_late_or_repeated_commit_is_refused(store):
@@ -89,7 +89,7 @@ def test_a_late_or_repeated_commit_is_refused(store):
     assert not commit(store, late)
     assert commit(store, current)
     assert not commit(store, current)
-    assert store.jobs.get(job).tally.succeeded == SIZE
+    assert store.jobs.get(job).counts.succeeded == SIZE
     assert store.shards.result_names(job, 0) == [f"{current.shard}-{current.token}"]
 
 
@@ -115,7 +115,7 @@ def test_claimers_at_once_never_share_a_shard(store):
     with ThreadPoolExecutor(8) as pool:
         taken = [shard for shards in pool.map(drain, "abcdefgh") for shard in shards]
     assert len(taken) == len(set(taken)) == 60
-    assert [store.jobs.get(job).tally.succeeded for job in jobs] == [30 * SIZE] * 2
+    assert [store.jobs.get(job).counts.succeeded for job in jobs] == [30 * SIZE] * 2
 
 
 def test_jobs_take_turns_and_a_higher_priority_goes_first(store):
@@ -146,13 +146,13 @@ def test_a_cancelled_job_waits_for_its_workers_and_keeps_their_rows(store):
     commit(store, lease, 1, {1: "invalid_token"}, unfinished=[2, 3])
     assert store.jobs.get(job).status == "cancelled"
 
-    assert store.jobs.retry(job, {"max_tokens": 9}).tally == JobCounts(succeeded=1)
+    assert store.jobs.retry(job, {"max_tokens": 9}).counts == JobCounts(succeeded=1)
     leases = list(iter(lambda: claim(store), None))
     assert [lease.rows for lease in leases] == [(1,), (2, 3), None]
     assert leases[0].job.options.overrides == {"max_tokens": 9}
     for again, size in zip(leases, (1, 2, SIZE), strict=True):
         commit(store, again, size)
-    assert (store.jobs.get(job).status, store.jobs.get(job).tally.succeeded) == ("completed", 8)
+    assert (store.jobs.get(job).status, store.jobs.get(job).counts.succeeded) == ("completed", 8)
     assert store.shards.result_names(job, 0)[0] == f"{lease.shard}-1", "the failure must come before its retry"
 
 
@@ -196,7 +196,7 @@ def test_a_deleted_job_takes_no_commit(store):
             store.jobs.get(job_id)
 
 
-def test_a_job_cancelled_during_intake_is_never_published(store):
+def test_a_job_cancelled_during_ingest_is_never_published(store):
     job = store.jobs.create(NewJob(input_name="rows")).id
     store.jobs.cancel(job)
     with pytest.raises(OvbatchError, match="cancelled"):
@@ -204,14 +204,14 @@ def test_a_job_cancelled_during_intake_is_never_published(store):
     assert claim(store) is None
 
 
-def test_a_direct_call_has_one_owner_until_that_worker_goes_silent(store):
-    call = store.direct_requests.place("model", "exact", "/v1/completions", {"prompt": "nul\0"})
+def test_a_direct_request_has_one_owner_until_that_worker_goes_silent(store):
+    call = store.direct_requests.add("model", "exact", "/v1/completions", {"prompt": "nul\0"})
     store.workers.announce(
         "a", [Registration(id="a", model="model", precision="exact", fingerprint="abc", device="CPU")]
     )
     assert [taken.body for taken in store.direct_requests.claim("a", [call])] == [{"prompt": "nul\0"}]
     store.direct_requests.sweep()
-    assert (store.direct_requests.claim("b", [call]), store.direct_requests.open_to("b", [OFFER])) == ([], {})
+    assert (store.direct_requests.claim("b", [call]), store.direct_requests.open_to("b", [VERSION])) == ([], {})
     store.workers.announce("a", [])
     store.direct_requests.sweep()
     assert len(store.direct_requests.claim("b", [call])) == 1

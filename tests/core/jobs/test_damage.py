@@ -128,7 +128,7 @@ def test_retry_computes_just_the_lost_rows(job_fixture):
         with pytest.raises(DamagedError, match="computes the 3 lost rows"):
             job_fixture.submit(TEXTS, options={"reuse": job.id})
         assert retry(job_fixture, job) == sorted(rows)
-        assert (job_fixture.results(job), job_fixture.backend.jobs.get(job.id).tally) == (whole, job.tally)
+        assert (job_fixture.results(job), job_fixture.backend.jobs.get(job.id).counts) == (whole, job.counts)
         collect_garbage(job_fixture.backend)
         assert len(results_of(job_fixture, job)) == 2
 
@@ -149,9 +149,9 @@ def test_a_lost_file_that_supersedes_or_is_superseded_costs_only_the_rows_that_c
             with pytest.raises(DamagedError):
                 job_fixture.results(job)
             assert retry(job_fixture, job, failing(2)) == rows
-            assert backend.jobs.get(job.id).tally == JobCounts(succeeded=2, failures=Counter(numerical_error=1))
+            assert backend.jobs.get(job.id).counts == JobCounts(succeeded=2, failures=Counter(numerical_error=1))
             assert retry(job_fixture, job) == [2]
-            assert (job_fixture.results(job), backend.jobs.get(job.id).tally) == (whole, JobCounts(succeeded=3))
+            assert (job_fixture.results(job), backend.jobs.get(job.id).counts) == (whole, JobCounts(succeeded=3))
 
 
 def test_a_lost_file_whose_rows_have_all_run_since_costs_none(job_fixture):
@@ -169,7 +169,7 @@ def test_a_loss_that_another_retry_has_mended_is_not_applied_again(job_fixture):
     retry(job_fixture, job)
     with pytest.raises(OvbatchError, match="try again"):
         job_fixture.backend.jobs.retry(job.id, loss=loss)
-    assert job_fixture.backend.jobs.get(job.id).tally == job.tally
+    assert job_fixture.backend.jobs.get(job.id).counts == job.counts
 
 
 def test_the_wrong_storage_is_an_outage_and_discards_nothing(job_fixture):
@@ -191,7 +191,7 @@ def test_a_command_that_is_run_again_mends_its_job_or_leaves_it(job_fixture):
     assert job_fixture.backend.jobs.get(job.id) == job
     results_of(job_fixture, job)[0].unlink()
     assert service.resume(job)
-    assert job_fixture.backend.jobs.get(job.id).tally.finished == 3
+    assert job_fixture.backend.jobs.get(job.id).counts.finished == 3
 
 
 def test_a_bucket_tells_a_lost_file_from_a_job_that_it_never_had(s3):

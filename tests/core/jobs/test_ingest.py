@@ -35,7 +35,7 @@ def test_each_bad_row_has_its_code_and_its_line_and_is_reported_at_once(job_fixt
     ]
     job = job_fixture.run([row for row, _ in rows], model=None)
     assert (job.model, job.status, job.windows) == ("m", "completed", 4)
-    assert job.tally.failures == Counter(code for _, code in rows if code)
+    assert job.counts.failures == Counter(code for _, code in rows if code)
     assert "9 of 11 rows cannot run:\n  line 2: " in caplog.text
     assert "and 4 more" in caplog.text
     results = job_fixture.results(job)
@@ -57,7 +57,7 @@ def test_gaps_in_a_corpus_fail_by_name(job_fixture):
 
 def test_a_given_model_overrides_the_rows(job_fixture):
     job = job_fixture.submit([line("a"), line("b", model="other")], model="mine")
-    assert (job.model, job.tally.failed) == ("mine", 0)
+    assert (job.model, job.counts.failed) == ("mine", 0)
 
 
 @pytest.mark.usefixtures("small_windows")

@@ -8,7 +8,7 @@ def row(prompt, definition):
 def test_intake_refuses_a_bad_schema_and_warns_once_of_a_keyword(job_fixture, caplog):
     unique = [row("[]", {"uniqueItems": True, "maxItems": count}) for count in (2, 3)]
     job = job_fixture.submit([row("1", {"type": "int"}), *unique])
-    assert job.tally.failures == {"invalid_schema": 1}
+    assert job.counts.failures == {"invalid_schema": 1}
     refusal, warning = caplog.messages
     assert "line 1: the JSON schema cannot be used: at $.type" in refusal
     assert warning.startswith('line 2, and any row with a schema like it: generation cannot enforce "uniqueItems"')

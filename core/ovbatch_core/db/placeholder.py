@@ -1,1 +1,0 @@
-"""The job store. Every change of state is a named operation in this package, and one transaction."""
