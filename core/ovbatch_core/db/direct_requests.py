@@ -78,7 +78,7 @@ class DirectRequests(Repository):
         held = requests.update().where(requests.c.owner == owner, _UNANSWERED)
         return self._database.change(held.values(owner=None, crashes=requests.c.crashes + int(after_crash)))
 
-    def sweep(self) -> None:
+    def release_stale(self) -> None:
         """Drops the requests whose server has died, and frees those whose worker has."""
         self._database.change(requests.delete().where(requests.c.expires_at < self._now))
         alive = sa.select(workers.c.id).where(workers.c.heartbeat_at > self._alive_since)

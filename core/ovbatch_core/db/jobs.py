@@ -90,7 +90,7 @@ class Jobs(Repository):
         validating = jobs.update().where(jobs.c.id == job_id, jobs.c.status == Status.VALIDATING.value)
         self._database.change(validating.values(intake_expires_at=self._lease_end))
 
-    def fail_abandoned_intakes(self) -> None:
+    def fail_abandoned_ingests(self) -> None:
         """Ends the jobs whose submitter died. They never had a shard, so nothing of them has run."""
         abandoned = (jobs.c.status == Status.VALIDATING.value, jobs.c.intake_expires_at < self._now)
         has_upload = jobs.c.id.in_(sa.select(batch_requests.c.job_id))  # a server can read its input again

@@ -24,7 +24,7 @@ class Workers(Repository):
             for registration in registrations:
                 connection.execute(workers.insert().values(**asdict(registration), heartbeat_at=self._now))
 
-    def forget_the_dead(self) -> None:
+    def remove_dead(self) -> None:
         self._database.change(workers.delete().where(workers.c.heartbeat_at < self._now - _REMEMBERED_SECONDS))
 
     def statuses(self) -> list[WorkerStatus]:

@@ -127,9 +127,9 @@ class JobService:
     def clean_up(self) -> None:
         """Frees what dead processes held. Every worker and server calls it periodically."""
         self.backend.shards.release_expired()
-        self.backend.direct_requests.sweep()
-        self.backend.jobs.fail_abandoned_intakes()
-        self.backend.workers.forget_the_dead()
+        self.backend.direct_requests.release_stale()
+        self.backend.jobs.fail_abandoned_ingests()
+        self.backend.workers.remove_dead()
 
     def wake_workers(self, job: Job) -> None:
         """Only saves the job a wait: an idle worker that sees waiting work sends itself the same message."""

@@ -210,10 +210,10 @@ def test_a_direct_request_has_one_owner_until_that_worker_goes_silent(store):
         "a", [Registration(id="a", model="model", precision="exact", fingerprint="abc", device="CPU")]
     )
     assert [taken.body for taken in store.direct_requests.claim("a", [call])] == [{"prompt": "nul\0"}]
-    store.direct_requests.sweep()
+    store.direct_requests.release_stale()
     assert (store.direct_requests.claim("b", [call]), store.direct_requests.open_to("b", [VERSION])) == ([], {})
     store.workers.announce("a", [])
-    store.direct_requests.sweep()
+    store.direct_requests.release_stale()
     assert len(store.direct_requests.claim("b", [call])) == 1
     store.direct_requests.answer("a", call, Result(row=0))
     assert store.direct_requests.answers([call]) == {call: None}
