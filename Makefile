@@ -15,10 +15,11 @@ test: .venv/.dev servers ## Every test that needs no PyTorch
 	.venv/bin/pytest --numprocesses 3 --dist loadgroup $(TESTS)
 
 # Offline and with empty caches, a test that needs a download fails here on every machine.
+# The ignored folders need servers or lm-eval, and take seconds just to import.
 test-quick: .venv/.dev ## The tests that need no server, download or browser
 	caches=$$(mktemp -d); trap 'rm -r "$$caches"' EXIT; \
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE="$$caches/hub" OVBATCH_MODEL_CACHE="$$caches/models" \
-	.venv/bin/pytest --numprocesses 2 -m 'not slow' $(TESTS)
+	.venv/bin/pytest --numprocesses 2 -m 'not slow' $(addprefix --ignore=tests/,api cluster cli/harness) $(TESTS)
 
 # PyTorch's AVX-512 kernels round differently, which over a long text adds up to more than the stored values may move.
 test-peers reference: export ATEN_CPU_CAPABILITY = avx2

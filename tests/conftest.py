@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import suppress
 
@@ -31,6 +32,17 @@ _SLOW_FIXTURES = {"cli", "postgres", "redis", "s3", "server", "guarded", "browse
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make test-quick`; a slow fixture sets it")
     config.addinivalue_line("markers", "quick: in `make test-quick`, although it runs the command")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make many lasting objects, which the garbage collector would walk over and over."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

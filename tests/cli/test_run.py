@@ -25,7 +25,6 @@ def openai_row(custom_id, url="/v1/completions", **body):
     return {"custom_id": custom_id, "method": "POST", "url": url, "body": {"prompt": "a", "max_tokens": 2, **body}}
 
 
-@pytest.mark.quick
 def test_each_bad_row_fails_alone_with_its_line_and_its_own_code(cli, tiny_model):
     lines = [
         json.dumps(openai_row("first", model=tiny_model)),
