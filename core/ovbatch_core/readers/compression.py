@@ -21,10 +21,10 @@ def open_decompressed(path: Path) -> io.BufferedReader:
 
 
 def refuse_bomb(path: Path) -> None:
-    """Decompresses as far as the limit before any parsing, which would take much longer to get there."""
+    """Decompresses just past the limit before any parsing, which would take much longer to get there."""
     if codec_of(path):
         with open_decompressed(path) as stream:
-            for _ in range(ALWAYS_ALLOWED_BYTES // 2**20):
+            for _ in range(ALWAYS_ALLOWED_BYTES // 2**20 + 1):
                 stream.read(2**20)
 
 
