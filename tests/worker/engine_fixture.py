@@ -7,18 +7,17 @@ from ovbatch_core.protocol.openai import endpoints, responses
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.loader import ModelEngines
-from ovbatch_worker.inference.executor import ActiveRequest, Executor
+from ovbatch_worker.inference.executor import Executor
 from ovbatch_worker.inference.planner import Planner
 from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.shared_state import RunnerState
 
 
 class EngineFixture:
     def __init__(self, model, folder, **device):
         self.engines = ModelEngines(prepare(model, read_settings().model_cache), Device(**device))
         self.tokenizer = self.engines.tokenizer
-        self.executor = Executor(RunnerState(folder / "pulse"))
-        self.outcomes = []  # of the requests that landed since the last `answer` began
+        self.executor = Executor()
+        self.outcomes = []  # of the requests that finished since the last `answer` began
         self._keys = 0
 
     def plan(self, request, **options):
@@ -30,9 +29,7 @@ class EngineFixture:
             answers[key] = answer
             self.outcomes += outcomes
 
-        active = ActiveRequest(plan, self.engines, on_done)
-        self.executor.launch(active)
-        return active
+        return self.executor.submit(plan, self.engines, on_done)
 
     def finish(self):
         while self.executor.is_busy:
@@ -52,12 +49,12 @@ class EngineFixture:
     def rows(self, *rows, **options):
         return self.answer(*(kinds.parse_row(row, JobOptions(**options)) for row in rows), **options)
 
-    def post(self, url, **body):
+    def post(self, endpoint, **body):
         """OpenAI's response body."""
-        (result,) = self.answer(endpoints.parse_body(url, body, JobOptions()))
+        (result,) = self.answer(endpoint.parse(body, JobOptions()))
         if isinstance(result, RowError):
             raise result
-        return responses.response_body(url, body, result, request_id="1", model="m", created=0)
+        return endpoint.render(responses.Reply(body, result, "1", "m", 0))
 
     def complete(self, **body):
         return self.post(endpoints.COMPLETIONS, **body)

@@ -2,9 +2,11 @@
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ovbatch_core.protocol.openai.endpoints import ENDPOINTS
+
 # OpenVINO Model Server has these endpoints under /v3.
 _VERSIONS = ("v1", "v3")
-_VERSIONED = ("batches", "chat", "completions", "embeddings", "files", "models")
+_VERSIONED = {"batches", "files", "models", *(url.split("/")[2] for url in ENDPOINTS)}
 
 
 def canonical(path: str) -> str:

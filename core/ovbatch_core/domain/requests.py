@@ -1,12 +1,23 @@
 """What a row asks of a model, whichever shape the row came in."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from ovbatch_core.domain.jobs import JobOptions
 
 Tokens = tuple[int, ...]
 Prompt = str | Tokens
+
+_CHARACTERS_PER_TOKEN = 4
+# Embedding models are far smaller than language models, and batch better the more lengths they can sort.
+_EMBEDDING_COST = 0.3
+# What a result takes in memory while it is exported.
+_VECTOR_BYTES = 4096
+_TOKEN_BYTES = 8
+_LOGPROB_BYTES = 600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +45,57 @@ class Sampling:
     needs_whole_json: bool = False  # JSON that is cut off is the row's error, where OpenAI would return it
 
 
+class Cost(NamedTuple):
+    """An estimate that needs no tokenizer, by which requests are ordered and cut into shards."""
+
+    prefix: str  # the text that the request may share with its neighbours
+    prefix_tokens: float
+    own_tokens: float
+    result_bytes: float  # a short row can have a long answer: thousands of vectors, or logprobs for each token
+
+    @classmethod
+    def after(cls, prefix: Prompt, own_tokens: float) -> "Cost":
+        return cls(_as_text(prefix), estimate_tokens(prefix), own_tokens, _TOKEN_BYTES * own_tokens)
+
+
+class Request(ABC):
+    """A frozen dataclass. A field that cannot change the answer is left out of its repr, and so of its cache key."""
+
+    @abstractmethod
+    def cost(self, options: JobOptions) -> Cost: ...
+
+    def cache_key(self) -> bytes | None:
+        """Equal for requests that one model answers alike. None where each run gives another answer."""
+        return hashlib.blake2b(repr(self).encode(), digest_size=16).digest()
+
+    @property
+    def json_schema(self) -> str | None:
+        return None
+
+
+class GenerationRequest(Request):
+    sampling: Sampling
+
+    def cache_key(self) -> bytes | None:
+        is_random = self.sampling.temperature and self.sampling.max_tokens and self.sampling.seed is None
+        return None if is_random else super().cache_key()
+
+    @property
+    def json_schema(self) -> str | None:
+        return self.sampling.json_schema
+
+    def _cost_of(self, first: Prompt, *others: Prompt) -> Cost:
+        sampling = self.sampling
+        generated = min(sampling.max_tokens, 2**31) * sampling.n  # JSON can hold a number that no float can
+        cost = Cost.after(first, sum(map(estimate_tokens, others)) + generated * (1 + len(others)))
+        if sampling.logprobs is None:
+            return cost
+        positions = cost.own_tokens + cost.prefix_tokens * sampling.n
+        return cost._replace(result_bytes=_LOGPROB_BYTES * (1 + sampling.logprobs) * positions)
+
+
 @dataclass(frozen=True)
-class CompletionRequest:
+class CompletionRequest(GenerationRequest):
     """Continue each prompt."""
 
     prompts: tuple[Prompt, ...]
@@ -43,54 +103,64 @@ class CompletionRequest:
     echo: bool = False
     input_field: str = field(default="prompt", repr=False, compare=False)  # as the row names it, for errors
 
+    def cost(self, options: JobOptions) -> Cost:
+        return self._cost_of(*self.prompts)
+
 
 @dataclass(frozen=True)
-class ChatRequest:
+class ChatRequest(GenerationRequest):
     """Answer a conversation, put into the model's own template."""
 
     messages: tuple[Mapping[str, str], ...]
     sampling: Sampling
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
-    input_field: str = field(default="messages", repr=False, compare=False)  # as the row names it, for errors
+    input_field: str = field(default="messages", repr=False, compare=False)
+
+    def cost(self, options: JobOptions) -> Cost:
+        return self._cost_of("\n".join(message["content"] for message in self.messages))
 
 
 @dataclass(frozen=True)
-class ScoreRequest:
+class ScoreRequest(Request):
     """Give the logprob of each continuation after the context."""
 
     context: Prompt
     continuations: tuple[Prompt, ...]
-    gold: int | None = field(default=None, repr=False)  # the right continuation's index; no part of the question
+    gold: int | None = field(default=None, repr=False)  # the index of the right continuation
+
+    def cost(self, options: JobOptions) -> Cost:
+        return Cost.after(self.context, sum(map(estimate_tokens, self.continuations)))
 
 
 @dataclass(frozen=True)
-class EmbeddingRequest:
+class EmbeddingRequest(Request):
     """Give a vector for each input."""
 
     inputs: tuple[Prompt, ...]
     dimensions: int | None = None
 
+    def cost(self, options: JobOptions) -> Cost:
+        tokens = sum(map(estimate_tokens, self.inputs))
+        return Cost(_as_text(self.inputs[0]), 0, _EMBEDDING_COST * tokens, _VECTOR_BYTES * len(self.inputs))
+
 
 @dataclass(frozen=True)
-class TextRequest:
+class TextRequest(Request):
     """A bare text: an embedding model embeds it, and a language model scores it whole."""
 
     text: str
     dimensions: int | None = None
-    input_field: str = field(default="text", repr=False, compare=False)  # as the row names it, for errors
+    input_field: str = field(default="text", repr=False, compare=False)
+
+    def cost(self, options: JobOptions) -> Cost:
+        tokens = estimate_tokens(self.text)
+        vectors = 1 + tokens / max(options.chunk - options.overlap, 1) if options.chunk else 1
+        return Cost(self.text, 0, _EMBEDDING_COST * tokens, _VECTOR_BYTES * vectors)
 
 
-Request = CompletionRequest | ChatRequest | ScoreRequest | EmbeddingRequest | TextRequest
+def estimate_tokens(prompt: Prompt) -> float:
+    return 1 + len(prompt) / _CHARACTERS_PER_TOKEN if isinstance(prompt, str) else len(prompt)
 
 
-def schema_of(request: Request) -> str | None:
-    return request.sampling.json_schema if isinstance(request, CompletionRequest | ChatRequest) else None
-
-
-def request_key(request: Request) -> bytes | None:
-    """Equal for requests that one model answers alike. None for a request that is sampled with no seed."""
-    if isinstance(request, CompletionRequest | ChatRequest):
-        sampling = request.sampling
-        if sampling.temperature and sampling.max_tokens and sampling.seed is None:
-            return None
-    return hashlib.blake2b(repr(request).encode(), digest_size=16).digest()
+def _as_text(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else " ".join(map(str, prompt))

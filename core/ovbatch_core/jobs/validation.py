@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from ovbatch_core.domain.jobs import JobOptions, Shape
-from ovbatch_core.domain.requests import Request, ScoreRequest, schema_of
+from ovbatch_core.domain.requests import Request, ScoreRequest
 from ovbatch_core.domain.rows import Fault, Fields, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs.disk_map import DiskMap
 from ovbatch_core.json_schemas import grammar_of
 from ovbatch_core.protocol import shapes
-from ovbatch_core.protocol.fields import quote_value, respelt
+from ovbatch_core.protocol.fields import quote_value, with_column_names
 
 _SHAPE_NAMES = {"openai": "OpenAI's batch line", "plain": "a plain row"}
 _FAULTS_KEPT = 100
@@ -37,7 +37,7 @@ class RefusedInputError(UsageError):
 
 
 class RowValidator:
-    """Judges a file's records in order, and learns from them what the file is."""
+    """Validates a file's records in order, and learns from them its shape, its kinds of row and its model."""
 
     def __init__(self, model: str | None, options: JobOptions) -> None:
         self.model = model
@@ -58,7 +58,7 @@ class RowValidator:
             return self._request(record)
         except RowError as error:
             # A new error has no traceback, which would keep the whole row alive.
-            refusal = respelt(error, record.renamed)
+            refusal = with_column_names(error, record.renamed)
             self.count_failure(record.line, refusal)
             return refusal
 
@@ -116,7 +116,7 @@ class RowValidator:
         ):
             self._ungraded_rows += 1
             self._first_ungraded_line = self._first_ungraded_line or record.line
-        if schema := schema_of(request):
+        if schema := request.json_schema:
             for warning in grammar_of(schema).warnings:
                 if len(self._schema_warnings) < _SCHEMA_WARNINGS_SHOWN:
                     self._schema_warnings.setdefault(warning, record.line)

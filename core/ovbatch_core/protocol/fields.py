@@ -22,27 +22,27 @@ def quote_value(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def invalid(name: str, value: Any, expected: str) -> RowError:
+def invalid_value(name: str, value: Any, expected: str) -> RowError:
     return RowError(ErrorCode.INVALID_VALUE, f'"{name}" is {quote_value(value)}; it must be {expected}')
 
 
-def unsupported(name: str, advice: str = "remove it") -> RowError:
+def unsupported_field(name: str, advice: str = "remove it") -> RowError:
     return RowError(ErrorCode.UNSUPPORTED_FIELD, f"{quote_value(name)} is not supported; {advice}")
 
 
-def advice(name: str, known: Collection[str]) -> str:
+def suggest_field(name: str, known: Collection[str]) -> str:
     """What to do about a field that is not among the known ones."""
     likely = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0.82)
     return f'did you mean "{likely[0]}"?' if likely else "remove it"
 
 
-def respelt(error: RowError, renamed: Mapping[str, str]) -> RowError:
-    """The error with the field that it begins with under the file's own name."""
+def with_column_names(error: RowError, renamed: Mapping[str, str]) -> RowError:
+    """An error begins with its field's name. This puts the name of the user's column in its place."""
     message = re.sub(r'(?<=^")\w+', lambda field: renamed.get(field[0], field[0]), error.message)
     return RowError(error.code, message)
 
 
-def given(fields: Mapping[str, Any]) -> dict[str, Any]:
+def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A null stands for a field that was left out."""
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -50,7 +50,7 @@ def given(fields: Mapping[str, Any]) -> dict[str, Any]:
 def validated(model: type[Model], fields: Mapping[str, Any], names: Mapping[str, str] | None = None) -> Model:
     """The fields as a pydantic model. `names` has those that the user wrote otherwise."""
     try:
-        return model.model_validate(given(fields))
+        return model.model_validate(without_nulls(fields))
     except ValidationError as error:
         fault = error.errors()[0]
         path = [str(part) for part in fault["loc"]]
@@ -69,32 +69,32 @@ def required(name: str, value: Any) -> Any:
     return value
 
 
-def text(name: str, value: Any) -> str:
+def parse_text(name: str, value: Any) -> str:
     if not isinstance(required(name, value), str):
-        raise invalid(name, value, "text")
+        raise invalid_value(name, value, "text")
     return str(value)
 
 
-def prompt(name: str, value: Any) -> Prompt:
+def parse_prompt(name: str, value: Any) -> Prompt:
     """Text, or a list of token ids."""
     if isinstance(required(name, value), str):
         return str(value)
     if isinstance(value, list) and all(type(token) is int for token in value):
         return tuple(value)
-    raise invalid(name, value, "text or a list of token ids")
+    raise invalid_value(name, value, "text or a list of token ids")
 
 
-def prompt_list(name: str, value: Any) -> tuple[Prompt, ...]:
+def parse_prompt_list(name: str, value: Any) -> tuple[Prompt, ...]:
     if not isinstance(required(name, value), list):
-        raise invalid(name, value, "a list")
+        raise invalid_value(name, value, "a list")
     if len(value) > MAX_PROMPTS:
         message = f'"{name}" has {len(value):,} entries and the limit is {MAX_PROMPTS:,}; split the row'
         raise RowError(ErrorCode.INVALID_VALUE, message)
-    return tuple(prompt(f"{name}[{index}]", entry) for index, entry in enumerate(value))
+    return tuple(parse_prompt(f"{name}[{index}]", entry) for index, entry in enumerate(value))
 
 
-def prompts(name: str, value: Any) -> tuple[Prompt, ...]:
+def parse_prompts(name: str, value: Any) -> tuple[Prompt, ...]:
     """One prompt or a list of them, as OpenAI's `prompt` and `input` allow."""
     if isinstance(required(name, value), list) and type(value[0]) is not int:
-        return prompt_list(name, value)
-    return (prompt(name, value),)
+        return parse_prompt_list(name, value)
+    return (parse_prompt(name, value),)

@@ -1,93 +1,257 @@
-"""Plain rows, read into requests."""
+"""The table of the kinds of row: the fields that each is made of, its parser, and its result columns."""
 
-from collections.abc import Container
-from dataclasses import replace
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Container, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from ovbatch_core.domain.jobs import JobOptions
-from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, Prompt, Request, ScoreRequest, TextRequest
+import numpy as np
+import pyarrow as pa
+
+from ovbatch_core.domain.jobs import Job, JobOptions
+from ovbatch_core.domain.requests import Prompt, Request, ScoreRequest, TextRequest
+from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.protocol import fields as values
-from ovbatch_core.protocol import messages, shared_options
+from ovbatch_core.json_codec import DECODER, storable
+from ovbatch_core.protocol import sampling, sampling_params
+from ovbatch_core.protocol.fields import parse_prompt, parse_prompt_list, parse_text, quote_value
+from ovbatch_core.protocol.messages import SHAREGPT
+from ovbatch_core.protocol.openai.responses import chat_logprobs, completion_logprobs
 
-DEFAULTS = {"max_tokens": 256, "temperature": 0.0}
-
-# Each kind of row with the fields that it is made of. "text" is last: beside another kind it is only a column.
-KINDS = {
-    "prompt": ("prompt",),
-    "messages": ("messages",),
-    "continuation": ("context", "continuation"),
-    "choices": ("context", "choices"),
-    "text": ("text",),
-}
 EXPECTED = '"prompt", "messages", "text", or "context" with "continuation" or "choices"'
+VECTOR = pa.list_(pa.float32())  # a writer fixes the length, where all of a job's vectors have the same
+INFERRED = pa.null()  # a writer takes the type from the values
+
+
+class ResultColumns(ABC):
+    """The columns that hold the answers of one kind of row in one job."""
+
+    types: ClassVar[Mapping[str, pa.DataType]]
+    optional_types: ClassVar[Mapping[str, pa.DataType]] = {}  # only where a row has asked for them
+    reserved_names: ClassVar[Collection[str]] = ()  # a writer may add these
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @abstractmethod
+    def of_answer(self, fields: Fields, result: Result) -> Fields: ...
+
+    def of_failure(self, fields: Fields) -> Fields:
+        return dict.fromkeys(self.types)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowKind:
+    texts: tuple[str, ...] = ()  # its input fields that a table's cell gives as text
+    structures: tuple[str, ...] = ()  # and those that it gives as JSON
+    options: Collection[str] = ()  # further fields that it reads, and that are also carried into the results
+    parse: Callable[[Fields, JobOptions], Request] | None = None  # None for a kind that only an endpoint makes
+    columns: Callable[[Job], ResultColumns]
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.texts + self.structures
+
+
+def _parse_prompt_row(fields: Fields, job: JobOptions) -> Request:
+    _refuse_both(fields, "prompt", "messages")
+    return sampling.parse_completion((parse_prompt("prompt", fields["prompt"]),), fields, job, "plain")
+
+
+def _parse_chat_row(fields: Fields, job: JobOptions) -> Request:
+    (name,) = input_fields("messages", fields)
+    return sampling.parse_chat(name, fields, job, "plain")
+
+
+class _CompletionColumns(ResultColumns):
+    types: ClassVar = dict.fromkeys(("completion", "finish_reason"), pa.string())
+    optional_types: ClassVar = {
+        "parsed": INFERRED,
+        **dict.fromkeys(("completions", "finish_reasons"), pa.list_(pa.string())),
+        **dict.fromkeys(("logprobs", "reasoning"), pa.string()),
+    }
+    _logprobs = staticmethod(completion_logprobs)
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        first = result.generations[0]
+        values: Fields = {"completion": first.text, "finish_reason": first.finish_reason}
+        if len(result.generations) > 1:
+            values["completions"] = [generation.text for generation in result.generations]
+            values["finish_reasons"] = [generation.finish_reason for generation in result.generations]
+        if first.positions is not None:
+            each = [self._logprobs(generation.positions or ()) for generation in result.generations]
+            values["logprobs"] = each if len(each) > 1 else each[0]
+        if first.reasoning is not None:
+            values["reasoning"] = first.reasoning
+        if self._asks_for_json(fields):
+            values["parsed"] = _parsed_json(first.text)
+        return values
+
+    def of_failure(self, fields: Fields) -> Fields:
+        return super().of_failure(fields) | ({"parsed": None} if self._asks_for_json(fields) else {})
+
+    def _asks_for_json(self, fields: Fields) -> bool:
+        options = self.job.options
+        sources = (options.overrides, fields, sampling_params.nested(fields) or {}, options.defaults)
+        wanted = next(filter(None, (source.get("response_format") for source in sources)), None)
+        return self.job.shape == "plain" and isinstance(wanted, dict) and wanted.get("type") != "text"
+
+
+class _ChatColumns(_CompletionColumns):
+    _logprobs = staticmethod(chat_logprobs)
+
+
+def _parsed_json(text: str) -> Any:
+    """None for a row that had finished before a retry gave its job a schema."""
+    try:
+        return storable(DECODER.decode(text))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _parse_continuation_row(fields: Fields, job: JobOptions) -> Request:
+    _refuse_both(fields, "continuation", "choices")
+    continuations = (parse_prompt("continuation", fields["continuation"]),)
+    return ScoreRequest(_parse_context(fields, continuations), continuations)
+
+
+def _parse_choices_row(fields: Fields, job: JobOptions) -> Request:
+    choices = parse_prompt_list("choices", fields["choices"])
+    return ScoreRequest(_parse_context(fields, choices), choices, _gold_index(fields.get("gold"), fields["choices"]))
+
+
+def _parse_context(fields: Fields, continuations: tuple[Prompt, ...]) -> Prompt:
+    context = "" if fields["context"] == "" else parse_prompt("context", fields["context"])
+    if any(type(continuation) is not type(context) for continuation in continuations):
+        message = "the context and its continuations must be all text or all lists of token ids"
+        raise RowError(ErrorCode.INVALID_VALUE, message)
+    return context
+
+
+def _gold_index(gold: Any, choices: list[Any]) -> int | None:
+    """`gold` is the right choice's text or its index. Anything else is only a column."""
+    texts = [str(choice).strip() for choice in choices]
+    if isinstance(gold, str) and gold.strip() in texts:
+        return texts.index(gold.strip())
+    return {str(index): index for index in range(len(choices))}.get(str(gold).removesuffix(".0"))
+
+
+class _ContinuationColumns(ResultColumns):
+    types: ClassVar = {"logprob": pa.float64(), "is_greedy": pa.bool_(), "scored_tokens": pa.int64()}
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        (scored,) = result.likelihoods
+        return {"logprob": scored.logprob, "is_greedy": scored.is_greedy, "scored_tokens": scored.tokens}
+
+
+class _ChoicesColumns(ResultColumns):
+    types: ClassVar = {
+        "choice_logprobs": pa.list_(pa.float64()),
+        "choice_is_greedy": pa.list_(pa.bool_()),
+        "choice_tokens": pa.list_(pa.int64()),
+        "best": pa.int64(),
+    }
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        logprobs = [choice.logprob for choice in result.likelihoods]
+        return {
+            "choice_logprobs": logprobs,
+            "choice_is_greedy": [choice.is_greedy for choice in result.likelihoods],
+            "choice_tokens": [choice.tokens for choice in result.likelihoods],
+            "best": logprobs.index(max(logprobs)),
+        }
+
+
+def _parse_text_row(fields: Fields, job: JobOptions) -> Request:
+    dimensions = (job.defaults | job.overrides).get("dimensions")
+    return TextRequest(parse_text("text", fields["text"]), dimensions, job.text_column or "text")
+
+
+def _text_columns(job: Job) -> ResultColumns:
+    if job.options.chunk:
+        return _ChunkColumns(job)
+    return (
+        _EmbeddingColumns(job) if job.embedding_width or job.options.text_kind == "embed" else _PerplexityColumns(job)
+    )
+
+
+class _PerplexityColumns(ResultColumns):
+    types: ClassVar = {"logprob": pa.float64(), "scored_tokens": pa.int64(), "perplexity": pa.float64()}
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        (scored,) = result.likelihoods
+        perplexity = math.exp(-scored.logprob / scored.tokens)
+        return {"logprob": scored.logprob, "scored_tokens": scored.tokens, "perplexity": perplexity}
+
+
+class _EmbeddingColumns(ResultColumns):
+    types: ClassVar = {"embedding": VECTOR}
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        vectors = [np.frombuffer(vector, "<f4") for vector in result.vectors]
+        return {"embedding": vectors[0], "embeddings": vectors} if len(vectors) > 1 else {"embedding": vectors[0]}
+
+
+class _InputsColumns(_EmbeddingColumns):
+    optional_types: ClassVar = {"embeddings": pa.list_(VECTOR)}
+
+
+class _ChunkColumns(ResultColumns):
+    types: ClassVar = {"chunks": pa.list_(pa.struct({"start": pa.int64(), "end": pa.int64(), "embedding": VECTOR}))}
+    reserved_names = ("chunk", "chunk_start", "chunk_end", "embedding")  # a database table has a row for each chunk
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        chunks = [
+            {"start": start, "end": end, "embedding": np.frombuffer(vector, "<f4")}
+            for (start, end), vector in zip(result.spans, result.vectors, strict=True)
+        ]
+        return {"chunks": chunks}
+
+
+# A kind is named after the field that tells it, and jobs store that name. A row is of the first kind that it fits,
+# so beside another kind's input, "text" is only a column.
+KINDS = {
+    "prompt": RowKind(texts=("prompt",), options=sampling.OPTIONS, parse=_parse_prompt_row, columns=_CompletionColumns),
+    "messages": RowKind(
+        structures=("messages",), options=sampling.OPTIONS, parse=_parse_chat_row, columns=_ChatColumns
+    ),
+    "continuation": RowKind(
+        texts=("context", "continuation"), parse=_parse_continuation_row, columns=_ContinuationColumns
+    ),
+    "choices": RowKind(
+        texts=("context",), structures=("choices",), options={"gold"}, parse=_parse_choices_row, columns=_ChoicesColumns
+    ),
+    "text": RowKind(texts=("text",), parse=_parse_text_row, columns=_text_columns),
+    "input": RowKind(columns=_InputsColumns),
+}
+PLAIN_INPUTS = {name: frozenset(kind.inputs) for name, kind in KINDS.items() if kind.inputs}
 
 
 def kind_of(fields: Fields) -> str | None:
     """A table that mixes kinds has nulls in the other kinds' columns, so a filled field outranks a null one."""
     first = None
-    for kind in KINDS:
-        if kind in fields and KINDS[kind][0] in fields:
-            if fields[kind] is not None:
-                return kind
-            first = first or kind
+    for name, inputs in PLAIN_INPUTS.items():
+        if name in fields and fields.keys() >= inputs:
+            if fields[name] is not None:
+                return name
+            first = first or name
     # Beside any other kind, ShareGPT's column is only data.
-    return first or ("messages" if messages.SHAREGPT in fields else None)
+    return first or ("messages" if SHAREGPT in fields else None)
 
 
-def input_fields(kind: str | None, names: Container[str]) -> tuple[str, ...]:
+def input_fields(kind: str | None, names: Container[str]) -> Collection[str]:
     """Those of a row's fields that its input is made of."""
-    return (messages.SHAREGPT,) if kind == "messages" and kind not in names else KINDS.get(kind or "", ())
+    return (SHAREGPT,) if kind == "messages" and kind not in names else PLAIN_INPUTS.get(kind or "", ())
 
 
 def parse_row(fields: Fields, job: JobOptions) -> Request:
-    match kind_of(fields):
-        case "prompt":
-            _refuse_both(fields, "prompt", "messages")
-            prompt = values.prompt("prompt", fields["prompt"])
-            return _with_whole_json(shared_options.complete((prompt,), fields, job, DEFAULTS))
-        case "messages":
-            (name,) = input_fields("messages", fields)
-            return _with_whole_json(shared_options.chat(name, fields, job, DEFAULTS))
-        case "continuation":
-            _refuse_both(fields, "continuation", "choices")
-            return _score(fields, (values.prompt("continuation", fields["continuation"]),))
-        case "choices":
-            return _score(fields, values.prompt_list("choices", fields["choices"]))
-        case "text":
-            dimensions = (job.defaults | job.overrides).get("dimensions")
-            return TextRequest(values.text("text", fields["text"]), dimensions, job.text_column or "text")
-    message = f"the row has the fields {values.quote_value(list(fields))} and needs {EXPECTED}"
-    raise RowError(ErrorCode.INVALID_ROW, message)
+    if (kind := kind_of(fields)) and (parse := KINDS[kind].parse):
+        return parse(fields, job)
+    raise RowError(ErrorCode.INVALID_ROW, f"the row has the fields {quote_value(list(fields))} and needs {EXPECTED}")
 
 
 def _refuse_both(fields: Fields, one: str, other: str) -> None:
     if fields.get(other) is not None:
         raise RowError(ErrorCode.INVALID_ROW, f'the row has both "{one}" and "{other}"; keep one of them')
-
-
-def _score(fields: Fields, continuations: tuple[Prompt, ...]) -> ScoreRequest:
-    context = "" if fields["context"] == "" else values.prompt("context", fields["context"])
-    if any(type(continuation) is not type(context) for continuation in continuations):
-        message = "the context and its continuations must be all text or all lists of token ids"
-        raise RowError(ErrorCode.INVALID_VALUE, message)
-    return ScoreRequest(context, continuations, _gold(fields) if fields.get("choices") else None)
-
-
-def _gold(fields: Fields) -> int | None:
-    """The index of the right choice, where `gold` gives it or that choice's text. Anything else is only a column."""
-    gold, choices = fields.get("gold"), fields["choices"]
-    if isinstance(gold, str):
-        texts = [str(choice).strip() for choice in choices]
-        if gold.strip() in texts:
-            return texts.index(gold.strip())
-    spelt = [str(index) for index in range(len(choices))]
-    index = str(gold).removesuffix(".0")
-    return spelt.index(index) if index in spelt else None
-
-
-def _with_whole_json(request: CompletionRequest | ChatRequest) -> Request:
-    """A plain row's JSON comes back parsed, and half of it cannot."""
-    if request.sampling.json_schema is None:
-        return request
-    return replace(request, sampling=replace(request.sampling, needs_whole_json=True))

@@ -5,7 +5,13 @@ from typing import Any
 
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_codec import structure
-from ovbatch_core.protocol import fields
+from ovbatch_core.protocol.fields import (
+    invalid_value,
+    parse_text,
+    quote_value,
+    required,
+    unsupported_field,
+)
 
 SHAREGPT = "conversations"
 FIELDS = ("messages", SHAREGPT)
@@ -17,18 +23,18 @@ _PREFIX_MARKS = ("prefix", "partial")  # Mistral's and DeepSeek's, and Moonshot'
 _READ = {"name", *_PREFIX_MARKS, *_REFUSED}
 
 
-def parse(name: str, value: Any) -> tuple[tuple[dict[str, str], ...], str | None]:
+def parse_messages(name: str, value: Any) -> tuple[tuple[dict[str, str], ...], str | None]:
     """The messages, and the name of the mark by which the last one asks to be continued."""
-    given = listed(fields.required(name, value))
-    if not isinstance(fields.required(name, given), list):
-        raise fields.invalid(name, value, "a list of messages")
+    given = listed(required(name, value))
+    if not isinstance(required(name, given), list):
+        raise invalid_value(name, value, "a list of messages")
     parsed, mark = [], None
     for index, message in enumerate(given):
         parsed.append(_message(f"{name}[{index}]", message))
         for key in filter(message.get, _PREFIX_MARKS):
             mark = f"{name}[{index}].{key}"
             if message[key] is not True:
-                raise fields.invalid(mark, message[key], "true or false")
+                raise invalid_value(mark, message[key], "true or false")
             if index < len(given) - 1 or role_of(message) != "assistant":
                 raise RowError(ErrorCode.INVALID_VALUE, f'"{mark}" goes only on a last message of the assistant')
     return tuple(parsed), mark
@@ -42,7 +48,7 @@ def listed(value: Any) -> Any:
 def role_of(message: Any) -> str | None:
     if not isinstance(message, dict):
         return None
-    speaker, _, roles = _spelling(message)
+    speaker, _, roles = _dialect(message)
     return roles.get(str(message.get(speaker)).lower())
 
 
@@ -51,11 +57,11 @@ def is_prefix(message: dict[str, Any]) -> bool:
 
 
 def unread_keys(message: dict[str, Any]) -> Iterator[str]:
-    read = _spelling(message)[:2]
+    read = _dialect(message)[:2]
     return (key for key, value in message.items() if key not in read and key not in _READ and value)
 
 
-def _spelling(message: dict[str, Any]) -> tuple[str, str, dict[str, str]]:
+def _dialect(message: dict[str, Any]) -> tuple[str, str, dict[str, str]]:
     """The keys of the speaker and of the text, and the speakers' names."""
     is_sharegpt = message.get("role") is None and message.get("from") is not None
     return ("from", "value", _SHAREGPT_ROLES) if is_sharegpt else ("role", "content", _ROLES)
@@ -63,14 +69,14 @@ def _spelling(message: dict[str, Any]) -> tuple[str, str, dict[str, str]]:
 
 def _message(name: str, message: Any) -> dict[str, str]:
     if not isinstance(message, dict):
-        raise fields.invalid(name, message, 'an object with "role" and "content", or with "from" and "value"')
+        raise invalid_value(name, message, 'an object with "role" and "content", or with "from" and "value"')
     for key in filter(message.get, _REFUSED):
-        raise fields.unsupported(f"{name}.{key}")
-    speaker, text, roles = _spelling(message)
+        raise unsupported_field(f"{name}.{key}")
+    speaker, text, roles = _dialect(message)
     role = role_of(message)
     if role is None:
-        raise fields.invalid(f"{name}.{speaker}", message.get(speaker), f"one of {', '.join(roles)}")
-    named = {"name": fields.text(f"{name}.name", message["name"])} if message.get("name") else {}
+        raise invalid_value(f"{name}.{speaker}", message.get(speaker), f"one of {', '.join(roles)}")
+    named = {"name": parse_text(f"{name}.name", message["name"])} if message.get("name") else {}
     return {"role": role, "content": content(f"{name}.{text}", message.get(text)), **named}
 
 
@@ -78,9 +84,9 @@ def content(name: str, value: Any) -> str:
     if isinstance(value, str):
         return value
     if not isinstance(value, list):
-        raise fields.invalid(name, value, "text or a list of text parts")
+        raise invalid_value(name, value, "text or a list of text parts")
     for index, part in enumerate(value):
         if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            message = f'"{name}[{index}]" is {fields.quote_value(part)}; only parts of the type "text" are supported'
+            message = f'"{name}[{index}]" is {quote_value(part)}; only parts of the type "text" are supported'
             raise RowError(ErrorCode.UNSUPPORTED_FIELD, message)
     return "\n".join(part["text"] for part in value)

@@ -2,19 +2,33 @@
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ovbatch_core.domain.jobs import JobOptions
-from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, Sampling
+from ovbatch_core.domain.jobs import JobOptions, Shape
+from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, Prompt, Sampling
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
-from ovbatch_core.protocol import fields as values
+from ovbatch_core.json_codec import DECODER, dump_json
 from ovbatch_core.protocol import sampling_params
+from ovbatch_core.protocol.fields import (
+    quote_value,
+    unsupported_field,
+    validated,
+    without_nulls,
+)
+from ovbatch_core.protocol.messages import parse_messages
 
 MAX_ALTERNATIVES = 20
 MAX_CHOICES = 128
+# OpenAI's chat has no limit of its own, but a model that never stops would hold the cache for a whole context.
+_CHAT_DEFAULTS: dict[Shape, Fields] = {"plain": {"max_tokens": 256}, "openai": {"max_tokens": 1024, "temperature": 1.0}}
+_COMPLETION_DEFAULTS: dict[Shape, Fields] = {
+    "plain": {"max_tokens": 256},
+    "openai": {"max_tokens": 16, "temperature": 1.0},
+}
 TURN_OPTIONS = ("continue_final_message", "add_generation_prompt")
 
 # Fields that would change the answer and that nothing here honours, each with the values that ask for nothing.
@@ -39,9 +53,9 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_null_keys(value: Any) -> Any:
     """In Parquet, each row's object has the keys of all the others."""
-    return values.given(value) if isinstance(value, dict) else value
+    return without_nulls(value) if isinstance(value, dict) else value
 
 
 class _NamedSchema(BaseModel):
@@ -70,7 +84,7 @@ class Options(BaseModel):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_without_nulls)] = {}
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_without_null_keys)] = {}
     response_format: _ResponseFormat | None = None
 
 
@@ -82,7 +96,7 @@ class CompletionOptions(Options):
 class ChatOptions(Options):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
-    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_without_nulls)] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_without_null_keys)] = {}
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
@@ -96,54 +110,77 @@ Chosen = TypeVar("Chosen", bound=Options)
 Names = Mapping[str, str]  # for each option that the row or a retry gives, its name there
 
 
-def complete(fields: Fields, job: JobOptions, defaults: Fields) -> CompletionRequest:
-    """The request, but for its prompts. `defaults` are those of the row's shape."""
-    options, names = _chosen(CompletionOptions, fields, job, defaults)
+OPTIONS = frozenset([*CompletionOptions.model_fields, *ChatOptions.model_fields, sampling_params.FIELD])
+_READ = OPTIONS | REFUSED.keys()
+
+
+def parse_completion(prompts: tuple[Prompt, ...], fields: Fields, job: JobOptions, shape: Shape) -> CompletionRequest:
+    return CompletionRequest(prompts, *_completion_options(_layers(fields, job), shape), job.text_column or "prompt")
+
+
+def parse_chat(name: str, fields: Fields, job: JobOptions, shape: Shape) -> ChatRequest:
+    """`name` is the field that holds the messages."""
+    messages, prefix_mark = parse_messages(name, fields.get(name))
+    return ChatRequest(messages, *_chat_options(_layers(fields, job), shape, prefix_mark), job.text_column or name)
+
+
+def _layers(fields: Fields, job: JobOptions) -> bytes:
+    """The job's, the row's and a retry's options. As JSON they key a cache, since most rows share them."""
+    return dump_json((job.defaults, {name: fields[name] for name in fields if name in _READ}, job.overrides))
+
+
+@lru_cache(maxsize=8)
+def _completion_options(layers: bytes, shape: Shape) -> tuple[Sampling, bool]:
+    options, names = _merged(CompletionOptions, _COMPLETION_DEFAULTS[shape], *DECODER.decode(layers.decode()))
     if options.echo and _json_schema(options, names):
         raise _not_with_schema("echo", names)
-    return CompletionRequest((), _sampling(options, names, options.logprobs), options.echo)
+    return _sampling(options, names, options.logprobs, shape), options.echo
 
 
-def chat(fields: Fields, job: JobOptions, defaults: Fields, prefix_mark: str | None) -> ChatRequest:
-    """The request, but for its messages. `prefix_mark` is the key by which the last of them asks to be continued."""
-    options, names = _chosen(ChatOptions, fields, job, defaults)
+@lru_cache(maxsize=8)
+def _chat_options(layers: bytes, shape: Shape, prefix_mark: str | None) -> tuple[Sampling, Fields]:
+    """With the template's arguments. `prefix_mark` is the key by which the last message asks to be continued."""
+    defaults, fields, overrides = DECODER.decode(layers.decode())
+    options, names = _merged(ChatOptions, _CHAT_DEFAULTS[shape], defaults, fields, overrides)
     if options.top_logprobs and not options.logprobs:
         raise RowError(ErrorCode.INVALID_VALUE, f'"{names["top_logprobs"]}" needs "logprobs": true beside it')
-    of_job, of_retry = (layer.get("chat_template_kwargs", {}) for layer in (job.defaults, job.overrides))
+    of_job, of_retry = (layer.get("chat_template_kwargs", {}) for layer in (defaults, overrides))
     arguments = {"enable_thinking": False} | of_job | options.chat_template_kwargs | of_retry
     if "chat_template" in arguments:
-        raise values.unsupported(f"{names.get('chat_template_kwargs', 'chat_template_kwargs')}.chat_template")
-    arguments |= values.given({name: getattr(options, name) for name in TURN_OPTIONS})
+        raise unsupported_field(f"{names.get('chat_template_kwargs', 'chat_template_kwargs')}.chat_template")
+    arguments |= without_nulls({name: getattr(options, name) for name in TURN_OPTIONS})
     if prefix_mark or arguments.get("continue_final_message"):
         continuing = {"continue_final_message": True, "add_generation_prompt": False}
         for name, needed in continuing.items():
             if bool(arguments.setdefault(name, needed)) != needed:
                 asking = prefix_mark or names.get("continue_final_message", "continue_final_message")
-                message = f'"{names.get(name, name)}" is {values.quote_value(not needed)}, which contradicts "{asking}"'
+                message = f'"{names.get(name, name)}" is {quote_value(not needed)}, which contradicts "{asking}"'
                 raise RowError(ErrorCode.INVALID_VALUE, f"{message}; remove one of them")
-    return ChatRequest((), _sampling(options, names, options.top_logprobs if options.logprobs else None), arguments)
+    return _sampling(options, names, options.top_logprobs if options.logprobs else None, shape), arguments
 
 
-def _chosen(model: type[Chosen], fields: Fields, job: JobOptions, defaults: Fields) -> tuple[Chosen, Names]:
-    """A retry outranks the row, the row its `sampling_params`, those the job, and the job the shape."""
-    nested, nested_names = sampling_params.lifted(fields, model.model_fields | REFUSED)
-    own = values.given(fields)
-    retried = {name: value for name, value in job.overrides.items() if name != "chat_template_kwargs"}
+def _merged(
+    model: type[Chosen], of_shape: Fields, defaults: Fields, fields: Fields, overrides: Fields
+) -> tuple[Chosen, Names]:
+    """In rising rank: the shape's defaults, the job's, the row's `sampling_params`, its own fields, and a retry's."""
+    nested, nested_names = sampling_params.nested_options(fields, model.model_fields | REFUSED)
+    own = without_nulls(fields)
+    retried = {name: value for name, value in overrides.items() if name != "chat_template_kwargs"}
     names = nested_names | {name: name for name in own | retried}
     chosen: Fields = {}
-    for layer in (defaults, job.defaults, nested, own, retried):
+    for layer in (of_shape, defaults, nested, own, retried):
         if "max_tokens" in layer:
             chosen.pop("max_completion_tokens", None)
         chosen |= layer
     for name in sorted(chosen.keys() & REFUSED.keys()):
         if chosen[name] not in REFUSED[name]:
-            raise values.unsupported(names[name])
+            raise unsupported_field(names[name])
     if chosen.get("logprobs") is False:
         del chosen["logprobs"]
-    return values.validated(model, chosen, names), names
+    return validated(model, chosen, names), names
 
 
-def _sampling(options: Options, names: Names, logprobs: int | None) -> Sampling:
+def _sampling(options: Options, names: Names, logprobs: int | None, shape: Shape) -> Sampling:
     limit_name = "max_tokens" if options.max_completion_tokens is None else "max_completion_tokens"
     schema = _json_schema(options, names)
     if schema and options.ignore_eos:
@@ -167,6 +204,7 @@ def _sampling(options: Options, names: Names, logprobs: int | None) -> Sampling:
         logit_bias=options.logit_bias,
         logprobs=logprobs,
         json_schema=schema,
+        needs_whole_json=bool(schema) and shape == "plain",  # a plain row's JSON comes back parsed
     )
 
 
@@ -195,6 +233,6 @@ def check_defaults(defaults: Mapping[str, Any]) -> None:
     if nulls := [name for name, value in defaults.items() if value is None]:
         raise UsageError(f'the option "{nulls[0]}" is null; leave it out')
     try:
-        _json_schema(values.validated(_Defaults, defaults), {})
+        _json_schema(validated(_Defaults, defaults), {})
     except RowError as error:
         raise UsageError(f"the default {error.message}") from None

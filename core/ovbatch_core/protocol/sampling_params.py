@@ -5,7 +5,12 @@ from typing import Any
 
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.json_codec import structure
-from ovbatch_core.protocol import fields as values
+from ovbatch_core.protocol.fields import (
+    invalid_value,
+    suggest_field,
+    unsupported_field,
+    without_nulls,
+)
 
 FIELD = "sampling_params"
 TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")
@@ -30,7 +35,7 @@ def nested(fields: Fields) -> Fields | None:
     """None where the column holds no object, and so is only data."""
     value = fields.get(FIELD)
     value = structure(value) if isinstance(value, str) else value
-    return values.given(value) if isinstance(value, dict) else None
+    return without_nulls(value) if isinstance(value, dict) else None
 
 
 def outranked(fields: Fields, name: str) -> str | None:
@@ -39,17 +44,17 @@ def outranked(fields: Fields, name: str) -> str | None:
     return next((rival for rival in rivals if fields.get(rival) is not None), None)
 
 
-def lifted(fields: Fields, known: Collection[str]) -> tuple[Fields, dict[str, str]]:
+def nested_options(fields: Fields, known: Collection[str]) -> tuple[Fields, dict[str, str]]:
     """The nested options that count, and for each the name that the row gives it. One that is not known is refused."""
     given = nested(fields)
     if given is None and isinstance(text := fields.get(FIELD), str) and text.lstrip().startswith("{"):
-        raise values.invalid(FIELD, text, "an object in valid JSON")
+        raise invalid_value(FIELD, text, "an object in valid JSON")
     options, names = {}, {}
     for name, value in (given or {}).items():
         option = "max_tokens" if name == "max_new_tokens" and "max_tokens" not in (given or ()) else name
         if option not in known:
             if value != _DEFAULTS_ELSEWHERE.get(name):
-                raise values.unsupported(f"{FIELD}.{name}", values.advice(name, known))
+                raise unsupported_field(f"{FIELD}.{name}", suggest_field(name, known))
         elif not outranked(fields, name):
             options[option], names[option] = value, f"{FIELD}.{name}"
     # vLLM gives the number of alternatives in `logprobs`, for a chat too.

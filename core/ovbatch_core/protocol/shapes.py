@@ -9,15 +9,10 @@ from ovbatch_core.protocol import kinds
 from ovbatch_core.protocol.openai import endpoints
 
 _OPENAI_FIELDS = ("custom_id", "method", "url", "body")
-_KIND_BY_URL: dict[str | None, str] = {
-    endpoints.COMPLETIONS: "prompt",
-    endpoints.CHAT: "messages",
-    endpoints.EMBEDDINGS: "input",
-}
 
 
 def shape_of(fields: Fields) -> Shape | None:
-    is_request = isinstance(fields.get("body"), dict) and endpoints.endpoint_of(fields.get("url"))
+    is_request = isinstance(fields.get("body"), dict) and endpoints.find_endpoint(fields.get("url"))
     if not is_request and kinds.kind_of(fields):
         return "plain"
     if isinstance(fields.get("body"), dict) or ("method" in fields and "url" in fields):
@@ -28,7 +23,8 @@ def shape_of(fields: Fields) -> Shape | None:
 def kind_of(shape: Shape | None, fields: Fields) -> str | None:
     """The kind of a row is named after the field that holds its input."""
     if shape == "openai":
-        return _KIND_BY_URL.get(endpoints.endpoint_of(fields.get("url")))
+        endpoint = endpoints.find_endpoint(fields.get("url"))
+        return endpoint.kind if endpoint else None
     return kinds.kind_of(fields)
 
 

@@ -2,57 +2,26 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
-from ovbatch_core.protocol import kinds, messages, sampling
-from ovbatch_core.protocol import kinds as plain_requests
+from ovbatch_core.protocol import kinds, messages
 from ovbatch_core.protocol.fields import quote_value
-from ovbatch_core.protocol.shared_options import OPTIONS
 from ovbatch_core.readers.template import BRACES, Template
 
 IDS = ("custom_id", "id")
-INPUTS = tuple(dict.fromkeys(name for names in kinds.KINDS.values() for name in names))
-TEXTS = TEXT_FIELDS = (*IDS, "text", "prompt", "context", "continuation", "model")
-STRUCTURED_FIELDS = (
-    *("messages", "choices", "body"),
-    *("stop", "stop_token_ids", "logit_bias", "response_format", "chat_template_kwargs"),
-)
+INPUTS = frozenset[str]().union(*kinds.PLAIN_INPUTS.values())
+# How a table's cell is read, by the field that it fills.
+TEXT_FIELDS = {*IDS, "model", *(name for kind in kinds.KINDS.values() for name in kind.texts)}
+STRUCTURED_FIELDS = {
+    *("body", "stop", "stop_token_ids", "logit_bias", "response_format", "chat_template_kwargs"),
+    *(name for kind in kinds.KINDS.values() for name in kind.structures),
+}
 OPENAI = ("method", "url", "body")
 
-# Other tools' names for our options.
-_OTHER_NAMES = {
-    **dict.fromkeys(("max_new_tokens", "max_length", "max_output_tokens", "num_predict", "n_predict"), "max_tokens"),
-    **dict.fromkeys(("max_gen_toks", "max_gen_len", "max_tokens_to_sample"), "max_tokens"),
-    **dict.fromkeys(("stop_sequences", "stop_strings", "stop_words", "until"), "stop"),
-    **dict.fromkeys(("json_schema", "guided_json", "structured_outputs", "response_schema"), "response_format"),
-    **dict.fromkeys(("guided_choice", "guided_regex", "guided_grammar", "guided_decoding"), "response_format"),
-    **dict.fromkeys(("num_return_sequences", "candidate_count"), "n"),
-    **dict.fromkeys(("temp", "do_sample"), "temperature"),
-    **dict.fromkeys(("enable_thinking", "think"), "chat_template_kwargs"),
-    **dict.fromkeys(("options", "parameters", "generation_config", "generation_kwargs"), "sampling_params"),
-    **dict.fromkeys(("gen_kwargs", "inference_config", "extra_body"), "sampling_params"),
-    "eos_token_id": "stop_token_ids",
-    "prompt_logprobs": "echo",
-    "random_seed": "seed",
-    "repeat_penalty": "repetition_penalty",
-}
-# What changes the answer in vLLM, SGLang, transformers, llama.cpp or Ollama, and has no counterpart here.
-_OF_ANY_INPUT = {"add_special_tokens", "truncate_prompt_tokens", "lora_request", "lora_path", "adapter_id"}
-_OF_GENERATION = {
-    *("min_tokens", "min_new_tokens", "min_length", "bad_words", "bad_words_ids", "allowed_token_ids"),
-    *("suppress_tokens", "logits_processors", "no_repeat_ngram_size", "grammar", "ebnf", "regex"),
-    *("use_beam_search", "num_beams", "length_penalty", "typical_p", "top_a", "mirostat", "repeat_last_n"),
-    *("skip_special_tokens", "include_stop_str_in_output", "chat_template", "documents"),
-    *("image", "images", "multi_modal_data", "safe_prompt", *sampling.REFUSED),
-}
-_OF_TEXTS = {
-    **dict.fromkeys(("dimensions", "truncate_dim", "output_dimension"), "--dimensions"),
-    **dict.fromkeys(("prompt_name", "input_type", "task_type"), "--prompt-name"),
-}
 _SEPARATORS = re.compile(r"[\s-]+")
 
 
@@ -62,28 +31,10 @@ def folded(name: str) -> str:
     return _SEPARATORS.sub("_", name.strip(" \t\r\n\xa0\u200b\ufeff").casefold())
 
 
-def likely(name: str, among: Collection[str]) -> str | None:
+def closest_name(name: str, among: Collection[str]) -> str | None:
     by_folded = {folded(other): other for other in among}
     close = difflib.get_close_matches(folded(name)[:100], by_folded, n=1, cutoff=0.84)
     return by_folded[close[0]] if close else None
-
-
-def doubts(names: Collection[str], inputs: Collection[str]) -> Iterator[str]:
-    """What is likely a mistake among the columns that are only carried, in a row whose input is in `inputs`."""
-    generates = any(name in inputs for name in ("prompt", *messages.FIELDS))
-    for name in names:
-        carried, key = f"the column {quote_value(name)} is only carried through", folded(name)
-        if key == messages.SHAREGPT:
-            yield f"{carried}; to answer it, pass --text-column {key} --kind chat"
-        elif key in _OF_ANY_INPUT or (generates and key in _OF_GENERATION and name not in sampling.REFUSED):
-            yield f"{carried}; there is no such option"
-        elif not generates:
-            if "text" in inputs and key in _OF_TEXTS:
-                yield f"{carried}; to set it for all rows, pass {_OF_TEXTS[key]}"
-        elif key in ("system", "system_prompt"):
-            yield f'{carried}; put it into "messages", or pass --system'
-        elif meant := _OTHER_NAMES.get(key) or likely(name, OPTIONS):
-            yield f'{carried}; did you mean the option "{meant}"?'
 
 
 _FIELD_OF_KIND = {"complete": "prompt", "chat": "messages", "embed": "text", "score": "text"}
@@ -96,7 +47,8 @@ class Layout:
     names: dict[str, str]  # the name that each column goes on under
     sources: list[str]  # the columns that the input is made of, where it is not already in its field
     target: str | None  # the field that they make
-    doubts: list[str]
+    carried: list[str]  # the columns that no request reads
+    used: set[str]  # the fields that a request reads
 
     @cached_property
     def holds_messages(self) -> bool:
@@ -110,18 +62,18 @@ class Layout:
 
 
 class Columns:
-    def __init__(self, reading: ReadOptions) -> None:
-        self._reading = reading
-        self.template = None if reading.template is None else Template(reading.template)
-        if reading.template is not None and reading.text_column is not None:
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self.template = None if options.template is None else Template(options.template)
+        if options.template is not None and options.text_column is not None:
             raise UsageError("--template and --text-column both say what the input is; give one of them")
-        if reading.system is not None and reading.kind not in (None, "chat"):
-            raise UsageError(f"--system makes chats, so it does not go with --kind {reading.kind}")
-        text_column = [] if reading.text_column is None else [reading.text_column]
+        if options.system is not None and options.kind not in (None, "chat"):
+            raise UsageError(f"--system makes chats, so it does not go with --kind {options.kind}")
+        text_column = [] if options.text_column is None else [options.text_column]
         self._wanted = self.template.names if self.template else text_column
-        self._named = self._wanted + ([] if reading.id_column is None else [reading.id_column])
+        self._named = self._wanted + ([] if options.id_column is None else [options.id_column])
         self._known = {*IDS, *INPUTS, *map(folded, self._named)}
-        self._target = _FIELD_OF_KIND.get(reading.kind or ("chat" if reading.system is not None else ""))
+        self._target = _FIELD_OF_KIND.get(options.kind or ("chat" if options.system is not None else ""))
 
     def knows(self, name: str) -> bool:
         return folded(name) in self._known
@@ -131,19 +83,19 @@ class Columns:
         has_named = all(folded(name) in present for name in self._named)
         return has_named and bool(self._wanted or _kinds(present) or present.issuperset(OPENAI))
 
-    def lack(self, names: Sequence[str]) -> str:
-        """Why the input is not among these columns, and the flag that settles it."""
+    def explain_missing_input(self, names: Sequence[str]) -> str:
+        """Why the input is not among these columns, and which flag would help."""
         has = f"the columns are {', '.join(map(quote_value, names[:12]))}{', ...' * (len(names) > 12)}"
         for name in self._named:
             if folded(name) not in map(folded, names):
                 flag = "--template" if self.template else "--text-column"
                 flag = flag if name in self._wanted else "--id-column"
-                close = likely(name, names)
+                close = closest_name(name, names)
                 hint = f"; did you mean {quote_value(close)}?" if close else f"; {BRACES}" * (flag == "--template")
                 return f"{flag} names the column {quote_value(name)}, but {has}{hint}"
         if "choices" in map(folded, names):
             return f'{has}, and "choices" goes with "context"; give the question\'s column that name'
-        return f"{has}, and a row needs {plain_requests.EXPECTED}; choose one with --text-column, or use --template"
+        return f"{has}, and a row needs {kinds.EXPECTED}; choose one with --text-column, or use --template"
 
     def roles(self, names: Sequence[str]) -> dict[str, str]:
         """The field of a request that each column fills, or "place" for one that goes into the template."""
@@ -156,25 +108,19 @@ class Columns:
         """For columns among which it finds the input."""
         sources, target = self._input(names)
         roles = {}
-        if self._reading.id_column is not None:
-            roles[_column(self._reading.id_column, names, "--id-column")] = "custom_id"
+        if self._options.id_column is not None:
+            roles[_column(self._options.id_column, names, "--id-column")] = "custom_id"
         present = set(map(folded, names))
         used = _used({target} if target else present)
         for field in used & present - set(IDS if roles else ()) - {target}:
             name = _column(field, names, "--id-column" if field in IDS else "--text-column")
             if field in IDS or name not in sources:
                 roles.setdefault(name, field)
-        # A column that would be taken for a part of the request, and is none, steps aside.
-        taken = used | set(_rivals(target, present))
-        renamed = {name: roles.get(name) or _free(name, taken, names) for name in names}
+        # A carried column gets another name where its own would make it a part of the request.
+        taken = used | set(_competing_kinds(target, present))
+        renamed = {name: roles.get(name) or _unused_name(name, taken, names) for name in names}
         carried = [name for name in names if name not in roles and name not in sources]
-        doubted = list(doubts(carried, used))
-        if "gold" in used - present:
-            answers = (name for name in carried if folded(name) in ("answer", "label", "target"))
-            doubted += [
-                f'{quote_value(name)} is only carried through; for an accuracy, name it "gold"' for name in answers
-            ]
-        return Layout(renamed, sources, target, doubted)
+        return Layout(renamed, sources, target, carried, used)
 
     def _input(self, names: Sequence[str]) -> tuple[list[str], str | None]:
         if self._wanted:
@@ -183,35 +129,31 @@ class Columns:
             usual = "prompt" if is_prompt else "messages" if folded(sources[0]) == "messages" else "text"
             return sources, self._target or usual
         present = set(map(folded, names))
-        kinds = _kinds(present)
-        if self._target is None or (self._reading.kind == "score" and {"choices", "continuation"} & set(kinds)):
+        found = _kinds(present)
+        if self._target is None or (self._options.kind == "score" and {"choices", "continuation"} & set(found)):
             return [], None
-        possible = [kind for kind in ("messages", "prompt", "text") if kind in kinds]
+        possible = [kind for kind in ("messages", "prompt", "text") if kind in found]
         if not possible or (possible == ["messages"] and self._target != "messages"):
-            flag = f"--kind {self._reading.kind}" if self._reading.kind else "--system"
+            flag = f"--kind {self._options.kind}" if self._options.kind else "--system"
             raise UsageError(f'{flag} needs a "text" or "prompt" column; name one with --text-column')
         field = self._target if self._target in possible else next(kind for kind in possible if kind != "messages")
-        (name,) = plain_requests.input_fields(field, present)
+        (name,) = kinds.input_fields(field, present)
         return [_column(name, names, "--text-column")], self._target
 
 
 def _used(present: set[str]) -> set[str]:
     """The fields that a request reads from a row that has these."""
-    kinds = _kinds(present)
-    used = {*IDS, *(name for kind in kinds for name in plain_requests.input_fields(kind, present))}
-    if "prompt" in kinds or "messages" in kinds:
-        used.update(OPTIONS)
-    if "choices" in kinds:
-        used.add("gold")
-    return used if kinds else used | set(OPENAI)
+    found = _kinds(present)
+    read = ((*kinds.input_fields(kind, present), *kinds.KINDS[kind].options) for kind in found)
+    return set(IDS).union(*read) if found else {*IDS, *OPENAI}
 
 
 def _kinds(present: set[str]) -> list[str]:
-    kinds = [kind for kind, names in plain_requests.KINDS.items() if present.issuperset(names)]
-    return kinds or (["messages"] if messages.SHAREGPT in present and not present.issuperset(OPENAI) else [])
+    found = [kind for kind, inputs in kinds.PLAIN_INPUTS.items() if present >= inputs]
+    return found or (["messages"] if messages.SHAREGPT in present and not present.issuperset(OPENAI) else [])
 
 
-def _rivals(target: str | None, present: set[str]) -> list[str]:
+def _competing_kinds(target: str | None, present: set[str]) -> list[str]:
     """The kinds that a row would be taken for instead of the target, or refused for beside it."""
     if target is None:
         return []
@@ -229,7 +171,7 @@ def _column(wanted: str, names: Sequence[str], flag: str) -> str:
     return first
 
 
-def _free(name: str, taken: set[str], names: Sequence[str]) -> str:
+def _unused_name(name: str, taken: set[str], names: Sequence[str]) -> str:
     free = name
     while free in taken or (free != name and free in names):
         free = f"input_{free}"

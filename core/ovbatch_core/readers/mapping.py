@@ -7,30 +7,33 @@ from typing import Any
 from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import MAX_COLUMNS, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
-from ovbatch_core.protocol import fields as values
 from ovbatch_core.protocol import messages, shapes
-from ovbatch_core.protocol.fields import quote_value
+from ovbatch_core.protocol.fields import (
+    parse_prompt,
+    parse_text,
+    quote_value,
+)
 from ovbatch_core.readers.columns import IDS, Columns, Layout
-from ovbatch_core.readers.warnings import row_doubts
+from ovbatch_core.readers.warnings import column_warnings, row_warnings
 
 # With no input in so many rows, the rest of a large file is not worth the wait.
 _ROWS_WITHOUT_INPUT = 1000
-_MAX_ROW_DOUBTS = 20
+_MAX_ROW_WARNINGS = 20
 
 
 class ColumnMapper:
-    def __init__(self, reading: ReadOptions, warn: Warn) -> None:
-        self._reading = reading
-        self._columns = Columns(reading)
+    def __init__(self, options: ReadOptions, warn: Warn) -> None:
+        self._options = options
+        self._columns = Columns(options)
         self._warn = lru_cache(maxsize=None)(warn)  # says each thing once
         self._layout = lru_cache(maxsize=64)(self._new_layout)
-        self._is_as_it_stands = not (reading.text_column or reading.id_column or reading.template or reading.system)
+        self._has_no_column_flags = not (options.text_column or options.id_column or options.template or options.system)
         self._names: set[str] = set()
-        self._doubts: set[str] = set()
+        self._row_warnings: set[str] = set()
         self._typed: tuple[Any, Any] = (None, None)  # the last batch, and the same with its columns renamed
 
     def map_records(self, records: Iterable[Record]) -> Iterator[Record]:
-        found, lack = False, None
+        found, first_error = False, None
         for count, record in enumerate(records, 1):
             names = tuple(record.fields)
             try:
@@ -39,19 +42,19 @@ class ColumnMapper:
                 raise UsageError(f"line {record.line}: {refusal}") from None
             if layout:
                 found = True
-                yield self._noted(self._mapped(record, layout))
+                yield self._with_warnings(self._mapped(record, layout))
                 continue
-            if record.error is None and not (self._is_as_it_stands and shapes.shape_of(record.fields)):
-                error = RowError(ErrorCode.INVALID_ROW, self._columns.lack(names))
-                record, lack = record._replace(error=error), lack or f"line {record.line}: {error}"
+            if record.error is None and not (self._has_no_column_flags and shapes.shape_of(record.fields)):
+                error = RowError(ErrorCode.INVALID_ROW, self._columns.explain_missing_input(names))
+                record, first_error = record._replace(error=error), first_error or f"line {record.line}: {error}"
             elif record.error is None:
                 found = True
-                self._noted(record)
-            if lack and not found and count >= _ROWS_WITHOUT_INPUT:
+                self._with_warnings(record)
+            if first_error and not found and count >= _ROWS_WITHOUT_INPUT:
                 break
             yield record
-        if lack and not found:
-            raise UsageError(lack)
+        if first_error and not found:
+            raise UsageError(first_error)
 
     def _new_layout(self, names: tuple[str, ...]) -> Layout | None:
         self._names.update(names)
@@ -60,17 +63,17 @@ class ColumnMapper:
         if not self._columns.finds_input_in(names):
             return None
         layout = self._columns.layout(names)
-        for doubt in layout.doubts:
-            self._warn(doubt)
+        for warning in column_warnings(layout):
+            self._warn(warning)
         return layout
 
     def _mapped(self, record: Record, layout: Layout) -> Record:
         if layout.target is None and not layout.renamed:
             return record
         error, given = record.error, record.fields
-        # Like `prompt`, a column that is the input as it stands is not carried through. A template's columns are.
-        spent = [] if self._columns.template else [name for name in layout.sources if layout.names[name] not in IDS]
-        fields = {layout.names[name]: value for name, value in given.items() if name not in spent}
+        # Like `prompt`, a column that is itself the input is not carried through. A template's columns are.
+        consumed = [] if self._columns.template else [name for name in layout.sources if layout.names[name] not in IDS]
+        fields = {layout.names[name]: value for name, value in given.items() if name not in consumed}
         if layout.target is not None:
             cells = [given[name] for name in layout.sources]
             try:
@@ -81,7 +84,7 @@ class ColumnMapper:
                 flag = "--template" if self._columns.template else "--text-column, --kind or --system"
                 message = f'{flag} makes plain rows, and this is OpenAI\'s batch line, whose input is in "body"'
                 error = RowError(ErrorCode.INVALID_ROW, message)
-        typed = record.typed and self._retyped(record.typed, layout, spent)
+        typed = record.typed and self._rename_typed(record.typed, layout, consumed)
         return Record(record.line, fields, error, typed, layout.renamed)
 
     def _input(self, cells: list[Any], layout: Layout) -> Any:
@@ -96,26 +99,26 @@ class ColumnMapper:
         elif layout.holds_messages and layout.target == "messages":
             content = messages.listed(content)
         if layout.target != "messages":
-            (values.text if layout.target == "text" else values.prompt)(name, content)
+            (parse_text if layout.target == "text" else parse_prompt)(name, content)
             return content
         if isinstance(content, list):
-            messages.parse(name, content)
+            messages.parse_messages(name, content)
         else:
             content = [{"role": "user", "content": messages.content(name, content)}]
-        if self._reading.system is None or messages.role_of(content[0]) == "system":
+        if self._options.system is None or messages.role_of(content[0]) == "system":
             return content
-        return [{"role": "system", "content": self._reading.system}, *content]
+        return [{"role": "system", "content": self._options.system}, *content]
 
-    def _retyped(self, typed: tuple[Any, int], layout: Layout, spent: list[str]) -> tuple[Any, int]:
+    def _rename_typed(self, typed: tuple[Any, int], layout: Layout, consumed: list[str]) -> tuple[Any, int]:
         batch, index = typed
         if self._typed[0] is not batch:
-            kept = [name for name in batch.schema.names if name not in spent]
+            kept = [name for name in batch.schema.names if name not in consumed]
             self._typed = (batch, batch.select(kept).rename_columns([layout.names[name] for name in kept]))
         return self._typed[1], index
 
-    def _noted(self, record: Record) -> Record:
-        for doubt in row_doubts(record.fields):
-            if doubt not in self._doubts and len(self._doubts) < _MAX_ROW_DOUBTS:
-                self._doubts.add(doubt)
-                self._warn(f"line {record.line}: {doubt}")
+    def _with_warnings(self, record: Record) -> Record:
+        for warning in row_warnings(record.fields):
+            if warning not in self._row_warnings and len(self._row_warnings) < _MAX_ROW_WARNINGS:
+                self._row_warnings.add(warning)
+                self._warn(f"line {record.line}: {warning}")
         return record

@@ -1,4 +1,4 @@
-"""What a row says that the model will not get, where only the row's values show it. Each is worth a warning."""
+"""Warnings about the columns and values of a row that the model will not get."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,15 +6,68 @@ from typing import Any
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.protocol import messages, sampling, sampling_params, shapes
 from ovbatch_core.protocol.fields import quote_value
-from ovbatch_core.protocol.shared_options import OPTIONS
+from ovbatch_core.protocol.sampling import OPTIONS
+from ovbatch_core.readers.columns import Layout, closest_name, folded
 
+# Other tools' names for our options.
+_OTHER_NAMES = {
+    **dict.fromkeys(("max_new_tokens", "max_length", "max_output_tokens", "num_predict", "n_predict"), "max_tokens"),
+    **dict.fromkeys(("max_gen_toks", "max_gen_len", "max_tokens_to_sample"), "max_tokens"),
+    **dict.fromkeys(("stop_sequences", "stop_strings", "stop_words", "until"), "stop"),
+    **dict.fromkeys(("json_schema", "guided_json", "structured_outputs", "response_schema"), "response_format"),
+    **dict.fromkeys(("guided_choice", "guided_regex", "guided_grammar", "guided_decoding"), "response_format"),
+    **dict.fromkeys(("num_return_sequences", "candidate_count"), "n"),
+    **dict.fromkeys(("temp", "do_sample"), "temperature"),
+    **dict.fromkeys(("enable_thinking", "think"), "chat_template_kwargs"),
+    **dict.fromkeys(("options", "parameters", "generation_config", "generation_kwargs"), "sampling_params"),
+    **dict.fromkeys(("gen_kwargs", "inference_config", "extra_body"), "sampling_params"),
+    "eos_token_id": "stop_token_ids",
+    "prompt_logprobs": "echo",
+    "random_seed": "seed",
+    "repeat_penalty": "repetition_penalty",
+}
+# What changes the answer in vLLM, SGLang, transformers, llama.cpp or Ollama, and has no counterpart here.
+_OF_ANY_INPUT = {"add_special_tokens", "truncate_prompt_tokens", "lora_request", "lora_path", "adapter_id"}
+_OF_GENERATION = {
+    *("min_tokens", "min_new_tokens", "min_length", "bad_words", "bad_words_ids", "allowed_token_ids"),
+    *("suppress_tokens", "logits_processors", "no_repeat_ngram_size", "grammar", "ebnf", "regex"),
+    *("use_beam_search", "num_beams", "length_penalty", "typical_p", "top_a", "mirostat", "repeat_last_n"),
+    *("skip_special_tokens", "include_stop_str_in_output", "chat_template", "documents"),
+    *("image", "images", "multi_modal_data", "safe_prompt", *sampling.REFUSED),
+}
+_OF_TEXTS = {
+    **dict.fromkeys(("dimensions", "truncate_dim", "output_dimension"), "--dimensions"),
+    **dict.fromkeys(("prompt_name", "input_type", "task_type"), "--prompt-name"),
+}
 _CHAT_ONLY = sampling.ChatOptions.model_fields.keys() - sampling.CompletionOptions.model_fields.keys()
 _PROMPT_ONLY = sampling.CompletionOptions.model_fields.keys() - sampling.ChatOptions.model_fields.keys()
 _OF_OTHER_KIND = {"prompt": sorted(_CHAT_ONLY), "messages": sorted(_PROMPT_ONLY)}
 _OF_A_BODY = OPTIONS | {"dimensions", "tools"}
 
 
-def row_doubts(fields: Fields) -> Iterator[str]:
+def column_warnings(layout: Layout) -> Iterator[str]:
+    """What is likely a mistake among the columns that are only carried."""
+    generates = any(name in layout.used for name in ("prompt", *messages.FIELDS))
+    for name in layout.carried:
+        carried, key = f"the column {quote_value(name)} is only carried through", folded(name)
+        if key == messages.SHAREGPT:
+            yield f"{carried}; to answer it, pass --text-column {key} --kind chat"
+        elif key in _OF_ANY_INPUT or (generates and key in _OF_GENERATION and name not in sampling.REFUSED):
+            yield f"{carried}; there is no such option"
+        elif not generates:
+            if "text" in layout.used and key in _OF_TEXTS:
+                yield f"{carried}; to set it for all rows, pass {_OF_TEXTS[key]}"
+        elif key in ("system", "system_prompt"):
+            yield f'{carried}; put it into "messages", or pass --system'
+        elif meant := _OTHER_NAMES.get(key) or closest_name(name, OPTIONS):
+            yield f'{carried}; did you mean the option "{meant}"?'
+    if "gold" in layout.used and "gold" not in map(folded, layout.names):
+        for name in layout.carried:
+            if folded(name) in ("answer", "label", "target"):
+                yield f'{quote_value(name)} is only carried through; for an accuracy, name it "gold"'
+
+
+def row_warnings(fields: Fields) -> Iterator[str]:
     shape = shapes.shape_of(fields)
     kind = shapes.kind_of(shape, fields)
     if shape == "openai":

@@ -9,34 +9,23 @@ import pyarrow as pa
 
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.jobs.export import Answered, Export
-from ovbatch_core.protocol.flat_results import FIRST_FIELDS, LAST_FIELDS, OPTIONAL_FIELDS, FlatRecords
-from ovbatch_core.protocol.openai.responses import output_line
+from ovbatch_core.protocol.flat_results import FIRST_FIELDS, LAST_FIELDS, FlatRecords, output_line
+from ovbatch_core.protocol.kinds import VECTOR
 from ovbatch_core.writers.column_types import ColumnType, by_name, example_of, fitted
 
 VECTOR_FIELDS = ("embedding", "embeddings", "chunks")
 
 _WIDTH = b"ovbatch.width"
-_TYPES = {
-    **dict.fromkeys(("row", "prompt_tokens", "completion_tokens", "scored_tokens", "best"), pa.int64()),
-    **dict.fromkeys(("custom_id", "error_code", "error_message"), pa.string()),
-    **dict.fromkeys(("completion", "finish_reason", "reasoning", "logprobs", "response"), pa.string()),
-    **dict.fromkeys(("completions", "finish_reasons"), pa.list_(pa.string())),
-    **dict.fromkeys(("logprob", "perplexity"), pa.float64()),
-    **dict.fromkeys(("is_greedy", "truncated"), pa.bool_()),
-    "choice_logprobs": pa.list_(pa.float64()),
-    "choice_is_greedy": pa.list_(pa.bool_()),
-    "choice_tokens": pa.list_(pa.int64()),
-}
 
 
 class ResultTables:
-    """A table's schema comes before its rows, so the results are read once to settle it and once to fill it."""
+    """A table's schema comes before its rows, so the results are read once to infer it and once to fill it."""
 
     def __init__(self, export: Export) -> None:
         self._export = export
         self._flat = FlatRecords(export.job)
         self._typed: dict[str, str] = {}  # the input's name for each column that it gave a type
-        self.schema = self._survey()
+        self.schema = self._infer_schema()
 
     def __iter__(self) -> Iterator[pa.Table]:
         for window, answered in enumerate(self._export.windows()):
@@ -59,37 +48,36 @@ class ResultTables:
                 record["response"] = output_line(self._export.job, row, result)["response"]["body"]
         return records
 
-    def _survey(self) -> pa.Schema:
+    def _infer_schema(self) -> pa.Schema:
         job = self._export.job
         carried, parsed = defaultdict[str, ColumnType](ColumnType), ColumnType()
         parsed.observe([example_of(self._flat.json_schema)])
-        answer_fields, widths = set(self._flat.answer_fields), set[int]()
+        answer_fields, widths = set[str](), set[int]()
         input_names, has_gaps = set[str](), False
         for answered in self._export.windows():
             for name, values in by_name(self._flat.carried(row) for row, _ in answered).items():
                 carried[name].observe(values)
             input_names.update(*(row.fields for row, _ in answered[:1]))
-            answers = by_name(self._flat.answer(row, result) for row, result in answered)
-            answer_fields.update(answers)
-            parsed.observe(answers.get("parsed", ()))
+            given = by_name(self._flat.answer(row, result) for row, result in answered)
+            answer_fields.update(given)
+            parsed.observe(given.get("parsed", ()))
             widths.update(len(vector) // 4 for _, result in answered for vector in result.vectors)
-            has_gaps |= sum(vector is not None for vector in answers.get("embedding", ())) < len(answered)
+            has_gaps |= sum(vector is not None for vector in given.get("embedding", ())) < len(answered)
         # Only rows that ask for different `dimensions` keep the vectors from having one fixed size.
         expected = job.options.defaults.get("dimensions") or job.embedding_width or -1
         width = -1 if len(widths) > 1 else next(iter(widths), expected)
-        vector = pa.list_(pa.float32(), width)
-        chunk = pa.struct({"start": pa.int64(), "end": pa.int64(), "embedding": vector})
-        types = {"embedding": vector, "embeddings": pa.list_(vector), "chunks": pa.list_(chunk), **_TYPES}
-        types["parsed"] = parsed.settled()
-        optional = [name for name in OPTIONAL_FIELDS if name in answer_fields]
-        response = ["response"] if job.shape == "openai" else []
-        names = [*FIRST_FIELDS, *self._flat.answer_fields, *optional, *LAST_FIELDS, *response]
-        columns = {name: types[name] for name in names} | {name: kind.settled() for name, kind in carried.items()}
+        optional = {name: kind for name, kind in self._flat.optional_types.items() if name in answer_fields}
+        answers = {name: _with_width(kind, width) for name, kind in (self._flat.answer_types | optional).items()}
+        if "parsed" in answers:
+            answers["parsed"] = parsed.settled()
+        response = {"response": pa.string()} if job.shape == "openai" else {}
+        columns = FIRST_FIELDS | answers | LAST_FIELDS | response
+        columns |= {name: kind.settled() for name, kind in carried.items()}
         columns |= self._stated_types(input_names, set(carried))
         fields = {name: pa.field(name, kind) for name, kind in columns.items()}
-        if has_gaps and "embedding" in names:
+        if has_gaps and "embedding" in answers:
             # pyarrow 25, the last for Python 3.10, cannot read a column of fixed-size lists that holds a null.
-            fields["embedding"] = pa.field("embedding", pa.list_(pa.float32()), metadata={_WIDTH: str(max(width, 0))})
+            fields["embedding"] = pa.field("embedding", VECTOR, metadata={_WIDTH: str(max(width, 0))})
         return pa.schema(fields.values(), metadata=self._export.provenance())
 
     def _stated_types(self, input_names: set[str], carried: set[str]) -> dict[str, pa.DataType]:
@@ -110,6 +98,15 @@ class ResultTables:
 def vector_width(field: pa.Field) -> int:
     """Zero where the vectors have no one width."""
     return int(getattr(field.type, "list_size", 0) or (field.metadata or {}).get(_WIDTH, 0))
+
+
+def _with_width(kind: pa.DataType, width: int) -> pa.DataType:
+    """The type with a fixed length for the vectors in it."""
+    if kind == VECTOR:
+        return pa.list_(pa.float32(), width)
+    if pa.types.is_struct(kind):
+        return pa.struct({field.name: _with_width(field.type, width) for field in kind})
+    return pa.list_(_with_width(kind.value_type, width)) if pa.types.is_list(kind) else kind
 
 
 def _vectors(values: list[Any], kind: pa.DataType) -> pa.Array:

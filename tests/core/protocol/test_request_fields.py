@@ -10,14 +10,14 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.protocol import kinds
-from ovbatch_core.protocol.openai.endpoints import CHAT, COMPLETIONS, KNOWN_FIELDS, parse_body
+from ovbatch_core.protocol.openai.endpoints import CHAT, COMPLETIONS, ENDPOINTS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 JSON = {"response_format": {"type": "json_object"}}
 
 
 def chat(job=JobOptions(), **body):  # noqa: B008
-    return parse_body(CHAT, {"messages": HELLO, **body}, job)
+    return CHAT.parse({"messages": HELLO, **body}, job)
 
 
 def test_the_manual_lists_every_field_of_ours_and_of_openais_sdk():
@@ -29,7 +29,7 @@ def test_the_manual_lists_every_field_of_ours_and_of_openais_sdk():
         for name in re.findall(r"`(\w+)`", line.split("|")[1])
     }
     sdk = [ChatCreateParams, EmbeddingCreateParams, *CompletionCreateParams.__args__]
-    ours = set().union(*KNOWN_FIELDS.values())
+    ours = set().union(*(endpoint.known_fields for endpoint in ENDPOINTS.values()))
     assert {name for params in sdk for name in params.__annotations__} <= ours
     assert ours == listed
 
@@ -93,7 +93,7 @@ def test_a_retry_outranks_the_row_and_the_row_the_job_and_the_job_the_shape():
     assert limit({"defaults": {"max_tokens": 5}}) == 5
     assert limit({"defaults": {"max_tokens": 5}}, max_tokens=3, max_completion_tokens=7) == 7
     assert limit({"overrides": {"max_tokens": 9}}, max_completion_tokens=7) == 9
-    openai = parse_body(COMPLETIONS, {"prompt": "a"}, JobOptions()).sampling
+    openai = COMPLETIONS.parse({"prompt": "a"}, JobOptions()).sampling
     plain = kinds.parse_row({"prompt": "a"}, JobOptions()).sampling
     assert [(each.max_tokens, each.temperature) for each in (openai, plain)] == [(16, 1), (256, 0)]
 

@@ -128,7 +128,7 @@ def test_a_row_whose_parts_multiply_past_a_limit_fails_by_name(tiny, minilm, mon
 def test_a_large_request_goes_into_its_engine_a_part_at_a_time(tiny, monkeypatch):
     text = TextRequest("The keeper counted 12 ships. " * 40)
     (at_once,) = tiny.answer(text)
-    monkeypatch.setattr("ovbatch_worker.flights._MOST_PENDING_TOKENS", 200)
+    monkeypatch.setattr("ovbatch_worker.inference.executor._MAX_PENDING_TOKENS", 200)
     answers = {}
     active = tiny.launch(tiny.plan(text), answers, "text")
     assert len(active.pending) == 2 < len(active.plan.tasks)

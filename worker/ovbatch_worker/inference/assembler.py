@@ -1,70 +1,74 @@
 """Puts the outcomes of a row's tasks together into its result."""
 
 import codecs
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
-from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, Sampling, Tokens
+from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, GenerationRequest, Sampling, Tokens
 from ovbatch_core.domain.results import Alternative, Generation, Likelihood, Position, Result
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_schemas import check_answer
 from ovbatch_worker.engines.base import Outcome, Task, TokenScore
-from ovbatch_worker.inference.planner import Part, Plan
+from ovbatch_worker.inference.plan import Answered, Part, Plan
 from ovbatch_worker.inference.reasoning import drops_leading_space, split_reasoning
 from ovbatch_worker.models.tokenizer import Tokenizer
 
 
 def summed(plan: Plan, outcome: Outcome) -> Outcome:
     """What is kept of an outcome until its row is done. A long text's scores would take 100 bytes a token."""
-    if isinstance(plan.request, CompletionRequest | ChatRequest) or not (scores := outcome.scores):
+    if isinstance(plan.request, GenerationRequest) or not (scores := outcome.scores):
         return outcome
     total, is_greedy = sum(score.logprob for score in scores), all(score.is_greedy for score in scores)
     return replace(outcome, scores=(), likelihood=Likelihood(total, is_greedy, len(scores)))
 
 
-def assemble(plan: Plan, outcomes: Mapping[Task, Outcome], tokenizer: Tokenizer) -> Result:
-    """The result has the row number 0, since it may serve several rows. It raises for an answer of no use."""
-    generations: list[Generation] = []
-    likelihoods: list[Likelihood] = []
-    vectors: list[bytes] = []
-    for part in plan.parts:
-        own = [outcomes[task] for task in part.tasks]
-        if isinstance(plan.request, CompletionRequest | ChatRequest):
-            # With nothing to generate, all choices are the same one.
-            choices = own if len(own) == plan.request.sampling.n else (own or [Outcome()]) * plan.request.sampling.n
-            generations += [_generation(plan.request, part, outcome, tokenizer) for outcome in choices]
-        elif own[0].vector:
-            vectors.append(own[0].vector)
-        else:
-            sums = [outcome.likelihood for outcome in own if outcome.likelihood]
-            total, count = sum(each.logprob for each in sums), sum(each.tokens for each in sums)
-            likelihoods.append(Likelihood(total, all(each.is_greedy for each in sums), count))
-    return Result(
-        row=0,
-        generations=tuple(generations),
-        likelihoods=tuple(likelihoods),
-        vectors=tuple(vectors),
-        spans=tuple(part.span for part in plan.parts if part.span),
+def assemble(plan: Plan, outcomes: Mapping[Task, Outcome]) -> Result:
+    """The result has the row number 0, since it may serve several rows. An unusable answer is a RowError."""
+    return replace(
+        plan.assembler([(part, [outcomes[task] for task in part.tasks]) for part in plan.parts]),
         truncated=any(part.is_truncated for part in plan.parts),
         prompt_tokens=sum(len(part.tokens) for part in plan.parts),
         completion_tokens=sum(len(outcome.generated) for outcome in outcomes.values()),
     )
 
 
-def _generation(
-    request: CompletionRequest | ChatRequest, part: Part, outcome: Outcome, tokenizer: Tokenizer
-) -> Generation:
-    if isinstance(request, ChatRequest):
-        generation = _reply(request, part, outcome, tokenizer)
-    else:
-        generation = _continuation(request, part, outcome, tokenizer)
-    _check_json(request.sampling, outcome, generation.text)
-    return generation
+def vectors(answered: Answered) -> Result:
+    spans = tuple(part.span for part, _ in answered if part.span)
+    return Result(row=0, vectors=tuple(outcomes[0].vector for _, outcomes in answered), spans=spans)
 
 
-def _continuation(request: CompletionRequest, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+def likelihoods(answered: Answered) -> Result:
+    """One for each part. A long text is scored in several windows, which are added up."""
+    totals = []
+    for _, outcomes in answered:
+        windows = [outcome.likelihood for outcome in outcomes if outcome.likelihood]
+        logprob, tokens = sum(window.logprob for window in windows), sum(window.tokens for window in windows)
+        totals.append(Likelihood(logprob, all(window.is_greedy for window in windows), tokens))
+    return Result(row=0, likelihoods=tuple(totals))
+
+
+def completions(request: CompletionRequest, tokenizer: Tokenizer, answered: Answered) -> Result:
+    return _generations(request.sampling, partial(_continuation, request, tokenizer), answered)
+
+
+def chat_replies(request: ChatRequest, tokenizer: Tokenizer, answered: Answered) -> Result:
+    return _generations(request.sampling, partial(_reply, request, tokenizer), answered)
+
+
+def _generations(sampling: Sampling, decode: Callable[[Part, Outcome], Generation], answered: Answered) -> Result:
+    generations = []
+    for part, outcomes in answered:
+        # With nothing to generate, all choices are the same one.
+        for outcome in outcomes if len(outcomes) == sampling.n else (list(outcomes) or [Outcome()]) * sampling.n:
+            generations.append(decode(part, outcome))
+            _check_json(sampling, outcome, generations[-1].text)
+    return Result(row=0, generations=tuple(generations))
+
+
+def _continuation(request: CompletionRequest, tokenizer: Tokenizer, part: Part, outcome: Outcome) -> Generation:
     as_sent = part.source if isinstance(part.source, str) and not part.is_truncated else None
-    prompt = _spelt(part.tokens, tokenizer) if as_sent is None else as_sent
+    prompt = _decoded(part.tokens, tokenizer) if as_sent is None else as_sent
     text = prompt + outcome.text if request.echo else outcome.text
     if request.sampling.logprobs is None:
         return Generation(text, outcome.finish_reason)
@@ -90,7 +94,7 @@ def _check_json(sampling: Sampling, outcome: Outcome, answer: str) -> None:
         raise RowError(ErrorCode.INCOMPLETE_JSON, f"the JSON answer was cut off after {count:,} tokens; {remedy}")
 
 
-def _reply(request: ChatRequest, part: Part, outcome: Outcome, tokenizer: Tokenizer) -> Generation:
+def _reply(request: ChatRequest, tokenizer: Tokenizer, part: Part, outcome: Outcome) -> Generation:
     text = outcome.text.removeprefix(" ") if drops_leading_space(request, tokenizer) else outcome.text
     reasoning, text = split_reasoning(str(part.source), text)
     if request.sampling.logprobs is None:
@@ -103,16 +107,18 @@ def _reply(request: ChatRequest, part: Part, outcome: Outcome, tokenizer: Tokeni
 
 
 def _positions(scores: Sequence[TokenScore], offsets: Sequence[int], tokenizer: Tokenizer) -> tuple[Position, ...]:
-    def spelt(token: int, logprob: float) -> Alternative:
+    def alternative(token: int, logprob: float) -> Alternative:
         return Alternative(token, tokenizer.token_bytes(token), logprob)
 
     return tuple(
-        Position(spelt(score.token, score.logprob), offset, tuple(spelt(*other) for other in score.alternatives))
+        Position(
+            alternative(score.token, score.logprob), offset, tuple(alternative(*other) for other in score.alternatives)
+        )
         for score, offset in zip(scores, offsets, strict=True)
     )
 
 
-def _spelt(tokens: Tokens, tokenizer: Tokenizer) -> str:
+def _decoded(tokens: Tokens, tokenizer: Tokenizer) -> str:
     return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
 
 

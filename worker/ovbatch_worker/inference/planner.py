@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
 
 from ovbatch_core.domain.jobs import JobOptions
@@ -19,40 +19,14 @@ from ovbatch_core.domain.requests import (
     Tokens,
 )
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_worker.engines.base import EmbeddingTask, LanguageTask, Task
-from ovbatch_worker.inference import limits
+from ovbatch_worker.engines.base import EmbeddingTask, LanguageTask, Preamble
+from ovbatch_worker.inference import assembler, limits
 from ovbatch_worker.inference.chunking import chunk_spans
+from ovbatch_worker.inference.plan import Assembler, Part, Plan
+from ovbatch_worker.inference.reasoning import preamble_of
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.text_to_embed import TextEncoder
 from ovbatch_worker.models.tokenizer import Excerpt, Side, Tokenizer
-
-
-@dataclass(frozen=True)
-class Part:
-    """One prompt, continuation or input of a request, and the tasks that answer it."""
-
-    source: Prompt  # as it was sent, but for a chat, which is in its template
-    tokens: Tokens  # as the model gets it
-    tasks: tuple[Task, ...]
-    is_truncated: bool = False
-    span: tuple[int, int] | None = None  # where in its text a chunk to embed stands
-
-
-@dataclass(frozen=True)
-class Plan:
-    request: Request
-    parts: tuple[Part, ...]
-
-    @property
-    def tasks(self) -> list[Task]:
-        return [task for part in self.parts for task in part.tasks]
-
-    def urgent(self) -> "Plan":
-        """The same plan, to go before all others."""
-        parts = (
-            replace(part, tasks=tuple(replace(task, is_urgent=True) for task in part.tasks)) for part in self.parts
-        )
-        return Plan(self.request, tuple(parts))
 
 
 class Planner:
@@ -70,52 +44,57 @@ class Planner:
 
     def plan(self, request: Request, row_key: str) -> Plan:
         """`row_key` names the row among all rows of all jobs; it seeds a request that has no seed."""
+        self._check_options(request)
+        planned, assemble = self._parts_and_assembler(request, row_key)
         parts, tokens = [], 0
-        for part in self._parts(request, row_key):
+        for part in planned:
             parts.append(part)
             tokens += len(part.tokens)
             limits.check_size(tokens, limits.MAX_TOKENS, "tokens")
-        return Plan(request, tuple(parts))
+        return Plan(request, tuple(parts), assemble)
 
-    def _parts(self, request: Request, row_key: str) -> Iterable[Part]:
-        is_embedder = self._model.kind == "embedding"
-        match request:
-            case TextRequest() if self._options.text_kind == ("score" if is_embedder else "embed"):
-                kind = "an embedding" if is_embedder else "a language"
-                raise _wrong_model(f"--kind {self._options.text_kind} cannot be done by {kind} model; name another")
-            case TextRequest(text, dimensions) if is_embedder and self._options.chunk:
-                return self._chunks(text, dimensions)
-            case TextRequest(text, dimensions) if is_embedder:
-                return [self._to_embed(request.input_field, text, dimensions)]
-            case _ if self._options.chunk:
-                raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
-            case _ if not is_embedder and (self._options.prefix or self._options.prompt_name):
-                raise _wrong_model("--prefix and --prompt-name apply only to an embedding model; use --template")
-            case _ if not is_embedder and self._options.defaults.get("dimensions"):
-                raise _wrong_model("--dimensions applies only to an embedding model; name one, or leave it out")
-            case EmbeddingRequest(inputs) if (self._options.prefix or self._options.prompt_name) and tuple in map(
-                type, inputs
-            ):
-                message = '"input" has token ids, and --prefix and --prompt-name go only before text; send text'
-                raise RowError(ErrorCode.UNSUPPORTED_FIELD, message)
-            case EmbeddingRequest(inputs, dimensions) if is_embedder:
-                return [self._to_embed("input", source, dimensions) for source in inputs]
-            case _ if is_embedder:
+    def _parts_and_assembler(self, request: Request, row_key: str) -> tuple[Iterable[Part], Assembler]:
+        """One case for each kind of model and request that go together."""
+        match self._model.kind, request:
+            case "embedding", TextRequest(text, dimensions) if self._options.chunk:
+                return self._chunks(text, dimensions), assembler.vectors
+            case "embedding", TextRequest(text, dimensions, name):
+                return [self._to_embed(name, text, dimensions)], assembler.vectors
+            case "embedding", EmbeddingRequest(inputs, dimensions):
+                return self._inputs(inputs, dimensions), assembler.vectors
+            case "embedding", _:
                 rows = '"text" rows (--template makes them with --kind embed, and --system never)'
                 raise _wrong_model(f"the model gives embeddings only; send {rows}, or use /v1/embeddings")
-            case EmbeddingRequest():
-                raise _wrong_model("the model is a language model and gives no embeddings; use /v1/completions")
-            case TextRequest(text):
-                return [self._whole_text(text)]
-            case ScoreRequest(context, continuations):
-                return self._continuations(context, continuations)
-            case CompletionRequest(prompts, sampling, echo):
-                return self._completions(request.input_field, prompts, sampling, row_key, echo)
-            case ChatRequest(messages, sampling, template_arguments):
-                text = self._tokenizer.render_chat(messages, **template_arguments)
-                # The template writes the special tokens itself.
-                tokens = self._tokenizer.excerpt(text, self._model.max_length, self._side, special_tokens=False)
-                return [self._to_continue(request.input_field, text, tokens, sampling, row_key, echo=False)]
+            case _, TextRequest(text):
+                return [self._whole_text(text)], assembler.likelihoods
+            case _, ScoreRequest(context, continuations):
+                return self._continuations(context, continuations), assembler.likelihoods
+            case _, CompletionRequest() as completion:
+                return self._completions(completion, row_key), partial(
+                    assembler.completions, completion, self._tokenizer
+                )
+            case _, ChatRequest() as chat:
+                return [self._chat(chat, row_key)], partial(assembler.chat_replies, chat, self._tokenizer)
+        raise _wrong_model("the model is a language model and gives no embeddings; use /v1/completions")
+
+    def _check_options(self, request: Request) -> None:
+        """Refuses the job's options that this model cannot honour for this request."""
+        options, is_embedder = self._options, self._model.kind == "embedding"
+        if isinstance(request, TextRequest) and options.text_kind == ("score" if is_embedder else "embed"):
+            kind = "an embedding" if is_embedder else "a language"
+            raise _wrong_model(f"--kind {options.text_kind} cannot be done by {kind} model; name another")
+        if options.chunk and not (is_embedder and isinstance(request, TextRequest)):
+            raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
+        if not is_embedder and (options.prefix or options.prompt_name):
+            raise _wrong_model("--prefix and --prompt-name apply only to an embedding model; use --template")
+        if not is_embedder and options.defaults.get("dimensions"):
+            raise _wrong_model("--dimensions applies only to an embedding model; name one, or leave it out")
+
+    def _inputs(self, inputs: Sequence[Prompt], dimensions: int | None) -> list[Part]:
+        if (self._options.prefix or self._options.prompt_name) and tuple in map(type, inputs):
+            message = '"input" has token ids, and --prefix and --prompt-name go only before text; send text'
+            raise RowError(ErrorCode.UNSUPPORTED_FIELD, message)
+        return [self._to_embed("input", source, dimensions) for source in inputs]
 
     def _chunks(self, text: str, dimensions: int | None) -> Iterator[Part]:
         most = min(limits.MAX_CHUNKS, limits.MAX_CHUNK_VALUES // (dimensions or self._model.width))
@@ -123,13 +102,19 @@ class Planner:
         limits.check_size(len(spans), most, "chunks")
         return (replace(self._to_embed("text", text[slice(*span)], dimensions), span=span) for span in spans)
 
-    def _completions(
-        self, name: str, prompts: Sequence[Prompt], sampling: Sampling, key: str, echo: bool
-    ) -> Iterator[Part]:
+    def _chat(self, chat: ChatRequest, key: str) -> Part:
+        text = self._tokenizer.render_chat(chat.messages, **chat.template_arguments)
+        # The template writes the special tokens itself.
+        whole = self._tokenizer.excerpt(text, self._model.max_length, self._side, special_tokens=False)
+        preamble = preamble_of(chat, text, self._tokenizer)
+        return self._to_continue(chat.input_field, text, whole, chat.sampling, key, preamble=preamble)
+
+    def _completions(self, request: CompletionRequest, key: str) -> Iterator[Part]:
+        name, sampling, echo = request.input_field, request.sampling, request.echo
         characters = logprobs = 0
-        for index, prompt in enumerate(prompts):
+        for index, prompt in enumerate(request.prompts):
             whole = self._encode(name, prompt, self._side)
-            part = self._to_continue(name, prompt, whole, sampling, f"{key}/{index}", echo)
+            part = self._to_continue(name, prompt, whole, sampling, f"{key}/{index}", echo=echo)
             if echo:
                 characters += sampling.n * sum(len(self._tokenizer.token_bytes(token)) for token in part.tokens)
                 limits.check_size(characters, limits.MAX_ECHOED_CHARACTERS, "echoed characters")
@@ -146,7 +131,7 @@ class Planner:
             tokens, is_cut = self._text_encoder.encode(source, self._truncate)
             _check_not_empty(name, tokens)
         else:
-            tokens = self._fitted(name, self._encode(name, source, self._side), self._model.max_length)
+            tokens = self._truncated(name, self._encode(name, source, self._side), self._model.max_length)
             is_cut = len(tokens) < len(source)
         return Part(source, tokens, (EmbeddingTask(tokens, dimensions),), is_cut)
 
@@ -211,11 +196,21 @@ class Planner:
         if not fits or (len(head.tokens) + len(tail.tokens) > room and not self._truncate):
             both = Excerpt(head.tokens + tail.tokens, head.is_whole and tail.is_whole)
             raise self._too_long("the context with its continuation", both, room, fits)
-        kept = self._fitted("context", head, room - len(tail.tokens))
+        kept = self._truncated("context", head, room - len(tail.tokens))
         tokens = kept + tail.tokens
         return Part(source, tokens, (LanguageTask(tokens, score_from=len(kept)),), len(kept) < len(head.tokens))
 
-    def _to_continue(self, name: str, source: Prompt, whole: Excerpt, sampling: Sampling, key: str, echo: bool) -> Part:
+    def _to_continue(
+        self,
+        name: str,
+        source: Prompt,
+        whole: Excerpt,
+        sampling: Sampling,
+        key: str,
+        *,
+        echo: bool = False,
+        preamble: Preamble = "nothing",
+    ) -> Part:
         self._check_ids("logit_bias", tuple(sampling.logit_bias))
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
         tokens = self._with_room_to_generate(name, whole, sampling)
@@ -226,7 +221,9 @@ class Planner:
             # The pipeline gives all unseeded requests the same seed, and lets one request's choices share state.
             origin = key if sampling.seed is None else (sampling.seed, tokens)
             choices = (replace(sampling, max_tokens=max_tokens, n=1, seed=_seed(origin, n)) for n in range(sampling.n))
-            tasks = tuple(LanguageTask(tokens, score_from, choice, alternatives) for choice in choices)
+            tasks = tuple(
+                LanguageTask(tokens, score_from, choice, alternatives, preamble=preamble) for choice in choices
+            )
         else:
             tasks = (LanguageTask(tokens, score_from, None, alternatives),) if score_from else ()
         return Part(source, tokens, tasks, len(tokens) < len(whole.tokens))
@@ -237,14 +234,14 @@ class Planner:
             return whole.tokens
         room = limit - (min(wanted, limit // 2) if sampling.max_tokens_is_default else wanted)
         if self._truncate and room > 0:
-            return self._fitted(name, whole, room)
+            return self._truncated(name, whole, room)
         if length >= limit:
             raise self._too_long(f'"{name}"', whole, limit, room > 0)
         field = sampling.max_tokens_field
         message = f'"{name}" has {length:,} tokens, "{field}" is {wanted:,}, and the model takes {limit:,} in all'
         raise RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, f"{message}; lower {field} to {limit - length:,}")
 
-    def _fitted(self, name: str, whole: Excerpt, room: int) -> Tokens:
+    def _truncated(self, name: str, whole: Excerpt, room: int) -> Tokens:
         if len(whole.tokens) > room and not self._truncate:
             raise self._too_long(f'"{name}"', whole, room, True)
         return whole.cut_to(room, self._side)
@@ -269,8 +266,8 @@ class Planner:
     def _check_ids(self, name: str, tokens: Tokens) -> None:
         size = self._model.vocabulary_size
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-            stray = next(token for token in tokens if not 0 <= token < size)
-            message = f'"{name}" has the token id {stray}, and the model\'s ids run from 0 to {size - 1}'
+            invalid = next(token for token in tokens if not 0 <= token < size)
+            message = f'"{name}" has the token id {invalid}, and the model\'s ids run from 0 to {size - 1}'
             raise RowError(ErrorCode.INVALID_TOKEN, message)
 
     def _prefix_token(self) -> int:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from ovbatch_core.constants import Precision
 from ovbatch_core.domain.batch_requests import BatchParams, result_file_ids
 from ovbatch_core.domain.jobs import Job, Status
-from ovbatch_core.protocol.openai.endpoints import CHAT, COMPLETIONS, EMBEDDINGS
+from ovbatch_core.protocol.openai.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, ENDPOINTS
 
 
 class RequestCounts(BaseModel):
@@ -137,14 +137,14 @@ class Batch(BaseModel):
             waiting_reason=waiting_reason,
             progress=tally.finished / job.total if job.total else 0,
         )
-        return batch.model_copy(update=(_as_ordered(params) if params else {}) | _ending(job, params))
+        return batch.model_copy(update=(_from_params(params) if params else {}) | _ending(job, params))
 
     @property
     def finished_rows(self) -> int:
         return self.request_counts.completed + self.request_counts.failed
 
 
-def _as_ordered(params: BatchParams) -> dict[str, Any]:
+def _from_params(params: BatchParams) -> dict[str, Any]:
     faults = [BatchError(code=fault.code, message=fault.message, line=fault.line) for fault in params.faults]
     return {
         "input_file_id": params.input_file_id,
@@ -172,9 +172,9 @@ def _ending(job: Job, params: BatchParams | None) -> dict[str, Any]:
 
 def _endpoint(job: Job) -> str:
     """The object names one endpoint, so a job that mixes kinds gets the most general."""
-    if job.kinds == ("messages",):
-        return CHAT
-    return EMBEDDINGS if job.embedding_width or job.kinds == ("input",) else COMPLETIONS
+    if job.embedding_width and job.kinds != (CHAT.kind,):
+        return EMBEDDINGS.url
+    return next((url for url, endpoint in ENDPOINTS.items() if job.kinds == (endpoint.kind,)), COMPLETIONS.url)
 
 
 def _whole(seconds: float | None) -> int | None:

@@ -1,6 +1,9 @@
-"""OpenAI's request bodies and batch lines, read into requests."""
+"""The table of OpenAI's inference endpoints. The routes, the batch lines and the aliases of paths all read it."""
 
 import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -9,22 +12,18 @@ from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.requests import EmbeddingRequest, Request
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.protocol import fields as values
-from ovbatch_core.protocol import sampling, shared_options
-
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
-EMBEDDINGS = "/v1/embeddings"
-
-# Azure has no /v1, or /openai and a deployment's name in its place. OpenVINO Model Server has /v3.
-_URL = re.compile(
-    r"(?:https?://[^/]+)?/*(?:openai/)?(?:deployments/[^/]+/)?(?:v[13]/)*"
-    r"(completions|chat/completions|embeddings)/*(?:\?api-version=[^&]*)?"
+from ovbatch_core.protocol import sampling
+from ovbatch_core.protocol.fields import (
+    invalid_value,
+    parse_prompts,
+    quote_value,
+    suggest_field,
+    validated,
+    without_nulls,
 )
+from ovbatch_core.protocol.openai import responses
 
-# OpenAI's chat has no limit of its own, and one model that rambles would hold the cache for a whole context.
-CHAT_MAX_TOKENS = 1024
-
+# These cannot change an answer.
 IGNORED = {
     "metadata",
     "model",
@@ -39,7 +38,69 @@ IGNORED = {
     "stream_options",
     "user",
 }
-"""Fields that cannot change the answer."""
+# Azure has no /v1, or /openai and a deployment's name in its place. OpenVINO Model Server has /v3.
+_URL = re.compile(
+    r"(?:https?://[^/]+)?/*(?:openai/)?(?:deployments/[^/]+/)?(?:v[13]/)*(\w+(?:/\w+)?)/*(?:\?api-version=[^&]*)?"
+)
+
+_Prompts = str | list[str] | list[int] | list[list[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    url: str
+    operation: str  # its name in the OpenAPI document
+    kind: str  # the kind of row whose result columns its batch lines get
+    body: type[BaseModel]  # its docstring describes the route
+    refused: Collection[str] = ()  # fields that the parser knows, and refuses unless they ask for nothing
+    parser: Callable[[Fields, JobOptions], Request]
+    render: Callable[[responses.Reply], Fields]
+    stream: Callable[[Fields, bool], Iterable[Fields]] | None = None  # a rendered body as the events of a stream
+
+    @cached_property
+    def known_fields(self) -> set[str]:
+        return {*self.body.model_fields, *self.refused, *IGNORED}
+
+    def parse(self, body: Fields, job: JobOptions) -> Request:
+        for name, value in body.items():
+            if value is not None and name not in self.known_fields:
+                message = f"{self.url} has no field {quote_value(name)}; {suggest_field(name, self.known_fields)}"
+                raise RowError(ErrorCode.UNSUPPORTED_FIELD, message)
+        return self.parser(body, job)
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class Envelope(BaseModel):
+    """The fields that are for the server. The rest of a body is for the worker."""
+
+    model: str | None = Field(None, description="May be left out where one model is served.")
+    stream: bool = Field(False, description="Answer with server-sent events, once the result is ready.")
+    stream_options: StreamOptions = StreamOptions()
+
+
+class CompletionBody(sampling.CompletionOptions, Envelope):
+    """Continue or score prompts, given as text or as token ids."""
+
+    prompt: _Prompts
+    temperature: float = Field(1.0, ge=0, le=2)
+
+
+def _parse_completion(body: Fields, job: JobOptions) -> Request:
+    return sampling.parse_completion(parse_prompts("prompt", body.get("prompt")), body, job, "openai")
+
+
+class ChatBody(sampling.ChatOptions, Envelope):
+    """Answer a conversation."""
+
+    messages: list[Fields] = Field(examples=[[{"role": "user", "content": "Hello"}]])
+    temperature: float = Field(1.0, ge=0, le=2)
+
+
+def _parse_chat(body: Fields, job: JobOptions) -> Request:
+    return sampling.parse_chat("messages", body, job, "openai")
 
 
 class EmbeddingOptions(BaseModel):
@@ -47,46 +108,65 @@ class EmbeddingOptions(BaseModel):
     encoding_format: Literal["float", "base64"] = "float"
 
 
-KNOWN_FIELDS = {
-    COMPLETIONS: {"prompt", *sampling.CompletionOptions.model_fields, *sampling.REFUSED, *IGNORED},
-    CHAT: {"messages", *sampling.ChatOptions.model_fields, *sampling.REFUSED, *IGNORED},
-    EMBEDDINGS: {"input", *EmbeddingOptions.model_fields, *IGNORED},
-}
+class EmbeddingBody(EmbeddingOptions):
+    """Give a vector for each input."""
+
+    model: str | None = None
+    input: _Prompts
 
 
-def endpoint_of(url: Any) -> str | None:
-    """Which of the three endpoints a URL means."""
+def _parse_embeddings(body: Fields, job: JobOptions) -> Request:
+    options = validated(EmbeddingOptions, job.defaults | without_nulls(body) | job.overrides)
+    return EmbeddingRequest(parse_prompts("input", body.get("input")), options.dimensions)
+
+
+COMPLETIONS = Endpoint(
+    url="/v1/completions",
+    operation="create_completion",
+    kind="prompt",
+    body=CompletionBody,
+    refused=sampling.REFUSED,
+    parser=_parse_completion,
+    render=responses.completion_body,
+    stream=responses.completion_events,
+)
+CHAT = Endpoint(
+    url="/v1/chat/completions",
+    operation="create_chat_completion",
+    kind="messages",
+    body=ChatBody,
+    refused=sampling.REFUSED,
+    parser=_parse_chat,
+    render=responses.chat_body,
+    stream=responses.chat_events,
+)
+EMBEDDINGS = Endpoint(
+    url="/v1/embeddings",
+    operation="create_embeddings",
+    kind="input",
+    body=EmbeddingBody,
+    parser=_parse_embeddings,
+    render=responses.embeddings_body,
+)
+ENDPOINTS = {endpoint.url: endpoint for endpoint in (COMPLETIONS, CHAT, EMBEDDINGS)}
+
+
+def find_endpoint(url: Any) -> Endpoint | None:
     found = _URL.fullmatch(url) if isinstance(url, str) else None
-    return f"/v1/{found[1]}" if found else None
+    return ENDPOINTS.get(f"/v1/{found[1]}") if found else None
+
+
+def parse_url(url: Any) -> Endpoint:
+    if endpoint := find_endpoint(url):
+        return endpoint
+    raise RowError(ErrorCode.UNKNOWN_URL, f'"url" is {quote_value(url)}; it must be one of {", ".join(ENDPOINTS)}')
 
 
 def parse_line(fields: Fields, job: JobOptions) -> Request:
     """One line of a batch file."""
-    url, method, body = endpoint_of(fields.get("url")), fields.get("method", "POST"), fields.get("body")
-    if url is None:
-        message = f'"url" is {values.quote_value(fields.get("url"))}; it must be one of {", ".join(KNOWN_FIELDS)}'
-        raise RowError(ErrorCode.UNKNOWN_URL, message)
+    endpoint, method, body = parse_url(fields.get("url")), fields.get("method", "POST"), fields.get("body")
     if not isinstance(method, str) or method.upper() != "POST":
-        raise values.invalid("method", method, '"POST"')
+        raise invalid_value("method", method, '"POST"')
     if not isinstance(body, dict):
-        raise values.invalid("body", body, "an object")
-    return parse_body(url, body, job)
-
-
-def parse_body(url: str, body: Fields, job: JobOptions) -> Request:
-    """The body of a request to one of the three endpoints."""
-    _refuse_unknown_fields(url, body)
-    if url == EMBEDDINGS:
-        options = values.validated(EmbeddingOptions, {**job.defaults, **values.given(body), **job.overrides})
-        return EmbeddingRequest(values.prompts("input", body.get("input")), options.dimensions)
-    if url == CHAT:
-        return shared_options.chat("messages", body, job, {"max_tokens": CHAT_MAX_TOKENS, "temperature": 1.0})
-    prompts = values.prompts("prompt", body.get("prompt"))
-    return shared_options.complete(prompts, body, job, {"max_tokens": 16, "temperature": 1.0})
-
-
-def _refuse_unknown_fields(url: str, body: Fields) -> None:
-    for name, value in body.items():
-        if value is not None and name not in KNOWN_FIELDS[url]:
-            advice = values.advice(name, KNOWN_FIELDS[url])
-            raise RowError(ErrorCode.UNSUPPORTED_FIELD, f"{url} has no field {values.quote_value(name)}; {advice}")
+        raise invalid_value("body", body, "an object")
+    return endpoint.parse(body, job)

@@ -1,42 +1,26 @@
-"""Results as OpenAI's response bodies, logprobs and batch output lines."""
+"""Results as OpenAI's response bodies and stream events."""
 
 import base64
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ovbatch_core.domain.jobs import Job
 from ovbatch_core.domain.results import Alternative, Generation, Position, Result
-from ovbatch_core.domain.rows import Fields, Row
+from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode
-from ovbatch_core.protocol import shapes
-from ovbatch_core.protocol.openai.endpoints import CHAT, EMBEDDINGS, endpoint_of
 
 _OUR_FAULTS = (ErrorCode.ENGINE_CRASHED, ErrorCode.NUMERICAL_ERROR)
 
 
-def output_line(job: Job, row: Row, result: Result) -> Fields:
-    request_id = f"{job.id.removeprefix('batch_')}-{row.number}"
-    if result.error_code:
-        error = {"code": result.error_code, "message": result.error_message}
-        status, body = status_code(result.error_code), error_body(result)
-    else:
-        error, status = None, 200
-        body = response_body(
-            endpoint_of(row.fields["url"]) or "",
-            row.fields["body"],
-            result,
-            request_id=request_id,
-            model=job.model or "",
-            created=job.created_at,
-        )
-    return {
-        "id": f"batch_req_{request_id}",
-        "custom_id": shapes.custom_id_of(row.fields),
-        "response": {"status_code": status, "request_id": request_id, "body": body},
-        "error": error,
-    }
+class Reply(NamedTuple):
+    """All that a response body is made of."""
+
+    request_body: Fields
+    result: Result
+    request_id: str
+    model: str
+    created: float
 
 
 def status_code(error_code: str) -> int:
@@ -48,32 +32,63 @@ def error_body(failure: Result) -> Fields:
     return {"error": {"message": failure.error_message, "type": kind, "param": None, "code": failure.error_code}}
 
 
-def response_body(url: str, request: Fields, result: Result, *, request_id: str, model: str, created: float) -> Fields:
-    """The answer of the endpoint `url` to the body `request`. Vectors in it are numpy arrays."""
-    usage = {
-        "prompt_tokens": result.prompt_tokens,
-        "total_tokens": result.prompt_tokens + result.completion_tokens,
-    }
-    marks = {"truncated": True} if result.truncated else {}
-    if url == EMBEDDINGS:
-        as_base64 = request.get("encoding_format") == "base64"
-        data = [_embedding(index, vector, as_base64) for index, vector in enumerate(result.vectors)]
-        return {"object": "list", "data": data, "model": model, "usage": usage, **marks}
-    prefix, kind, choice = (
-        ("chatcmpl", "chat.completion", _chat_choice) if url == CHAT else ("cmpl", "text_completion", _text_choice)
-    )
+def completion_body(reply: Reply) -> Fields:
+    return _generation_body(reply, "cmpl", "text_completion", _text_choice)
+
+
+def chat_body(reply: Reply) -> Fields:
+    return _generation_body(reply, "chatcmpl", "chat.completion", _chat_choice)
+
+
+def embeddings_body(reply: Reply) -> Fields:
+    """The vectors in it are NumPy arrays."""
+    as_base64 = reply.request_body.get("encoding_format") == "base64"
+    data = [_embedding(index, vector, as_base64) for index, vector in enumerate(reply.result.vectors)]
+    return {"object": "list", "data": data, "model": reply.model, **_usage(reply.result)}
+
+
+def completion_events(body: Fields, include_usage: bool) -> Iterator[Fields]:
+    return _chunks(body, body["choices"], include_usage)
+
+
+def chat_events(body: Fields, include_usage: bool) -> Iterator[Fields]:
+    deltas = (delta for choice in body["choices"] for delta in _chat_deltas(choice))
+    return _chunks(body | {"object": "chat.completion.chunk"}, deltas, include_usage)
+
+
+def _chunks(body: Fields, choices: Iterable[Fields], include_usage: bool) -> Iterator[Fields]:
+    for choice in choices:
+        yield body | {"choices": [choice], "usage": None}
+    if include_usage:
+        yield body | {"choices": []}
+
+
+def _chat_deltas(choice: Fields) -> Iterator[Fields]:
+    """The role comes alone: the SDK's accumulator counts the logprobs of a choice's first chunk twice."""
+    blank = {"index": choice["index"], "logprobs": None, "finish_reason": None}
+    message = {name: value for name, value in choice["message"].items() if name != "role"}
+    yield blank | {"delta": {"role": "assistant", "content": ""}}
+    yield blank | {"delta": message, "logprobs": choice["logprobs"]}
+    yield blank | {"delta": {}, "finish_reason": choice["finish_reason"]}
+
+
+def _generation_body(reply: Reply, id_prefix: str, kind: str, choice: Callable[[Generation], Fields]) -> Fields:
     return {
-        "id": f"{prefix}-{request_id}",
+        "id": f"{id_prefix}-{reply.request_id}",
         "object": kind,
-        "created": int(created),
-        "model": model,
+        "created": int(reply.created),
+        "model": reply.model,
         "choices": [
             {"index": index, **choice(generation), "finish_reason": generation.finish_reason}
-            for index, generation in enumerate(result.generations)
+            for index, generation in enumerate(reply.result.generations)
         ],
-        "usage": {**usage, "completion_tokens": result.completion_tokens},
-        **marks,
+        **_usage(reply.result, completion_tokens=reply.result.completion_tokens),
     }
+
+
+def _usage(result: Result, **more: int) -> Fields:
+    counts = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens + result.completion_tokens}
+    return {"usage": counts | more} | ({"truncated": True} if result.truncated else {})
 
 
 def _embedding(index: int, vector: bytes, as_base64: bool) -> Fields:
@@ -135,7 +150,7 @@ def _by_text(position: Position) -> dict[str, Any] | None:
 
 
 def _readable(token: Alternative) -> str:
-    """A token's text; part of a character is spelt in escapes, as OpenAI does it."""
+    """A token's text; part of a character is written in escapes, as OpenAI does it."""
     try:
         return token.utf8.decode()
     except UnicodeDecodeError:
