@@ -3,7 +3,6 @@
 from typing import Literal
 
 Precision = Literal["exact", "half", "int8", "int4"]
-InputFormat = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
 RowKind = Literal["complete", "chat", "embed", "score"]
 Side = Literal["left", "right"]
 

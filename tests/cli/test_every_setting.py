@@ -20,8 +20,8 @@ from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.protocol import sampling
 from ovbatch_core.protocol.openai import endpoints
-from ovbatch_core.protocol.openai.responses import response_body
-from ovbatch_core.protocol.shared_options import OPTIONS
+from ovbatch_core.protocol.openai.responses import Reply
+from ovbatch_core.protocol.sampling import OPTIONS
 from ovbatch_core.readers.columns import INPUTS
 from ovbatch_core.readers.detect import read_rows
 from ovbatch_core.settings import read_settings
@@ -210,7 +210,7 @@ def comparable(result, url, body):
     """Scores are rounded, since one that comes from the cache can differ in its last bits."""
     scores = tuple(dataclasses.replace(each, logprob=round(each.logprob, 3)) for each in result.likelihoods)
     is_encoded = url and result.vectors
-    reply = response_body(url, body, result, request_id="1", model="m", created=0) if is_encoded else None
+    reply = endpoints.ENDPOINTS[url].render(Reply(body, result, "1", "m", 0)) if is_encoded else None
     return dataclasses.replace(result, likelihoods=scores), repr(reply)
 
 
@@ -225,7 +225,7 @@ def verdict(name, without, tried):
 
 
 def test_every_field_and_flag_has_an_entry():
-    fields = set().union(OPTIONS, *endpoints.KNOWN_FIELDS.values()) - {*INPUTS, "input"}
+    fields = set().union(OPTIONS, *(each.known_fields for each in endpoints.ENDPOINTS.values())) - {*INPUTS, "input"}
     assert fields - FIELDS.keys() == set()
     flags = set().union(*map(names_in, (JobFlags, *GROUPS.values()))) - GROUPS.keys()
     assert flags == {*FLAGS, *FILE_FLAGS, *JOB_FLAGS, "strict"}

@@ -16,13 +16,13 @@ from ovbatch_core.domain.jobs import JobOptions, NewJob, Status
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol import fields
 from ovbatch_core.protocol.openai.batch import Batch
-from ovbatch_core.protocol.openai.endpoints import endpoint_of
+from ovbatch_core.protocol.openai.endpoints import ENDPOINTS, find_endpoint
 from ovbatch_core.protocol.sampling import check_defaults
 
 router = APIRouter(tags=["batches"])
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-_Endpoint = Literal["/v1/completions", "/v1/chat/completions", "/v1/embeddings"]
+_Endpoint = Literal[tuple(ENDPOINTS)]  # type: ignore[valid-type]
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
@@ -35,7 +35,10 @@ class BatchRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     input_file_id: str
-    endpoint: Annotated[_Endpoint, BeforeValidator(lambda url: endpoint_of(url) or url)] | None = None
+    endpoint: (
+        Annotated[_Endpoint, BeforeValidator(lambda url: endpoint.url if (endpoint := find_endpoint(url)) else url)]
+        | None
+    ) = None
     completion_window: str = Field("24h", pattern=r"^[1-9][0-9]{0,5}[smhd]$")
     metadata: _Metadata | None = Field(None, max_length=16)
     output_expires_after: Lifetime | None = None

@@ -11,7 +11,7 @@ from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import as_text
 from ovbatch_core.protocol import shapes
-from ovbatch_core.protocol.shared_options import OPTIONS
+from ovbatch_core.protocol.sampling import OPTIONS
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.base import LanguageTask
 from ovbatch_worker.inference.planner import Planner

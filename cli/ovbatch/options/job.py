@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ovbatch_core.constants import MAX_PRIORITY, InputFormat, Precision, RowKind, Side
+from ovbatch_core.constants import MAX_PRIORITY, Precision, RowKind, Side
 from ovbatch_core.errors import UsageError
+from ovbatch_core.readers import READERS
 
 if TYPE_CHECKING:
     from ovbatch.connections.submission import Submission
@@ -42,7 +43,7 @@ class InputFlags:
     system: Annotated[str | None, typer.Option(help="Make each row a chat that begins with this message.")] = None
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first N rows.")] = None
     format: Annotated[
-        InputFormat | None,
+        Literal[tuple(READERS)] | None,  # type: ignore[valid-type]
         typer.Option("--input-format", help="Default: from its name and content."),
     ] = None
     encoding: Annotated[

@@ -82,7 +82,7 @@ def _token_balance(batch: Batch, rest: int) -> tuple[str, str]:
     if rest < 0:
         return "repeated", f"{-rest:,} of these count again, as for each of a prompt's n choices"
     copies = ", and the rows that were copied" if batch.reused_rows or batch.repeated_rows else ""
-    if batch.endpoint == EMBEDDINGS:
+    if batch.endpoint == EMBEDDINGS.url:
         return "skipped", f"{rest:,} tokens of the rows that were copied"
     return "skipped", f"{rest:,} tokens: each sequence's last, which is only predicted{copies}"
 

@@ -9,7 +9,7 @@ from ovbatch_core.db.jobs import Loss, LostShard
 from ovbatch_core.db.shards import Shard
 from ovbatch_core.domain.counts import row_counts
 from ovbatch_core.domain.jobs import Job, JobCounts
-from ovbatch_core.domain.requests import Request, request_key
+from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
 from ovbatch_core.errors import DamagedError, RowError
 from ovbatch_core.protocol import shapes
@@ -72,7 +72,7 @@ class Inspection:
                 requests[row.number] = shapes.parse_request(job.shape, row.fields, job.options)
 
         def identity(result: Result) -> bytes | int:
-            return (request_key(requests[result.row]) if result.row in requests else None) or result.row
+            return (requests[result.row].cache_key() if result.row in requests else None) or result.row
 
         results = [result for result in self._files.read_results(name)[0] if not result.error_code]
         counts = sum((row_counts(requests.get(result.row), result) for result in results), JobCounts())

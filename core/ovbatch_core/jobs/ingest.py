@@ -12,11 +12,11 @@ import pyarrow as pa
 from ovbatch_core.backend import Backend
 from ovbatch_core.db.jobs import Contents, NewShard
 from ovbatch_core.domain.jobs import Job, JobCounts, JobOptions
-from ovbatch_core.domain.requests import Request, schema_of
+from ovbatch_core.domain.requests import Cost, Request
 from ovbatch_core.domain.rows import Record, ReusedResult
 from ovbatch_core.errors import ErrorCode, RowError, UnavailableError, UsageError
 from ovbatch_core.jobs.reuse import EarlierResults
-from ovbatch_core.jobs.sharding import Cost, estimate, plan_shards, result_bytes
+from ovbatch_core.jobs.sharding import plan_shards
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import dump_json
 from ovbatch_core.json_schemas import check_answer
@@ -34,7 +34,8 @@ WINDOW_RESULT_BYTES = 64 * 2**20
 class _Window:
     first_row: int
     runnable: list[StoredRow] = field(default_factory=list)
-    estimates: list[Cost] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+    costs: list[Cost] = field(default_factory=list)
     refused: list[StoredRow] = field(default_factory=list)
     typed: list[tuple[pa.RecordBatch, int]] = field(default_factory=list)
     size: int = 0
@@ -65,7 +66,9 @@ def ingest(
     windows = 0
     with _renewing_lease(backend, job):
         for window in _windows(records, validator, EarlierResults(backend, job, warn), job.options):
-            groups = [[window.runnable[index] for index in shard] for shard in plan_shards(window.estimates)]
+            groups = [
+                [window.runnable[index] for index in shard] for shard in plan_shards(window.requests, window.costs)
+            ]
             shards += [NewShard(windows, group, len(rows)) for group, rows in enumerate(groups)]
             files.write_window(windows, [*groups, window.refused] if window.refused else groups)
             if window.typed and window.typed[0][0].num_columns:
@@ -90,8 +93,9 @@ def _windows(
             window.refused.append(StoredRow(number, record.line, stored, verdict))
         else:
             window.runnable.append(StoredRow(number, record.line, stored, None, _reusable(earlier, verdict)))
-            window.estimates.append(cost := estimate(verdict))
-            window.result_size += result_bytes(cost, options)
+            window.requests.append(verdict)
+            window.costs.append(cost := verdict.cost(options))
+            window.result_size += cost.result_bytes
         if record.typed:
             window.typed.append(record.typed)
         window.size += len(stored)
@@ -105,7 +109,7 @@ def _windows(
 def _reusable(earlier: EarlierResults, request: Request) -> ReusedResult | None:
     """A stored answer may come from a release that did not check it against its schema."""
     found = earlier.find(request)
-    if found and (schema := schema_of(request)):
+    if found and (schema := request.json_schema):
         try:
             for generation in found.result.generations:
                 check_answer(schema, generation.text)

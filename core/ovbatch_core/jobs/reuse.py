@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import Job, JobOptions
-from ovbatch_core.domain.requests import Request, request_key
+from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import ReusedResult, Row
 from ovbatch_core.errors import RowError
@@ -42,7 +42,7 @@ class EarlierResults:
                     self._results.add(key, pickle.dumps(result))
 
     def find(self, request: Request) -> ReusedResult | None:
-        if self._fingerprint and (key := request_key(request)) and (found := self._results.get(key)):
+        if self._fingerprint and (key := request.cache_key()) and (found := self._results.get(key)):
             return ReusedResult(self._fingerprint, pickle.loads(found))
         return None
 
@@ -72,7 +72,7 @@ def _key(job: Job, row: Row) -> bytes | None:
     """Nothing records whether a row ran before or after a retry, so it counts only if both asked the same."""
 
     def key_with(options: JobOptions) -> bytes | None:
-        return request_key(shapes.parse_request(job.shape, row.fields, options))
+        return shapes.parse_request(job.shape, row.fields, options).cache_key()
 
     try:
         key = key_with(job.options)

@@ -4,8 +4,7 @@ from typing import BinaryIO
 
 from ovbatch_core.jobs.export import Export
 from ovbatch_core.json_codec import dump_json
-from ovbatch_core.protocol.flat_results import FlatRecords
-from ovbatch_core.protocol.openai.responses import output_line
+from ovbatch_core.protocol.flat_results import FlatRecords, output_line
 
 # Legal inside a JSON string, but Python's splitlines() and some editors end a line at each.
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreRequest, TextRequest
 from ovbatch_core.errors import ErrorCode, UsageError
-from ovbatch_core.jobs.sharding import estimate, plan_shards
+from ovbatch_core.jobs.sharding import plan_shards
 from ovbatch_core.jobs.validation import RefusedInputError
 from ovbatch_core.storage.job_files import JOBS_FOLDER
 from tests.support.job_fixture import jsonl
@@ -105,7 +106,7 @@ def test_rows_with_long_answers_make_shorter_windows(job_fixture):
 
 
 def shards_of(requests, budget):
-    return list(plan_shards([estimate(request) for request in requests], budget))
+    return list(plan_shards(requests, [request.cost(JobOptions()) for request in requests], budget))
 
 
 TEXTS = st.text("ab ", min_size=1, max_size=4)

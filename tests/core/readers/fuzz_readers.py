@@ -16,7 +16,6 @@ with atheris.instrument_imports(include=["ovbatch_core"]):
     from ovbatch_core.domain.jobs import JobOptions
     from ovbatch_core.domain.read_options import ReadOptions
     from ovbatch_core.errors import RowError, UsageError
-    from ovbatch_core.jobs.sharding import estimate, result_bytes
     from ovbatch_core.jobs.validation import RowValidator
     from ovbatch_core.json_codec import DECODER, dump_json
     from ovbatch_core.readers.detect import read_rows
@@ -64,7 +63,7 @@ def take_in(path, data):
         for record in read_rows(path, reading, name=name, warn=str.encode):
             assert DECODER.decode(dump_json(record.fields).decode()) == record.fields
             verdict = validator.judge(record)
-            verdict.message.encode() if isinstance(verdict, RowError) else result_bytes(estimate(verdict), options)
+            verdict.message.encode() if isinstance(verdict, RowError) else verdict.cost(options)
 
 
 def main():

@@ -7,7 +7,7 @@ from ovbatch_core.db.direct_requests import DirectRequest, DirectRequests
 from ovbatch_core.domain.jobs import JobOptions, ModelVersion
 from ovbatch_core.domain.results import Result
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.protocol.openai.endpoints import parse_body
+from ovbatch_core.protocol.openai.endpoints import ENDPOINTS
 from ovbatch_worker.engines.base import Outcome
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.inference.executor import ActiveRequest, Executor
@@ -53,13 +53,12 @@ class DirectRequestHandler:
         try:
             if claimed.crashes >= _MAX_CRASHES:
                 raise RowError(ErrorCode.ENGINE_CRASHED, "the engine crashed or hung twice while it held this request")
-            request = parse_body(claimed.url, claimed.body, JobOptions())
+            request = ENDPOINTS[claimed.url].parse(claimed.body, JobOptions())
             plan = Planner(engines.model, engines.tokenizer, None).plan(request, claimed.id).urgent()
         except RowError as error:
             self._on_done(claimed.id, error, ())
         else:
-            active = self._active[claimed.id] = ActiveRequest(plan, engines, partial(self._on_done, claimed.id))
-            self._executor.launch(active)
+            self._active[claimed.id] = self._executor.submit(plan, engines, partial(self._on_done, claimed.id))
 
     def _on_done(self, request_id: str, answer: Result | RowError, _outcomes: Sequence[Outcome]) -> None:
         self._active.pop(request_id, None)

@@ -42,7 +42,7 @@ class Runner:
         self._versions = [model.version for model in config.models]
         self._state = RunnerState(config.state_file)
         self._state.attach()
-        self._executor = Executor(self._state)
+        self._executor = Executor(self._state.beat, lambda: self._state.during(Phase.LOADING))
         self._engines: dict[tuple[str, str], ModelEngines] = {}
         self._budget = MemoryBudget(config.device.free_memory)
         self._shards: list[ActiveShard] = []

@@ -8,7 +8,7 @@ from ovbatch_core.backend import Backend
 from ovbatch_core.db.shards import Commit
 from ovbatch_core.domain.counts import row_counts
 from ovbatch_core.domain.jobs import JobCounts, Lease
-from ovbatch_core.domain.requests import Request, request_key
+from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Row
 from ovbatch_core.errors import ErrorCode, RowError
@@ -47,8 +47,7 @@ class ActiveShard:
             except RowError as error:
                 self._on_done(duplicates, error, ())
             else:
-                self._submitted.append(ActiveRequest(plan, self._engines, partial(self._on_done, duplicates)))
-                self._executor.launch(self._submitted[-1])
+                self._submitted.append(self._executor.submit(plan, self._engines, partial(self._on_done, duplicates)))
 
     def close(self) -> None:
         """Cancels the rows that are not finished."""
@@ -88,7 +87,7 @@ class ActiveShard:
             if row.earlier and row.earlier.fingerprint == self._engines.model.fingerprint:
                 self._add(request, replace(row.earlier.result, row=row.number, reused=True))
             else:
-                groups.setdefault(request_key(request) or row.number, []).append((row, request))
+                groups.setdefault(request.cache_key() or row.number, []).append((row, request))
         return list(groups.values())
 
     def _on_done(self, duplicates: _Duplicates, answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:

@@ -77,7 +77,7 @@ def _check_header(header: Header, columns: Columns) -> None:
     if error := decoding_error("".join(names)):
         raise UsageError(f"line {header.first_line}: {error}")
     if not columns.finds_input_in(names):
-        lack = columns.lack(names)
+        lack = columns.explain_missing_input(names)
         remedy = "; if that line is a row, name the columns with --columns; if it is split wrongly, pass --delimiter"
         raise UsageError(f"line {header.first_line}: {lack}{'' if lack.endswith('?') else remedy}")
     for name, times in Counter(map(_name, header.cells)).items():
