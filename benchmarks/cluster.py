@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.jobs import job_seconds
 from benchmarks.timing import first_rows, side_by_side
 from ovbatch_core.backend import Backend
-from ovbatch_core.db.jobs import Contents, NewShard
+from ovbatch_core.db.jobs import InputSummary, NewShard
 from ovbatch_core.db.shards import Commit
 from ovbatch_core.domain.jobs import JobCounts, ModelVersion, NewJob
 from ovbatch_core.domain.workers import Registration
@@ -63,11 +63,11 @@ def claim_and_commit(settings: Settings, until: float, with_upkeep: bool, owner:
             if with_upkeep:  # all else that a worker asks of the database during a shard of 15 s
                 for _ in range(15):
                     backend.shards.held_by(owner)
-                    backend.direct_requests.open_to(owner, [MODEL_VERSION])
+                    backend.direct_requests.available_to(owner, [MODEL_VERSION])
                 for _ in range(2):
                     send_heartbeat(backend, owner, registrations)
             backend.broker.wake(owner, "exact")
-            assert backend.shards.commit(lease, Commit(result_name="none", tally=JobCounts(succeeded=1), failures={}))
+            assert backend.shards.commit(lease, Commit(result_name="none", counts=JobCounts(succeeded=1), failures={}))
             commits += until - SECONDS < time.time() < until
     return commits
 
@@ -85,7 +85,7 @@ def commits(_options: argparse.Namespace, postgres: Postgres, redis: Redis) -> N
             with Backend(settings) as backend:
                 job = backend.jobs.create(NewJob(input_name="none"))
                 shards = [NewShard(number // 100, number % 100, 1) for number in range(20_000)]
-                backend.jobs.publish(job.id, Contents("none", "plain", (), len(shards), 200, JobCounts()), shards)
+                backend.jobs.publish(job.id, InputSummary("none", "plain", (), len(shards), 200, JobCounts()), shards)
             until = time.time() + WARM_UP_SECONDS + SECONDS
             with ProcessPoolExecutor(PROCESSES) as pool:
                 done = sum(pool.map(partial(claimers, settings, until, with_upkeep), range(PROCESSES)))

@@ -100,7 +100,7 @@ def main() -> None:
                 apart(write_input, path, form, count)
                 printed, seconds, megabytes = command(home, "submit", path, "--model", "none")
                 jobs.setdefault(count, printed.split()[0])
-                print(f"{count:>9,} rows  intake of {form:8} {seconds:6.1f} s {megabytes:5.0f} MB", flush=True)
+                print(f"{count:>9,} rows  ingest of {form:8} {seconds:6.1f} s {megabytes:5.0f} MB", flush=True)
             if options.outputs:
                 apart(make_up_embeddings, home, jobs[count])
             for form in options.outputs:

@@ -53,13 +53,13 @@ def interrupting(cli: CommandLine, data: Path) -> None:
             return {each.registration.id for each in backend.workers.statuses() if each.shards_held}
 
         first = cli.start(*command)
-        job = wait_until(lambda: (job := backend.jobs.newest()[0]).tally.finished and not job.status.is_final and job)
+        job = wait_until(lambda: (job := backend.jobs.newest()[0]).counts.finished and not job.status.is_final and job)
         dead = held()
         first.kill()
         first.wait()
         second = cli.start(*command)
         resumed = seconds_of(lambda: wait_until(lambda: held() - dead))
-        print(f"after kill -9 with {job.tally.finished} rows recorded, the same command is at work in {resumed:.1f} s")
+        print(f"after kill -9 with {job.counts.finished} rows recorded, the same command is at work in {resumed:.1f} s")
         time.sleep(5)
         second.send_signal(signal.SIGINT)
         print(f"Ctrl-C stops it in {seconds_of(second.wait):.1f} s, with status {second.returncode}")

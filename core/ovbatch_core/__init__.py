@@ -1,1 +1,1 @@
-"""What every part of ovbatch shares: requests, results, intake, the job store and stored files."""
+"""What every part of ovbatch shares: requests, results, jobs, their database and their files."""

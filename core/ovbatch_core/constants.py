@@ -3,7 +3,7 @@
 from typing import Literal
 
 Precision = Literal["exact", "half", "int8", "int4"]
-RowKind = Literal["complete", "chat", "embed", "score"]
+InputKind = Literal["complete", "chat", "embed", "score"]
 Side = Literal["left", "right"]
 
 MAX_PRIORITY = 1000

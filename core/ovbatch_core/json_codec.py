@@ -39,16 +39,16 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else dump_json(value).decode()
 
 
-def storable(value: Any) -> Any:
+def escape_surrogates(value: Any) -> Any:
     """The value with each lone surrogate as a backslash escape, so that it can be stored and shown."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
-        return {storable(name): storable(entry) for name, entry in value.items()}
-    return [storable(entry) for entry in value] if isinstance(value, list) else value
+        return {escape_surrogates(name): escape_surrogates(entry) for name, entry in value.items()}
+    return [escape_surrogates(entry) for entry in value] if isinstance(value, list) else value
 
 
-def structure(cell: str) -> Any:
+def parse_nested(cell: str) -> Any:
     """Parses a list or an object, written as JSON or as pandas does. Anything else is left for row validation."""
     text = cell.strip()
     if text.startswith(("[", "{")):

@@ -86,7 +86,7 @@ def register_stalled_worker(cli, *other_models):
     """Its model, "stalled", is served, and whatever is sent to it waits. It spares a test the loading of a model."""
     worker = {"id": "stalled-1-0", "precision": "exact", "fingerprint": "f" * 64, "device": "CPU"}
     with cli.backend() as backend:
-        backend.workers.announce(
+        backend.workers.register(
             worker["id"], [Registration(model=model, **worker) for model in ("stalled", *other_models)]
         )
 

@@ -124,7 +124,7 @@ def test_a_batch_can_name_only_a_served_model(guarded, model):
     assert "the served models are stalled" in error.message
     with pytest.raises(openai.NotFoundError):
         guarded.create(completions(1, "stalled"), model=model)
-    # The first row is refused before intake looks at its model, which leaves the choice to the second.
+    # The first row is refused before ingest looks at its model, which leaves the choice to the second.
     sly = guarded.run([{**line("a", model="stalled"), "x": "\ud800"}, *completions(1, model)], strict=False)
     assert sly.model is None
 

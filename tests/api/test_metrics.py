@@ -11,7 +11,7 @@ def test_a_worker_that_cannot_work_is_not_counted(cli):
             worker = Registration(
                 id=name, model="m", precision=precision, fingerprint="f", device="CPU", problem=problem
             )
-            backend.workers.announce(name, [worker])
+            backend.workers.register(name, [worker])
         served_models = ServedModels([], [], backend.workers.statuses())
         gauges = ClusterState(SimpleNamespace(backend=backend, served_models=lambda: served_models)).collect()
         (workers,) = (gauge for gauge in gauges if gauge.name == "ovbatch_workers")

@@ -6,12 +6,17 @@ import httpx
 import openai
 import pytest
 
+from ovbatch_api.server import listen
+from ovbatch_core.errors import UsageError
+from ovbatch_core.settings import Settings
 from tests.api.serving import Server
 from tests.support.command_line import wait_until
 
 
-def test_another_address_is_refused_without_a_key(cli):
-    assert "set OVBATCH_API_KEY" in cli("serve", "--host", "0.0.0.0", status=2).stderr
+def test_another_address_is_refused_without_a_key(monkeypatch):
+    monkeypatch.delattr(socket, "create_server")  # so that nothing listens, even if the check is broken
+    with pytest.raises(UsageError, match="set OVBATCH_API_KEY"):
+        listen("0.0.0.0", 0, Settings())
 
 
 def test_a_port_in_use_is_one_line(cli):

@@ -196,7 +196,7 @@ def run(tmp_path_factory):
         options = submission.new_job().options
         defaults = {"max_tokens": 8, "temperature": 1, "seed": 1} | beside | options.defaults
         options = options.model_copy(update={"defaults": defaults})
-        answer = RowValidator("model", options).judge(record)
+        answer = RowValidator("model", options).validate(record)
         if not isinstance(answer, RowError):
             (answer,) = benches[model].answer(answer, **options.model_dump())
         return answer if isinstance(answer, RowError) else comparable(answer, url, row), said

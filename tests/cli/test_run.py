@@ -92,14 +92,14 @@ def interrupt_halfway(cli, model, number):
     arguments = ("run", cli.write(score_rows(INTERRUPTED_ROWS)), "--model", model, "-o", "out.jsonl")
     process = cli.start(*arguments)
     with cli.backend() as backend:
-        wait_until(lambda: any(job.tally.finished for job in backend.jobs.newest()), "a first commit")
+        wait_until(lambda: any(job.counts.finished for job in backend.jobs.newest()), "a first commit")
         (engine,) = psutil.Process(process.pid).children()
         os.killpg(process.pid, number)
         process.wait()
         with suppress(psutil.NoSuchProcess):
             wait_until(lambda: engine.status() == psutil.STATUS_ZOMBIE, "the engine to end")
         (job,) = backend.jobs.newest()
-    assert 0 < job.tally.finished < job.total
+    assert 0 < job.counts.finished < job.total
     assert not (cli.folder / "out.jsonl").exists()
     return arguments, process, job
 
@@ -117,7 +117,7 @@ def test_the_same_command_resumes_and_gives_every_row_once(cli, tiny_model, numb
         assert f"Resuming {job.id}" in (told := cli(*arguments, "--priority", 3).stderr)
         assert "keeps its priority, 0" in told
         assert set(recorded) < set(backend.shards.result_names(job.id, 0))
-        assert [each.tally.succeeded for each in backend.jobs.newest()] == [INTERRUPTED_ROWS]
+        assert [each.counts.succeeded for each in backend.jobs.newest()] == [INTERRUPTED_ROWS]
     results = parse_jsonl((cli.folder / "out.jsonl").read_text())
     assert [result["custom_id"] for result in results] == [str(number) for number in range(INTERRUPTED_ROWS)]
 
@@ -138,7 +138,7 @@ def test_a_checkpoint_overwritten_in_between_is_not_mixed_into_the_job(cli, tmp_
     tiny_llama(tmp_path / "model", seed=1)
     assert "has changed" in cli(*arguments).stderr
     new, old = cli.jobs()
-    assert (old["id"], old["request_counts"]["completed"]) == (job.id, job.tally.succeeded)
+    assert (old["id"], old["request_counts"]["completed"]) == (job.id, job.counts.succeeded)
     assert new["fingerprint"] != old["fingerprint"]
 
 

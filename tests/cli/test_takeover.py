@@ -35,7 +35,7 @@ def stop_engine_midway(backend, worker):
     with backend.database.writing():
         engine.suspend()
     (job,) = backend.jobs.newest()
-    assert job.tally.finished < job.total
+    assert job.counts.finished < job.total
     return job
 
 
@@ -92,7 +92,7 @@ def test_a_living_worker_that_cannot_run_the_job_is_not_waited_for(cli, backend,
     cli.run([{"prompt": "a", "max_tokens": 500}], tiny_model, status=3)
     (job,) = backend.jobs.newest()
     facts = {"model": tiny_model, "precision": "exact", "fingerprint": job.fingerprint, "device": "CPU"} | fault
-    backend.workers.announce("elsewhere", [Registration(id="elsewhere", **facts)])
+    backend.workers.register("elsewhere", [Registration(id="elsewhere", **facts)])
     assert "1 of 1 succeeded" in cli("retry", job.id, "--max-tokens", 2).stderr
 
 

@@ -114,7 +114,7 @@ class Cluster:
     def check_whole(self, job_id, *, lost=(), seconds=90):
         """Every row is there once, in order, with the score of an undisturbed run, but for the rows in `lost`."""
         job, rows = self.wait(job_id, seconds), self._rows[job_id]
-        assert (job.status, job.tally.succeeded, job.tally.failed) == ("completed", len(rows) - len(lost), len(lost))
+        assert (job.status, job.counts.succeeded, job.counts.failed) == ("completed", len(rows) - len(lost), len(lost))
         answered = self.results(job_id)
         assert [row.fields for row, _ in answered] == rows
         scores = _undisturbed_scores(self._undisturbed, json.dumps(rows))

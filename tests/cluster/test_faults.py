@@ -23,7 +23,7 @@ def halfway(cluster):
     """A worker that has recorded some shards and holds others, one of them with finished rows."""
     worker, job = cluster.start_worker(), cluster.submit(ROWS)
     cluster.stall(worker)
-    assert 0 < cluster.job(job).tally.finished < 450
+    assert 0 < cluster.job(job).counts.finished < 450
     return worker, job
 
 
@@ -67,7 +67,7 @@ def test_sigterm_records_the_finished_rows_and_hands_back_the_rest_at_no_cost(re
     worker, job = halfway(cluster)
     send(worker.pid, signal.SIGTERM)
     assert worker.wait(120) == 0, worker.log.read_text()
-    assert cluster.job(job).tally.finished == 450
+    assert cluster.job(job).counts.finished == 450
     assert {(shard.state, shard.suspect, shard.crashes) for shard in cluster.shards(job)} == {
         ("done", False, 0),
         ("waiting", False, 0),
@@ -155,7 +155,7 @@ def test_a_submitter_that_is_killed_leaves_no_half_job(cluster):
     source = cluster.cli.write([{"context": f"row {number}", "continuation": " x"} for number in range(400_000)])
     submitter = cluster.cli.start("submit", source, "--model", "tiny")
     storage = cluster.cli.folder / "home" / "storage"
-    wait_until(lambda: list(storage.glob("jobs/*/input-1.parquet")), "intake to be under way")
+    wait_until(lambda: list(storage.glob("jobs/*/input-1.parquet")), "ingest to be under way")
     submitter.kill()
     cluster.start_worker()
     (job,) = cluster.backend.jobs.newest()
@@ -204,7 +204,7 @@ def test_cancel_keeps_the_finished_rows_and_retry_runs_only_the_rest(cluster):
     _, job = halfway(cluster)
     assert "--partial" in cluster.cli("results", job, status=1).stderr
     cluster.cli("cancel", job)
-    assert (cluster.wait(job).status, cluster.job(job).tally.finished) == ("cancelled", 450)
+    assert (cluster.wait(job).status, cluster.job(job).counts.finished) == ("cancelled", 450)
     partial = cluster.cli("results", job, "--partial").stdout.splitlines()
     assert [json.loads(line)["row"] for line in partial] == list(range(450))
     cluster.open()

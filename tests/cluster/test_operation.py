@@ -67,12 +67,12 @@ def test_a_job_that_waits_says_why(cluster, tmp_path):
     cluster.cli("worker", "--model", f"tiny={broken}", status=2)
     assert "config.json" in cluster.cli.status(job)["waiting_reason"]
 
-    done = cluster.job(job).tally.finished
+    done = cluster.job(job).counts.finished
     start(cluster, f"tiny={tiny_llama(tmp_path / 'retrained', seed=1)}")
     assert "fingerprint" in cluster.cli.status(job)["waiting_reason"]
     later = cluster.cli("submit", cluster.cli.write(score_rows(2)), "--model", "tiny").stdout.strip()
     assert len(parse_jsonl(cluster.cli("results", later, "--wait").stdout)) == 2
-    assert cluster.job(job).tally.finished == done, "the job mixed two models' answers"
+    assert cluster.job(job).counts.finished == done, "the job mixed two models' answers"
 
 
 def test_a_model_that_will_not_load_stops_its_worker_and_is_named(cluster, tmp_path):

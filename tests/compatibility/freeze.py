@@ -39,10 +39,10 @@ def half_done(cli):
     cli("--home", "undisturbed", *HALF_DONE, "-o", "expected/scores.jsonl")
     with cli.backend() as backend:
         process = cli.start(*HALF_DONE)
-        wait_until(lambda: (job := backend.jobs.newest()[0]).total == 1200 and job.tally.finished)
+        wait_until(lambda: (job := backend.jobs.newest()[0]).total == 1200 and job.counts.finished)
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130
-        assert backend.jobs.newest()[0].tally.finished < 1200
+        assert backend.jobs.newest()[0].counts.finished < 1200
 
 
 def main():

@@ -12,8 +12,8 @@ from ovbatch_core.errors import RowError
 from ovbatch_worker.engines.base import EmbeddingTask, LanguageTask, Outcome, Task
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.loader import ModelEngines, engine_kind
+from ovbatch_worker.models.embedding_tokenizer import EmbeddingTokenizer
 from ovbatch_worker.models.prepared import PreparedModel
-from ovbatch_worker.models.text_to_embed import TextEncoder
 from tests.support.tiny_models import VOCABULARY_SIZE, byte_tokenizer
 
 SIZES = {
@@ -79,7 +79,9 @@ def logprobs(model: PreparedModel, prompts: list[tuple[int, ...]] = PROMPTS) -> 
 
 def embed(model: PreparedModel, texts: list[str], prompt_name: str | None = None) -> np.ndarray:
     engines = ModelEngines(model, Device())
-    encoder = TextEncoder(model, engines.tokenizer, model.prompts.get(prompt_name, model.default_prompt), prompt_name)
+    encoder = EmbeddingTokenizer(
+        model, engines.tokenizer, model.prompts.get(prompt_name, model.default_prompt), prompt_name
+    )
     encoded = [encoder.encode(text) for text in texts]
     outcomes = run(engines, [EmbeddingTask(tuple(tokens)) for tokens, _ in encoded])
     return np.array([np.frombuffer(outcome.vector, "<f4") for outcome in outcomes])

@@ -18,7 +18,7 @@ def finish(backend: Backend, job: Job, answer: Callable[[Row], Result], width: i
     while lease := backend.shards.claim("made-up", [version], job_id=job.id):
         results = [answer(row) for row in files.read_shard(lease)]
         failures = {result.row: result.error_code for result in results if result.error_code}
-        tally = JobCounts(succeeded=len(results) - len(failures), failures=Counter(failures.values()))
-        name = files.write_results(lease, results, tally, {"ovbatch.arithmetic": "f32"})
-        backend.shards.commit(lease, Commit(result_name=name, tally=tally, failures=failures))
+        counts = JobCounts(succeeded=len(results) - len(failures), failures=Counter(failures.values()))
+        name = files.write_results(lease, results, counts, {"ovbatch.arithmetic": "f32"})
+        backend.shards.commit(lease, Commit(result_name=name, counts=counts, failures=failures))
     return backend.jobs.get(job.id)

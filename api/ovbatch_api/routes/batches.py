@@ -1,7 +1,7 @@
 """OpenAI's Batch API, and what ovbatch adds to it: retry, delete, and results in any format at any time."""
 
 import hashlib
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from fastapi import APIRouter, Header, Query, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -22,7 +22,7 @@ from ovbatch_core.protocol.sampling import check_defaults
 router = APIRouter(tags=["batches"])
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-_Endpoint = Literal[tuple(ENDPOINTS)]  # type: ignore[valid-type]
+_Endpoint: TypeAlias = Literal[tuple(ENDPOINTS)]  # type: ignore[valid-type]
 _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 

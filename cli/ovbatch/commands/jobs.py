@@ -145,7 +145,7 @@ def results(
         )
     with connect() as jobs:
         batch = jobs.status(job_id)
-        destination.spare(batch.input_name)
+        destination.refuse_if_input(batch.input_name)
         if wait:
             with progress_display() as display:
                 batch = jobs.wait(job_id, display.update)

@@ -34,9 +34,9 @@ def gc(
     typer.echo(
         f"Removed {removed.jobs:,} old jobs, {removed.folders:,} stray folders and {removed.files:,} stray files."
     )
-    if removed.spared:
+    if removed.kept:
         typer.echo(
-            f"{backend.storage.location} holds {removed.spared:,} jobs that {backend.database.location} does not know, "
+            f"{backend.storage.location} holds {removed.kept:,} jobs that {backend.database.location} does not know, "
             "and they are left alone. Check OVBATCH_DATABASE_URL; if they are nobody's, pass --unknown-jobs.",
             err=True,
         )

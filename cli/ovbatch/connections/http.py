@@ -79,7 +79,7 @@ class HttpConnection(Connection):
             ) as response:
                 stream.writelines(response.iter_bytes())
 
-        output.fill(download, job_id=job_id)
+        output.write_with(download, job_id=job_id)
 
     def _submit(self, submission: Submission, file: Path, resume_key: str | None) -> Batch:
         new = submission.new_job(resume_key)

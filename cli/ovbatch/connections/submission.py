@@ -13,7 +13,7 @@ from ovbatch_core.domain.jobs import JobOptions, NewJob
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import UsageError
-from ovbatch_core.json_codec import storable
+from ovbatch_core.json_codec import escape_surrogates
 from ovbatch_core.locations import locate
 from ovbatch_core.protocol.sampling import check_defaults
 from ovbatch_core.readers.detect import read_rows
@@ -42,7 +42,7 @@ class Submission:
         if not isinstance(self.priority, int) or abs(self.priority) > MAX_PRIORITY:
             raise UsageError(f"the priority {self.priority!r} is not from {-MAX_PRIORITY} to {MAX_PRIORITY}")
         for name, value in (vars(self.reading) | vars(self.options) | self.options.defaults).items():
-            if storable(value) != value:
+            if escape_surrogates(value) != value:
                 raise UsageError(f"--{name.replace('_', '-')} holds bytes that are not UTF-8")
 
     @property

@@ -62,7 +62,7 @@ class InputCheck:
         self._example: Record | None = None
 
     def add(self, record: Record) -> None:
-        request = self.validator.judge(record)
+        request = self.validator.validate(record)
         if isinstance(request, RowError):
             return
         try:
@@ -109,5 +109,5 @@ def check_rows(submission: Submission, *, base: str | None = None, trust_remote_
         checked = InputCheck(submission, model)
         for record in submission.records(file):
             checked.add(record)
-    checked.validator.conclude(submission.name, tuple(ErrorCode) if submission.strict else ())
+    checked.validator.final_shape(submission.name, tuple(ErrorCode) if submission.strict else ())
     return checked

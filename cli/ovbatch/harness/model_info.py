@@ -51,7 +51,7 @@ def describe_served(model: str, options: TokenizerOptions) -> ModelInfo:
 
 
 def _describe(config_source: str, tokenizer_source: str, options: TokenizerOptions) -> ModelInfo:
-    from ovbatch_worker.models.convert.tokenizer_loading import load_tokenizer
+    from ovbatch_worker.models.convert.tokenizer import load_tokenizer
 
     name, revision = _split(tokenizer_source)
     bos = {} if options.add_bos_token is None else {"add_bos_token": options.add_bos_token}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ovbatch_core.constants import MAX_PRIORITY, Precision, RowKind, Side
+from ovbatch_core.constants import MAX_PRIORITY, InputKind, Precision, Side
 from ovbatch_core.errors import UsageError
 from ovbatch_core.readers import READERS
 
@@ -34,7 +34,7 @@ class InputFlags:
     text_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that holds the input.")] = None
     id_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that becomes custom_id.")] = None
     kind: Annotated[
-        RowKind | None,
+        InputKind | None,
         typer.Option(help="What to do with each text, where its column's name does not tell."),
     ] = None
     template: Annotated[

@@ -53,16 +53,18 @@ class DirectRequests(Repository):
         """A worker that holds it stops after its current step."""
         self._database.change(requests.delete().where(requests.c.id == request_id))
 
-    def open_to(self, owner: str, versions: Sequence[ModelVersion]) -> dict[str, bool]:
+    def available_to(self, owner: str, versions: Sequence[ModelVersion]) -> dict[str, bool]:
         """The unanswered requests that the owner holds (True) or could claim (False), oldest first."""
         servable = ((requests.c.model == one.model) & (requests.c.precision == one.precision) for one in versions)
-        query = sa.select(requests.c.id, requests.c.owner).where(_UNANSWERED, _is_open_to(owner), sa.or_(*servable))
+        query = sa.select(requests.c.id, requests.c.owner).where(
+            _UNANSWERED, _is_available_to(owner), sa.or_(*servable)
+        )
         rows = self._database.rows(query.order_by(requests.c.created_at))
         return {request_id: holder is not None for request_id, holder in rows}
 
     def claim(self, owner: str, request_ids: Collection[str]) -> list[DirectRequest]:
         """Those of the requests that no other worker has taken, oldest first."""
-        claiming = requests.update().where(requests.c.id.in_(request_ids), _is_open_to(owner)).values(owner=owner)
+        claiming = requests.update().where(requests.c.id.in_(request_ids), _is_available_to(owner)).values(owner=owner)
         with self._database.writing() as connection:
             rows = sorted(connection.execute(claiming.returning(requests)), key=lambda row: row.created_at)
         return [
@@ -92,5 +94,5 @@ class DirectRequests(Repository):
         return Counter({(model, precision): count for model, precision, count in self._database.rows(query)})
 
 
-def _is_open_to(owner: str) -> sa.ColumnElement[bool]:
+def _is_available_to(owner: str) -> sa.ColumnElement[bool]:
     return sa.func.coalesce(requests.c.owner, owner) == owner

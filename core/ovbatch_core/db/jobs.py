@@ -23,7 +23,7 @@ Time = sa.ColumnElement[float]
 
 
 @dataclass(frozen=True)
-class Contents:
+class InputSummary:
     """What ingest found in a job's input."""
 
     model: str
@@ -97,7 +97,7 @@ class Jobs(Repository):
         error = "the submitter stopped before the input was read; submit it again"
         self._database.change(jobs.update().where(*abandoned, ~has_upload).values(failure(error, self._now)))
 
-    def publish(self, job_id: str, contents: Contents, new_shards: Sequence[NewShard]) -> Job:
+    def publish(self, job_id: str, contents: InputSummary, new_shards: Sequence[NewShard]) -> Job:
         with self._database.writing() as connection:
             job = lock_job(connection, job_id)
             if job.status is not Status.VALIDATING:
@@ -135,7 +135,7 @@ class Jobs(Repository):
                 raise UsageError(f"the input of {job_id} was never read to the end; submit it again")
             reopened = _reopen_lost(connection, job_id, loss) if loss else Counter[str]()
             reopened += _reopen_failures(connection, job_id)
-            # Only failed rows are ever superseded, so every success in a intact file still counts.
+            # Only failed rows are ever superseded, so every success in an intact file still counts.
             counts = replace(loss.intact_counts if loss else job.counts, failures=job.counts.failures - reopened)
             options = job.options.model_copy(update={"overrides": {**job.options.overrides, **(overrides or {})}})
             connection.execute(files.delete().where(files.c.job_id == job_id))

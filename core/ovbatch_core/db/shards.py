@@ -27,7 +27,7 @@ class Commit:
     """A worker's results for a shard, and the rows that it hands back."""
 
     result_name: str
-    tally: JobCounts
+    counts: JobCounts
     failures: Mapping[int, str]  # error codes by row
     unfinished: Sequence[int] = ()
 
@@ -49,7 +49,7 @@ class Shards(Repository):
         versions: Sequence[ModelVersion],
         *,
         job_id: str | None = None,
-        passing_over: Collection[str] = (),
+        skip_jobs: Collection[str] = (),
     ) -> Lease | None:
         """A shard of the job with the highest priority; among equals, of the one that has waited longest."""
         servable = (
@@ -63,7 +63,7 @@ class Shards(Repository):
             .where(jobs.c.status == Status.IN_PROGRESS.value, sa.or_(*servable))
             .where(sa.exists().where(shards.c.job_id == jobs.c.id, shards.c.state == "waiting"))
             .where(jobs.c.id == job_id if job_id else sa.true())
-            .where(jobs.c.id.not_in(list(passing_over)) if passing_over else sa.true())
+            .where(jobs.c.id.not_in(list(skip_jobs)) if skip_jobs else sa.true())
             .order_by(jobs.c.priority.desc(), jobs.c.last_claimed_at, jobs.c.created_at)
             .limit(1)
             .with_for_update(of=jobs)
@@ -95,7 +95,7 @@ class Shards(Repository):
             **_WAITING,
             "state": "done",
             "result_name": commit.result_name,
-            "size": commit.tally.finished,
+            "size": commit.counts.finished,
             "failures": {str(row): code for row, code in commit.failures.items()} or None,
             "committed_at": self._now,
         }
@@ -104,9 +104,9 @@ class Shards(Repository):
             if not connection.execute(shards.update().where(_held(lease.shard, lease.token)).values(done)).rowcount:
                 return False
             _add_shard(connection, lease, commit.unfinished, suspect=lease.suspect)
-            crashed = commit.tally.failures[ErrorCode.ENGINE_CRASHED.value]
-            streak = 0 if commit.tally.succeeded else jobs.c.crash_streak + crashed
-            job = update_job(connection, job.id, counts=counts_json(job.counts + commit.tally), crash_streak=streak)
+            crashed = commit.counts.failures[ErrorCode.ENGINE_CRASHED.value]
+            streak = 0 if commit.counts.succeeded else jobs.c.crash_streak + crashed
+            job = update_job(connection, job.id, counts=counts_json(job.counts + commit.counts), crash_streak=streak)
             if not end_if_done(connection, job, self._now).status.is_final and crashed:
                 self._fail_after_streak(connection, job)
             return True

@@ -17,7 +17,7 @@ _MIN_SHARE_ROWS = 16  # fewer rows make inefficient batches
 
 
 class Workers(Repository):
-    def announce(self, worker_id: str, registrations: Sequence[Registration]) -> None:
+    def register(self, worker_id: str, registrations: Sequence[Registration]) -> None:
         """Registers a worker, or records its heartbeat. With no registrations, it signs off."""
         with self._database.writing() as connection:
             connection.execute(workers.delete().where(workers.c.id == worker_id))

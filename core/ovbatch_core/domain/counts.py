@@ -10,7 +10,7 @@ from ovbatch_core.domain.results import Result
 def row_counts(request: Request | None, result: Result) -> JobCounts:
     if result.error_code:
         return JobCounts(failures=Counter([result.error_code]))
-    tally = JobCounts(
+    counts = JobCounts(
         succeeded=1,
         truncated=int(result.truncated),
         reused=int(result.reused),
@@ -22,12 +22,12 @@ def row_counts(request: Request | None, result: Result) -> JobCounts:
         normalised = [
             logprob / _length(choice) for logprob, choice in zip(logprobs, request.continuations, strict=True)
         ]
-        tally.graded = 1
-        tally.correct = int(logprobs.index(max(logprobs)) == request.gold)
-        tally.correct_normalized = int(normalised.index(max(normalised)) == request.gold)
+        counts.graded = 1
+        counts.correct = int(logprobs.index(max(logprobs)) == request.gold)
+        counts.correct_normalized = int(normalised.index(max(normalised)) == request.gold)
     elif isinstance(request, TextRequest) and result.likelihoods:
-        tally.text_tokens, tally.text_logprob = result.likelihoods[0].tokens, result.likelihoods[0].logprob
-    return tally
+        counts.text_tokens, counts.text_logprob = result.likelihoods[0].tokens, result.likelihoods[0].logprob
+    return counts
 
 
 def _length(choice: Prompt) -> int:

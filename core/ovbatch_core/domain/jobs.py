@@ -101,10 +101,6 @@ class Job:
     cancelling_at: float | None
     ended_at: float | None
 
-    @property
-    def tally(self) -> JobCounts:
-        return self.counts
-
 
 @dataclass(frozen=True)
 class ModelVersion:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ovbatch_core.constants import RowKind
+from ovbatch_core.constants import InputKind
 
 Warn = Callable[[str], None]
 
@@ -21,7 +21,7 @@ class ReadOptions(BaseModel):
     columns: tuple[str, ...] | None = None  # names the columns of a table that has no header
     text_column: str | None = None
     id_column: str | None = None
-    kind: RowKind | None = None
+    kind: InputKind | None = None
     template: str | None = None
     system: str | None = None
     limit: int | None = Field(default=None, ge=1)

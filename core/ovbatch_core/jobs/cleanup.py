@@ -15,7 +15,7 @@ class Removed:
     jobs: int = 0
     folders: int = 0
     files: int = 0
-    spared: int = 0  # jobs that are left alone, since this database does not know them
+    kept: int = 0  # jobs that are left alone, since this database does not know them
 
 
 def collect_garbage(
@@ -31,7 +31,7 @@ def collect_garbage(
         job = _job_or_none(backend, job_id)
         # What a worker writes for a deleted job comes with no input. With one, the job may be another database's.
         if job is None and not unknown_jobs and JobFiles(backend.storage, job_id).has_input():
-            removed.spared += 1
+            removed.kept += 1
         elif job_id.startswith("batch_") and (job is None or (job.status.is_final and job.published_at is None)):
             backend.storage.remove_folder(job_folder(job_id))
             removed.folders += 1

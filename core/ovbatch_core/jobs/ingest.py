@@ -10,7 +10,7 @@ from itertools import groupby
 import pyarrow as pa
 
 from ovbatch_core.backend import Backend
-from ovbatch_core.db.jobs import Contents, NewShard
+from ovbatch_core.db.jobs import InputSummary, NewShard
 from ovbatch_core.domain.jobs import Job, JobCounts, JobOptions
 from ovbatch_core.domain.requests import Cost, Request
 from ovbatch_core.domain.rows import Record, ReusedResult
@@ -87,7 +87,7 @@ def _windows(
 ) -> Iterator[_Window]:
     window = _Window(0)
     for number, record in enumerate(records):
-        verdict = validator.judge(record)
+        verdict = validator.validate(record)
         stored = dump_json(record.fields)
         if isinstance(verdict, RowError):
             window.refused.append(StoredRow(number, record.line, stored, verdict))
@@ -118,12 +118,12 @@ def _reusable(earlier: EarlierResults, request: Request) -> ReusedResult | None:
     return found
 
 
-def _contents(job: Job, validator: RowValidator, windows: int, fatal: Collection[ErrorCode]) -> Contents:
-    shape = validator.conclude(job.input_name, fatal)
+def _contents(job: Job, validator: RowValidator, windows: int, fatal: Collection[ErrorCode]) -> InputSummary:
+    shape = validator.final_shape(job.input_name, fatal)
     if validator.model is None:
         raise UsageError(f"the rows of {job.input_name} name no model; pass --model")
     counts = JobCounts(failures=validator.failures)
-    return Contents(validator.model, shape, tuple(validator.kinds), validator.total, windows, counts)
+    return InputSummary(validator.model, shape, tuple(validator.kinds), validator.total, windows, counts)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ class RowValidator:
         self._options = options
         self._seen_ids = DiskMap()
 
-    def judge(self, record: Record) -> Request | RowError:
+    def validate(self, record: Record) -> Request | RowError:
         self.total += 1
         try:
             return self._request(record)
@@ -67,7 +67,7 @@ class RowValidator:
         if len(self.faults) < _FAULTS_KEPT or self.failures[error.code.value] == 1:
             self.faults.append(Fault(line, error.code.value, error.message))
 
-    def conclude(self, input_name: str, fatal: Collection[ErrorCode]) -> Shape:
+    def final_shape(self, input_name: str, fatal: Collection[ErrorCode]) -> Shape:
         """The file's shape, unless it is refused: for having no row, or one with a `fatal` fault."""
         if not self.total:
             raise UsageError(f"{input_name} has no rows")

@@ -19,7 +19,7 @@ def grammar_of(schema: str) -> Grammar:
     """Raises RowError for a schema that cannot be used."""
     grammar = _compiled(schema)
     if isinstance(grammar, str):
-        raise unusable(grammar)
+        raise invalid_schema(grammar)
     return grammar
 
 
@@ -27,12 +27,12 @@ def check_answer(schema: str, answer: str) -> None:
     """Raises RowError unless the text is JSON that follows the whole schema."""
     reply = _PROCESS.call(schema=schema, answer=answer)
     if "error" in reply:
-        raise unusable(reply["error"])
+        raise invalid_schema(reply["error"])
     if reply["violation"]:
         raise RowError(ErrorCode.SCHEMA_VIOLATION, reply["violation"])
 
 
-def unusable(cause: str) -> RowError:
+def invalid_schema(cause: str) -> RowError:
     return RowError(ErrorCode.INVALID_SCHEMA, f"the JSON schema cannot be used: {' '.join(cause.split())[:300]}")
 
 

@@ -14,7 +14,7 @@ from ovbatch_core.domain.requests import Prompt, Request, ScoreRequest, TextRequ
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.json_codec import DECODER, storable
+from ovbatch_core.json_codec import DECODER, escape_surrogates
 from ovbatch_core.protocol import sampling, sampling_params
 from ovbatch_core.protocol.fields import parse_prompt, parse_prompt_list, parse_text, quote_value
 from ovbatch_core.protocol.messages import SHAREGPT
@@ -106,7 +106,7 @@ class _ChatColumns(_CompletionColumns):
 def _parsed_json(text: str) -> Any:
     """None for a row that had finished before a retry gave its job a schema."""
     try:
-        return storable(DECODER.decode(text))
+        return escape_surrogates(DECODER.decode(text))
     except (ValueError, RecursionError):
         return None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.json_codec import structure
+from ovbatch_core.json_codec import parse_nested
 from ovbatch_core.protocol.fields import (
     invalid_value,
     parse_text,
@@ -42,7 +42,7 @@ def parse_messages(name: str, value: Any) -> tuple[tuple[dict[str, str], ...], s
 
 def listed(value: Any) -> Any:
     """A table often holds the list as JSON text."""
-    return structure(value) if isinstance(value, str) else value
+    return parse_nested(value) if isinstance(value, str) else value
 
 
 def role_of(message: Any) -> str | None:

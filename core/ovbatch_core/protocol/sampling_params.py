@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ovbatch_core.domain.rows import Fields
-from ovbatch_core.json_codec import structure
+from ovbatch_core.json_codec import parse_nested
 from ovbatch_core.protocol.fields import (
     invalid_value,
     suggest_field,
@@ -34,7 +34,7 @@ _DEFAULTS_ELSEWHERE: dict[str, Any] = {
 def nested(fields: Fields) -> Fields | None:
     """None where the column holds no object, and so is only data."""
     value = fields.get(FIELD)
-    value = structure(value) if isinstance(value, str) else value
+    value = parse_nested(value) if isinstance(value, str) else value
     return without_nulls(value) if isinstance(value, dict) else None
 
 

@@ -13,7 +13,7 @@ from pkgutil import resolve_name
 from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import UsageError
-from ovbatch_core.json_codec import DECODER, storable
+from ovbatch_core.json_codec import DECODER, escape_surrogates
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.readers import READERS
 from ovbatch_core.readers.compression import open_decompressed, refuse_bomb
@@ -55,7 +55,7 @@ def read_rows(
         limit = min(options.limit or sys.maxsize, sys.maxsize)
         yield from mapper.map_records(islice(read(path, options, warn), limit))
     except UsageError as error:
-        raise UsageError(storable(f"cannot read {name}: {error}")) from None
+        raise UsageError(escape_surrogates(f"cannot read {name}: {error}")) from None
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror or error}") from None
     except UnicodeError as error:

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import MAX_ROW_CHARACTERS, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
-from ovbatch_core.json_codec import DECODER, MAX_NESTING, is_deeper, storable
+from ovbatch_core.json_codec import DECODER, MAX_NESTING, escape_surrogates, is_deeper
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.readers.text import SURROGATE, TextFile, decoding_error, row_too_long
 
@@ -47,10 +47,10 @@ def _to_record(line: int, text: str, value: Any) -> Record:
     if may_be_too_deep and is_deeper(value, MAX_NESTING):
         return Record(line, {}, RowError(ErrorCode.INVALID_JSON, _TOO_DEEP))
     if not isinstance(value, dict):
-        reason = f"a row must be a JSON object, and this is {storable(quote_value(value))}"
+        reason = f"a row must be a JSON object, and this is {escape_surrogates(quote_value(value))}"
         return Record(line, {}, RowError(ErrorCode.INVALID_ROW, reason))
     if error := decoding_error(text) or (_ESCAPED_SURROGATE.search(text) and _lone_surrogate(value)):
-        return Record(line, storable(value), error)
+        return Record(line, escape_surrogates(value), error)
     return Record(line, value)
 
 
@@ -69,9 +69,7 @@ def _parse_line(line: int, text: str) -> Record:
         if text in ("{", "[") or text[error.pos : error.pos + 1] == "{":
             reason += "; if the file's objects do not stand one on each line, pass --input-format json"
         elif error.pos == 0:
-            reason = (
-                f"not JSON: {storable(quote_value(text[:100]))}; remove the line, or name the file's --input-format"
-            )
+            reason = f"not JSON: {escape_surrogates(quote_value(text[:100]))}; remove the line, or name the file's --input-format"
     except RecursionError:
         reason = _TOO_DEEP
     except ValueError:
@@ -83,7 +81,7 @@ def _lone_surrogate(fields: dict[str, Any]) -> RowError | None:
     for name, value in fields.items():
         if half := SURROGATE.search(json.dumps([name, value], ensure_ascii=False)):
             found = f"{quote_value(name)} holds {half.group()}, a lone surrogate"
-            message = storable(f"{found}: half of a character, as when text is cut inside an emoji")
+            message = escape_surrogates(f"{found}: half of a character, as when text is cut inside an emoji")
             return RowError(ErrorCode.INVALID_TEXT, message)
     return None
 

@@ -95,7 +95,7 @@ class ColumnMapper:
             )
         name, content = layout.sources[0], cells[0]
         if self._columns.template:
-            content = self._columns.template.filled(cells)
+            content = self._columns.template.render(cells)
         elif layout.holds_messages and layout.target == "messages":
             content = messages.listed(content)
         if layout.target != "messages":

@@ -27,7 +27,7 @@ class Template:
         if not self.names:
             raise UsageError('--template names no column; put one in braces, as in "Summarise: {body}"')
 
-    def filled(self, values: Sequence[Any]) -> str:
+    def render(self, values: Sequence[Any]) -> str:
         """One value for each of `names`. A null leaves its placeholder empty."""
         texts = ("" if value is None else as_text(value) for value in values)
         return self._texts[0] + "".join(text + after for text, after in zip(texts, self._texts[1:], strict=True))

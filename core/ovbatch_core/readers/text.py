@@ -12,7 +12,7 @@ from pathlib import Path
 from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import MAX_ROW_CHARACTERS, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
-from ovbatch_core.json_codec import storable
+from ovbatch_core.json_codec import escape_surrogates
 from ovbatch_core.readers.compression import open_decompressed
 
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -54,7 +54,7 @@ def read_text(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]
         if line.strip():
             text = line.rstrip("\r\n")
             error = decoding_error(text)
-            yield Record(number, {"text": storable(text) if error else text}, error)
+            yield Record(number, {"text": escape_surrogates(text) if error else text}, error)
 
 
 def _codec_name(encoding: str) -> str:

@@ -11,7 +11,7 @@ from ovbatch_core.domain.rows import Fields
 from ovbatch_core.jobs.export import Answered, Export
 from ovbatch_core.protocol.flat_results import FIRST_FIELDS, LAST_FIELDS, FlatRecords, output_line
 from ovbatch_core.protocol.kinds import VECTOR
-from ovbatch_core.writers.column_types import ColumnType, by_name, example_of, fitted
+from ovbatch_core.writers.column_types import ColumnType, coerce_to_type, sample_of_schema, to_columns
 
 VECTOR_FIELDS = ("embedding", "embeddings", "chunks")
 
@@ -51,14 +51,14 @@ class ResultTables:
     def _infer_schema(self) -> pa.Schema:
         job = self._export.job
         carried, parsed = defaultdict[str, ColumnType](ColumnType), ColumnType()
-        parsed.observe([example_of(self._flat.json_schema)])
+        parsed.observe([sample_of_schema(self._flat.json_schema)])
         answer_fields, widths = set[str](), set[int]()
         input_names, has_gaps = set[str](), False
         for answered in self._export.windows():
-            for name, values in by_name(self._flat.carried(row) for row, _ in answered).items():
+            for name, values in to_columns(self._flat.carried(row) for row, _ in answered).items():
                 carried[name].observe(values)
             input_names.update(*(row.fields for row, _ in answered[:1]))
-            given = by_name(self._flat.answer(row, result) for row, result in answered)
+            given = to_columns(self._flat.answer(row, result) for row, result in answered)
             answer_fields.update(given)
             parsed.observe(given.get("parsed", ()))
             widths.update(len(vector) // 4 for _, result in answered for vector in result.vectors)
@@ -69,10 +69,10 @@ class ResultTables:
         optional = {name: kind for name, kind in self._flat.optional_types.items() if name in answer_fields}
         answers = {name: _with_width(kind, width) for name, kind in (self._flat.answer_types | optional).items()}
         if "parsed" in answers:
-            answers["parsed"] = parsed.settled()
+            answers["parsed"] = parsed.arrow_type()
         response = {"response": pa.string()} if job.shape == "openai" else {}
         columns = FIRST_FIELDS | answers | LAST_FIELDS | response
-        columns |= {name: kind.settled() for name, kind in carried.items()}
+        columns |= {name: kind.arrow_type() for name, kind in carried.items()}
         columns |= self._stated_types(input_names, set(carried))
         fields = {name: pa.field(name, kind) for name, kind in columns.items()}
         if has_gaps and "embedding" in answers:
@@ -91,7 +91,7 @@ class ResultTables:
             return _vectors(values, field.type)
         kind = field.type
         if kind.num_fields or pa.types.is_string(kind):
-            values = [value if type(value) is str else fitted(value, kind) for value in values]
+            values = [value if type(value) is str else coerce_to_type(value, kind) for value in values]
         return pa.array(values, kind)
 
 

@@ -33,14 +33,14 @@ class ColumnType:
         if self._types == {list}:
             self._observe_child(None, [entry for value in values for entry in value or ()])
         elif self._types == {dict}:
-            for name, entries in by_name(filter(None, values)).items():
+            for name, entries in to_columns(filter(None, values)).items():
                 self._observe_child(name, entries)
 
-    def settled(self) -> pa.DataType:
+    def arrow_type(self) -> pa.DataType:
         if self._types == {list}:
-            return pa.list_(self._children[None].settled())
+            return pa.list_(self._children[None].arrow_type())
         if self._types == {dict} and self._children:  # Parquet cannot store an object that has no fields
-            return pa.struct({name: part.settled() for name, part in self._children.items()})
+            return pa.struct({name: part.arrow_type() for name, part in self._children.items()})
         if self._types == {int} and self._magnitude < 2**63:
             return pa.int64()
         if self._types in ({float}, {int, float}) and self._magnitude <= _LARGEST_EXACT_INTEGER:
@@ -54,7 +54,7 @@ class ColumnType:
             self._children.setdefault(name, ColumnType(self._depth + 1)).observe(values)
 
 
-def by_name(records: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
+def to_columns(records: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
     """Turns records into columns."""
     columns = defaultdict(list)
     for record in records:
@@ -63,18 +63,18 @@ def by_name(records: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
     return columns
 
 
-def fitted(value: Any, dtype: pa.DataType) -> Any:
+def coerce_to_type(value: Any, dtype: pa.DataType) -> Any:
     """The value with JSON text wherever its inferred type is a string."""
     if value is None:
         return None
     if pa.types.is_struct(dtype):
-        return {field.name: fitted(value.get(field.name), field.type) for field in dtype}
+        return {field.name: coerce_to_type(value.get(field.name), field.type) for field in dtype}
     if pa.types.is_list(dtype):
-        return [fitted(entry, dtype.value_type) for entry in value]
+        return [coerce_to_type(entry, dtype.value_type) for entry in value]
     return as_text(value) if pa.types.is_string(dtype) else value
 
 
-def example_of(schema: Any, root: Any = None, depth: int = 0) -> Any:
+def sample_of_schema(schema: Any, root: Any = None, depth: int = 0) -> Any:
     """A sample value for ColumnType.observe, from a JSON schema. It has None where no single type is named."""
     if not isinstance(schema, dict) or depth > _MAX_DEPTH:
         return None
@@ -84,16 +84,16 @@ def example_of(schema: Any, root: Any = None, depth: int = 0) -> Any:
         for step in reference.split("/")[1:]:
             target = target.get(step) if isinstance(target, dict) else None
         # A schema that refers to itself has no end, so each reference counts for several levels.
-        return example_of(target, root, depth + 4)
+        return sample_of_schema(target, root, depth + 4)
     if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
         options = [option for option in options if option != {"type": "null"}]
-        return example_of(options[0], root, depth + 1) if len(options) == 1 else None
+        return sample_of_schema(options[0], root, depth + 1) if len(options) == 1 else None
     stated = schema.get("type")
     match [name for name in stated if name != "null"] if isinstance(stated, list) else [stated]:
         case ["object"] if isinstance(properties := schema.get("properties"), dict):
-            return {name: example_of(part, root, depth + 1) for name, part in properties.items()}
+            return {name: sample_of_schema(part, root, depth + 1) for name, part in properties.items()}
         case ["array"]:
-            return [example_of(schema.get("items"), root, depth + 1)]
+            return [sample_of_schema(schema.get("items"), root, depth + 1)]
         case [str(name)]:
             return _EXAMPLES.get(name)
     return None

@@ -55,15 +55,15 @@ class Output:
     def __str__(self) -> str:
         return str(self._location or "standard output")
 
-    def spare(self, input_name: str) -> None:
+    def refuse_if_input(self, input_name: str) -> None:
         """Refuses to overwrite a file that has the input's name, unless it holds results."""
         if self._location and self._location.name == input_name and _holds_other_than_results(self._location):
             raise UsageError(f"{self} may be the job's input; name another file for the results, or remove it")
 
     def write(self, export: Export) -> None:
-        self.fill(lambda stream: WRITERS[self.format](export, stream), job_id=export.job.id)
+        self.write_with(lambda stream: WRITERS[self.format](export, stream), job_id=export.job.id)
 
-    def fill(self, write: Write, *, job_id: str = "JOB") -> None:
+    def write_with(self, write: Write, *, job_id: str = "JOB") -> None:
         """Delivers what `write` puts into a stream, which must be in this output's format."""
         try:
             self._deliver(write)

@@ -13,7 +13,7 @@ from alembic.script import ScriptDirectory
 import ovbatch_migrations
 from ovbatch_core.backend import Backend
 from ovbatch_core.db import tables
-from ovbatch_core.db.jobs import Contents, NewShard
+from ovbatch_core.db.jobs import InputSummary, NewShard
 from ovbatch_core.db.shards import MAX_CRASH_STREAK, Commit
 from ovbatch_core.domain.jobs import JobCounts, ModelVersion, NewJob
 from ovbatch_core.domain.results import Result
@@ -34,7 +34,7 @@ def store(request, tmp_path):
 
 def publish(store, shards=1, size=SIZE, **job):
     job_id = store.jobs.create(NewJob(input_name="rows", **job)).id
-    contents = Contents("model", "plain", ("text",), shards * size, 1, JobCounts())
+    contents = InputSummary("model", "plain", ("text",), shards * size, 1, JobCounts())
     store.jobs.publish(job_id, contents, [NewShard(0, group, size) for group in range(shards)])
     return job_id
 
@@ -44,10 +44,10 @@ def claim(store, owner="a"):
 
 
 def commit(store, lease, succeeded=SIZE, failures=None, unfinished=()):
-    tally = JobCounts(succeeded=succeeded, failures=Counter((failures or {}).values()))
+    counts = JobCounts(succeeded=succeeded, failures=Counter((failures or {}).values()))
     name = f"{lease.shard}-{lease.token}"
     return store.shards.commit(
-        lease, Commit(result_name=name, tally=tally, failures=failures or {}, unfinished=unfinished)
+        lease, Commit(result_name=name, counts=counts, failures=failures or {}, unfinished=unfinished)
     )
 
 
@@ -200,19 +200,19 @@ def test_a_job_cancelled_during_ingest_is_never_published(store):
     job = store.jobs.create(NewJob(input_name="rows")).id
     store.jobs.cancel(job)
     with pytest.raises(OvbatchError, match="cancelled"):
-        store.jobs.publish(job, Contents("model", "plain", ("text",), 1, 1, JobCounts()), [NewShard(0, 0, 1)])
+        store.jobs.publish(job, InputSummary("model", "plain", ("text",), 1, 1, JobCounts()), [NewShard(0, 0, 1)])
     assert claim(store) is None
 
 
 def test_a_direct_request_has_one_owner_until_that_worker_goes_silent(store):
     call = store.direct_requests.add("model", "exact", "/v1/completions", {"prompt": "nul\0"})
-    store.workers.announce(
+    store.workers.register(
         "a", [Registration(id="a", model="model", precision="exact", fingerprint="abc", device="CPU")]
     )
     assert [taken.body for taken in store.direct_requests.claim("a", [call])] == [{"prompt": "nul\0"}]
     store.direct_requests.release_stale()
-    assert (store.direct_requests.claim("b", [call]), store.direct_requests.open_to("b", [VERSION])) == ([], {})
-    store.workers.announce("a", [])
+    assert (store.direct_requests.claim("b", [call]), store.direct_requests.available_to("b", [VERSION])) == ([], {})
+    store.workers.register("a", [])
     store.direct_requests.release_stale()
     assert len(store.direct_requests.claim("b", [call])) == 1
     store.direct_requests.answer("a", call, Result(row=0))
@@ -226,7 +226,7 @@ def test_the_last_shards_are_shared_out_among_the_workers(store):
     publish(store, shards=6, size=100)
     shares = []
     for worker in "abbbbb":
-        store.workers.announce(
+        store.workers.register(
             worker, [Registration(id=worker, model="model", precision="exact", fingerprint="abc", device="")]
         )
         shares.append(min(store.workers.fair_share(claim(store).job, 100), 100))

@@ -1,4 +1,4 @@
-"""Fuzzes the readers, and what intake does with their rows. It needs `pip install atheris`.
+"""Fuzzes the readers, and what ingest does with their rows. It needs `pip install atheris`.
 
 python -m tests.core.readers.fuzz_readers -max_total_time=180
 """
@@ -62,7 +62,7 @@ def take_in(path, data):
     with suppress(UsageError):
         for record in read_rows(path, reading, name=name, warn=str.encode):
             assert DECODER.decode(dump_json(record.fields).decode()) == record.fields
-            verdict = validator.judge(record)
+            verdict = validator.validate(record)
             verdict.message.encode() if isinstance(verdict, RowError) else verdict.cost(options)
 
 

@@ -20,7 +20,7 @@ JSON = {"response_format": {"type": "json_object"}}
 
 def judged(job_fixture, name, content, job=None, **reading):
     validator = RowValidator("model", JobOptions(**job or {}))
-    return [validator.judge(record) for record in job_fixture.records(name, content, **reading)]
+    return [validator.validate(record) for record in job_fixture.records(name, content, **reading)]
 
 
 def request(job_fixture, row, job=None, **reading):

@@ -57,7 +57,7 @@ def test_a_write_that_is_interrupted_publishes_nothing(url):
 
     put(url("out.jsonl"), b"old")
     with pytest.raises(KeyboardInterrupt):
-        Output(url("out.jsonl")).fill(write)
+        Output(url("out.jsonl")).write_with(write)
     assert get(url("out.jsonl")) == b"old"
 
 

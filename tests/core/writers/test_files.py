@@ -190,8 +190,8 @@ def test_the_output_is_never_the_input(job_fixture):
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])
 def test_a_file_with_the_name_of_the_input_is_replaced_only_if_it_holds_results(job_fixture, name):
     with pytest.raises(UsageError, match="may be the job's input"):
-        Output(job_fixture.save(name, "text\na\n")).spare(name)
-    Output(job_fixture.export(job_fixture.run([{"text": "a"}]), name)).spare(name)
+        Output(job_fixture.save(name, "text\na\n")).refuse_if_input(name)
+    Output(job_fixture.export(job_fixture.run([{"text": "a"}]), name)).refuse_if_input(name)
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_no_draft(job_fixture):
@@ -201,5 +201,5 @@ def test_a_write_that_fails_leaves_the_old_file_and_no_draft(job_fixture):
 
     path = job_fixture.save("out.jsonl", "old")
     with pytest.raises(OvbatchError, match=r"No space left.*results are kept"):
-        Output(path).fill(write)
+        Output(path).write_with(write)
     assert (path.read_text(), list(job_fixture.folder.glob(".*"))) == ("old", [])

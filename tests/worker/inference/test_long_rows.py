@@ -18,7 +18,7 @@ from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.inference import limits
 from ovbatch_worker.inference.planner import Planner
 from ovbatch_worker.models.cache import prepare
-from ovbatch_worker.models.long_text import PIECE_CHARACTERS
+from ovbatch_worker.models.piecewise_tokenizer import PIECE_CHARACTERS
 from ovbatch_worker.models.tokenizer import Tokenizer
 from tests.support.tiny_models import sentencepiece_tokenizer, tiny_llama
 

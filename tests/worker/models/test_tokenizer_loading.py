@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, BertTokenizer
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import list_prepared, prepare, record_of, remove_prepared
-from ovbatch_worker.models.convert.tokenizer_loading import check_round_trip
+from ovbatch_worker.models.convert.tokenizer import check_round_trip
 from ovbatch_worker.models.sources.resolve import Source
 from ovbatch_worker.models.tokenizer import Tokenizer
 from tests.support.tiny_models import byte_tokenizer, sentencepiece_tokenizer, tiny_llama, write_json

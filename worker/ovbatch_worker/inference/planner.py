@@ -24,8 +24,8 @@ from ovbatch_worker.inference import assembler, limits
 from ovbatch_worker.inference.chunking import chunk_spans
 from ovbatch_worker.inference.plan import Assembler, Part, Plan
 from ovbatch_worker.inference.reasoning import preamble_of
+from ovbatch_worker.models.embedding_tokenizer import EmbeddingTokenizer
 from ovbatch_worker.models.prepared import PreparedModel
-from ovbatch_worker.models.text_to_embed import TextEncoder
 from ovbatch_worker.models.tokenizer import Excerpt, Side, Tokenizer
 
 
@@ -136,8 +136,8 @@ class Planner:
         return Part(source, tokens, (EmbeddingTask(tokens, dimensions),), is_cut)
 
     @cached_property
-    def _text_encoder(self) -> TextEncoder:
-        return TextEncoder(self._model, self._tokenizer, self._prefix(), self._options.prompt_name)
+    def _text_encoder(self) -> EmbeddingTokenizer:
+        return EmbeddingTokenizer(self._model, self._tokenizer, self._prefix(), self._options.prompt_name)
 
     def _prefix(self) -> str:
         name, prompts = self._options.prompt_name, self._model.prompts

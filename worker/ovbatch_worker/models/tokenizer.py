@@ -13,7 +13,7 @@ import tokenizers
 
 from ovbatch_core.domain.requests import Tokens
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_worker.models.long_text import PIECE_CHARACTERS, cut_before, pieces
+from ovbatch_worker.models.piecewise_tokenizer import PIECE_CHARACTERS, cut_before, pieces
 from ovbatch_worker.models.prepared import PreparedModel
 
 BACKEND_FILE = "tokenizer.json"

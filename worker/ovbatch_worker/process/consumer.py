@@ -2,12 +2,13 @@
 
 import logging
 import os
+import pkgutil
 import signal
 import threading
 import time
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery import shared_task, signals
 
@@ -19,9 +20,6 @@ from ovbatch_worker.process.config import CONFIG_VARIABLE, WorkerConfig
 from ovbatch_worker.process.spawn import runner_environment
 from ovbatch_worker.process.supervisor import GRACE_SECONDS, TICK_SECONDS, Supervisor
 from ovbatch_worker.shared_state import Phase
-
-if TYPE_CHECKING:
-    from ovbatch_worker.runner.loop import Runner
 
 _RECONCILE_SECONDS = 1.0
 _WORKER_SETTINGS = {
@@ -127,18 +125,17 @@ class _SupervisorThread(threading.Thread):
         """Publishes again for work that waits while this worker is idle, so that a lost message costs a second."""
         waiting = {(backlog.model, backlog.precision) for backlog in self._backend.workers.backlogs()}
         for version in (model.version for model in self._config.models):
-            if (version.model, version.precision) in waiting or self._backend.direct_requests.open_to(
+            if (version.model, version.precision) in waiting or self._backend.direct_requests.available_to(
                 self._config.worker_id, [version]
             ):
                 self._broker.wake(version.model, version.precision)
 
 
 @cache
-def _runner() -> "Runner":
+def _runner() -> Any:
     """The pool child's runner. It outlives each task, so the models and their caches stay loaded."""
-    from ovbatch_worker.runner.loop import Runner  # the engines stay out of Celery's main process
-
-    return Runner(WorkerConfig.model_validate_json(os.environ[CONFIG_VARIABLE]))
+    runner = pkgutil.resolve_name("ovbatch_worker.runner.loop:Runner")  # Celery's main process never imports it
+    return runner(WorkerConfig.model_validate_json(os.environ[CONFIG_VARIABLE]))
 
 
 def work() -> None:

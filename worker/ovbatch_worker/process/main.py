@@ -46,7 +46,7 @@ def prepare_worker(
                 problem=str(error),
             )
             with suppress(UnavailableError):
-                backend.workers.announce(failed.id, [failed])
+                backend.workers.register(failed.id, [failed])
             raise
         served[name, precision] = ServedModel(name, model)
     return worker_config(backend.settings, list(served.values()), device)

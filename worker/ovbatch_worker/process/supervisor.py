@@ -31,7 +31,7 @@ _MAX_FAILED_STARTS = 5
 def send_heartbeat(backend: Backend, worker_id: str, registrations: Sequence[Registration]) -> None:
     """Renews the worker's leases. It also runs the periodic clean-up, so that no separate service is needed."""
     backend.shards.renew(worker_id)
-    backend.workers.announce(worker_id, registrations)
+    backend.workers.register(worker_id, registrations)
     JobService(backend).clean_up()
 
 
@@ -39,7 +39,7 @@ def deregister_dead_local_workers(backend: Backend) -> None:
     """Releases the work of each worker that died on this host, without waiting for its leases to expire."""
     for worker_id in dead_local_workers(backend.settings.home):
         _release(backend, worker_id)
-        backend.workers.announce(worker_id, [])
+        backend.workers.register(worker_id, [])
 
 
 class Supervisor:
@@ -79,7 +79,7 @@ class Supervisor:
         with suppress(OvbatchError):
             _release(self._backend, self._config.worker_id)
             registrations = self._registrations() if self.state.has_given_up else []
-            self._backend.workers.announce(self._config.worker_id, registrations)
+            self._backend.workers.register(self._config.worker_id, registrations)
         self._host_lock.release()
 
     def _watch_runner(self) -> None:

@@ -40,7 +40,7 @@ class DirectRequestHandler:
         for request_id, result in list(self._unsent.items()):
             direct_requests.answer(self._owner, request_id, result)
             del self._unsent[request_id]
-        unanswered = direct_requests.open_to(self._owner, versions)
+        unanswered = direct_requests.available_to(self._owner, versions)
         for request_id in [request_id for request_id in self._active if not unanswered.get(request_id)]:
             self._executor.cancel(self._active.pop(request_id))
         if new := [request_id for request_id in unanswered if request_id not in self._active]:

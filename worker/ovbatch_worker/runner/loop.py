@@ -135,7 +135,7 @@ class Runner:
             if time.monotonic() < self._claim_due_at or any(shard.lease.suspect for shard in self._shards):
                 return
             lease = self._backend.shards.claim(
-                self._owner, self._versions, job_id=self._job_id, passing_over=self._skipped_jobs
+                self._owner, self._versions, job_id=self._job_id, skip_jobs=self._skipped_jobs
             )
             if lease and lease.suspect and self._shards:
                 # A shard suspected of a crash must run alone. It is still first in line when the others are done.

@@ -67,7 +67,7 @@ class ActiveShard:
         finished = {result.row for result in self._results}
         commit = Commit(
             result_name=self._result_name,
-            tally=self.counts,
+            counts=self.counts,
             failures={result.row: result.error_code for result in self._results if result.error_code},
             unfinished=[row.number for row in self._rows if row.number not in finished],
         )

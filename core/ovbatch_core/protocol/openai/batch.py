@@ -102,7 +102,7 @@ class Batch(BaseModel):
 
     @classmethod
     def of(cls, job: Job, waiting_reason: str | None = None, *, params: BatchParams | None = None) -> "Batch":
-        tally = job.tally
+        counts = job.counts
         batch = cls(
             id=job.id,
             endpoint=_endpoint(job),
@@ -113,29 +113,29 @@ class Batch(BaseModel):
             created_at=int(job.created_at),
             in_progress_at=_whole(job.published_at),
             cancelling_at=_whole(job.cancelling_at),
-            request_counts=RequestCounts(total=job.total, completed=tally.succeeded, failed=tally.failed),
+            request_counts=RequestCounts(total=job.total, completed=counts.succeeded, failed=counts.failed),
             usage=Usage(
-                input_tokens=tally.prompt_tokens,
-                input_tokens_details=InputDetails(cached_tokens=tally.shared_tokens),
-                output_tokens=tally.completion_tokens,
-                total_tokens=tally.prompt_tokens + tally.completion_tokens,
+                input_tokens=counts.prompt_tokens,
+                input_tokens_details=InputDetails(cached_tokens=counts.shared_tokens),
+                output_tokens=counts.completion_tokens,
+                total_tokens=counts.prompt_tokens + counts.completion_tokens,
             ),
             input_name=job.input_name,
             precision=job.precision,
             fingerprint=job.fingerprint,
             priority=job.priority,
-            computed_tokens=tally.computed_tokens,
-            computed_tokens_is_estimate=tally.estimated_tokens > 0,
-            truncated_rows=tally.truncated,
-            reused_rows=tally.reused,
-            repeated_rows=tally.repeated,
-            graded_rows=tally.graded,
-            accuracy=Estimate.of_share(tally.correct, tally.graded),
-            normalized_accuracy=Estimate.of_share(tally.correct_normalized, tally.graded),
-            perplexity=math.exp(-tally.text_logprob / tally.text_tokens) if tally.text_tokens else None,
-            failures=dict(tally.failures.most_common()),
+            computed_tokens=counts.computed_tokens,
+            computed_tokens_is_estimate=counts.estimated_tokens > 0,
+            truncated_rows=counts.truncated,
+            reused_rows=counts.reused,
+            repeated_rows=counts.repeated,
+            graded_rows=counts.graded,
+            accuracy=Estimate.of_share(counts.correct, counts.graded),
+            normalized_accuracy=Estimate.of_share(counts.correct_normalized, counts.graded),
+            perplexity=math.exp(-counts.text_logprob / counts.text_tokens) if counts.text_tokens else None,
+            failures=dict(counts.failures.most_common()),
             waiting_reason=waiting_reason,
-            progress=tally.finished / job.total if job.total else 0,
+            progress=counts.finished / job.total if job.total else 0,
         )
         return batch.model_copy(update=(_from_params(params) if params else {}) | _ending(job, params))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
-from ovbatch_core.json_codec import storable, structure
+from ovbatch_core.json_codec import escape_surrogates, parse_nested
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.readers.columns import STRUCTURED_FIELDS, TEXT_FIELDS, Columns
 from ovbatch_core.readers.csv.cell_types import CellType, Convert
@@ -61,7 +61,7 @@ def read_csv(path: Path, options: ReadOptions, warn: Warn, default_delimiter: st
             cells += [""] * (width - len(cells))
             fields = {name: convert(cells[at]) if cells[at] else empty for at, name, convert, empty in converters}
             row_error = decoding_error("".join(cells)) or _extra_cells_error(cells, header)
-            yield Record(line, storable(fields) if row_error else fields, row_error)
+            yield Record(line, escape_surrogates(fields) if row_error else fields, row_error)
 
 
 def _rows(file: TextFile, header: Header, quotes: bool) -> Iterator[tuple[int, int, list[str]]]:
@@ -138,7 +138,7 @@ def _converters(header: Header, first_pass: _FirstPass, columns: Columns) -> lis
         role = roles.get(name)
         if header.cells[index].strip() or not cell_type.is_empty:
             inferred = str if role in TEXT_FIELDS else cell_type.converter(verbatim=role == "place")
-            convert = structure if role in STRUCTURED_FIELDS else inferred
+            convert = parse_nested if role in STRUCTURED_FIELDS else inferred
             converters.append((index, name, convert, "" if role == "context" else None))
     return converters
 

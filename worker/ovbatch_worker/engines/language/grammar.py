@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from ovbatch_core.errors import ErrorCode, RowError
-from ovbatch_core.json_schemas import grammar_of, unusable
+from ovbatch_core.json_schemas import grammar_of, invalid_schema
 from ovbatch_worker.engines.base import Preamble
 from ovbatch_worker.engines.stopping import Vocabulary
 from ovbatch_worker.models.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise unusable(self._matcher.get_error())
+            raise invalid_schema(self._matcher.get_error())
 
 
 class GrammarCompiler:
@@ -67,7 +67,7 @@ class GrammarCompiler:
     def start(self, schema: str, preamble: Preamble, end_tokens: Set[int]) -> Constraint:
         matcher = _matcher(self._tokens, f"{_PREAMBLES[preamble]}\nanswer: {grammar_of(schema).rule}")
         if matcher.is_error():
-            raise unusable(matcher.get_error())
+            raise invalid_schema(matcher.get_error())
         return Constraint(matcher.deep_copy(), self._vocabulary.size, end_tokens)
 
     @cached_property

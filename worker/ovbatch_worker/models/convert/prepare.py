@@ -28,7 +28,7 @@ from ovbatch_worker.models.convert.optimum import export
 from ovbatch_worker.models.convert.paged_attention import servable_length
 from ovbatch_worker.models.convert.save import narrow_weights, save_graph
 from ovbatch_worker.models.convert.sentence_transformers import EmbeddingConfig, read_embedding_config
-from ovbatch_worker.models.convert.tokenizer_loading import read_tokenizer, same_tokens, write_tokenizer
+from ovbatch_worker.models.convert.tokenizer import read_tokenizer, same_tokens, write_tokenizer
 from ovbatch_worker.models.prepared import GRAPH_FILE, LARGE_PARAMETER_COUNT, Kind, PreparedModel
 from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.sources.files import ADAPTER_CONFIG

@@ -12,7 +12,7 @@ from ovbatch_worker.models.tokenizer import Side, Tokenizer
 _TASKS = {"query": "query", "document": "document", "passage": "document", "corpus": "document"}
 
 
-class TextEncoder:
+class EmbeddingTokenizer:
     def __init__(self, model: PreparedModel, tokenizer: Tokenizer, prompt: str, prompt_name: str | None = None) -> None:
         self._tokenizer, self._prompt, self._chat = tokenizer, prompt, model.chat
         self._task = _TASKS.get(prompt_name or "")
