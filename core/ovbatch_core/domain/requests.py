@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.questions import Question
 
 Tokens = tuple[int, ...]
 Prompt = str | Tokens
@@ -156,6 +157,21 @@ class TextRequest(Request):
         tokens = estimate_tokens(self.text)
         vectors = 1 + tokens / max(options.chunk - options.overlap, 1) if options.chunk else 1
         return Cost(self.text, 0, _EMBEDDING_COST * tokens, _VECTOR_BYTES * vectors)
+
+
+@dataclass(frozen=True)
+class DecisionRequest(Request):
+    """Give the logprob of each label of each question about a text."""
+
+    text: str
+    questions: tuple[Question, ...]
+    system: str | None = None
+    input_field: str = field(default="text", repr=False, compare=False)
+
+    def cost(self, options: JobOptions) -> Cost:
+        # A question is asked, and repeated to begin the reply. Each label counts as a token.
+        asked = (2 * estimate_tokens(question.instructions) + len(question.labels) for question in self.questions)
+        return Cost.after(self.text, sum(asked))
 
 
 def estimate_tokens(prompt: Prompt) -> float:

@@ -1,16 +1,19 @@
 """The table of the kinds of row: the fields that each is made of, its parser, and its result columns."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
 from ovbatch_core.domain.jobs import Job, JobOptions
-from ovbatch_core.domain.requests import Prompt, Request, ScoreRequest, TextRequest
+from ovbatch_core.domain.questions import decide
+from ovbatch_core.domain.requests import DecisionRequest, Prompt, Request, ScoreRequest, TextRequest
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, RowError
@@ -19,10 +22,12 @@ from ovbatch_core.protocol import sampling, sampling_params
 from ovbatch_core.protocol.fields import parse_prompt, parse_prompt_list, parse_text, quote_value
 from ovbatch_core.protocol.messages import SHAREGPT
 from ovbatch_core.protocol.openai.responses import chat_logprobs, completion_logprobs
+from ovbatch_core.protocol.questions import column_names
 
 EXPECTED = '"prompt", "messages", "text", or "context" with "continuation" or "choices"'
 VECTOR = pa.list_(pa.float32())  # a writer fixes the length, where all of a job's vectors have the same
 INFERRED = pa.null()  # a writer takes the type from the values
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
 class ResultColumns(ABC):
@@ -165,11 +170,15 @@ class _ChoicesColumns(ResultColumns):
 
 
 def _parse_text_row(fields: Fields, job: JobOptions) -> Request:
-    dimensions = (job.defaults | job.overrides).get("dimensions")
-    return TextRequest(parse_text("text", fields["text"]), dimensions, job.text_column or "text")
+    text, name = parse_text("text", fields["text"]), job.text_column or "text"
+    if job.questions:
+        return DecisionRequest(text, job.questions, job.system, name)
+    return TextRequest(text, (job.defaults | job.overrides).get("dimensions"), name)
 
 
 def _text_columns(job: Job) -> ResultColumns:
+    if job.options.questions:
+        return _LabelColumns(job)
     if job.options.chunk:
         return _ChunkColumns(job)
     return (
@@ -210,6 +219,38 @@ class _ChunkColumns(ResultColumns):
         return {"chunks": chunks}
 
 
+class _LabelColumns(ResultColumns):
+    @cached_property
+    def types(self) -> Mapping[str, pa.DataType]:  # type: ignore[override]
+        types = {}
+        for question in self.job.options.questions:
+            probabilities = pa.struct({label.text: pa.float64() for label in question.labels})
+            own = {"label": pa.string(), "probabilities": probabilities}
+            types |= {name: own.get(part, pa.float64()) for part, name in column_names(question).items()}
+        return types
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        values: Fields = {}
+        for decision in decide(self.job.options.questions, result, self.job.options.label_bias):
+            texts, names = [label.text for label in decision.question.labels], column_names(decision.question)
+            values[names["label"]], values[names["confidence"]] = decision.label, decision.confidence
+            values[names["probabilities"]] = dict(zip(texts, decision.probabilities, strict=True))
+            if "score" in names:
+                # Levels that are numbers count as those numbers, and any others as their places from 0.
+                is_numeric = all(_NUMBER.fullmatch(text) for text in texts)
+                values[names["score"]] = decision.mean(map(float, texts) if is_numeric else range(len(texts)))
+        return values
+
+
+class _DecisionColumns(ResultColumns):
+    """Each batch line has questions of its own, so its answers stay in its `response`."""
+
+    types: ClassVar = {}
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        return {}
+
+
 # A kind is named after the field that tells it, and jobs store that name. A row is of the first kind that it fits,
 # so beside another kind's input, "text" is only a column.
 KINDS = {
@@ -225,6 +266,7 @@ KINDS = {
     ),
     "text": RowKind(texts=("text",), parse=_parse_text_row, columns=_text_columns),
     "input": RowKind(columns=_InputsColumns),
+    "questions": RowKind(columns=_DecisionColumns),
 }
 PLAIN_INPUTS = {name: frozenset(kind.inputs) for name, kind in KINDS.items() if kind.inputs}
 

@@ -1,11 +1,20 @@
 """Puts the outcomes of a row's tasks together into its result."""
 
 import codecs
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
-from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, GenerationRequest, Sampling, Tokens
+from ovbatch_core.domain.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DecisionRequest,
+    GenerationRequest,
+    Sampling,
+    Tokens,
+)
 from ovbatch_core.domain.results import Alternative, Generation, Likelihood, Position, Result
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_schemas import check_answer
@@ -13,6 +22,8 @@ from ovbatch_worker.engines.base import Outcome, Task, TokenScore
 from ovbatch_worker.inference.plan import Answered, Part, Plan
 from ovbatch_worker.inference.reasoning import drops_leading_space, split_reasoning
 from ovbatch_worker.models.tokenizer import Tokenizer
+
+_MIN_SHARE = 1e-7  # float32 cannot tell a smaller difference from none
 
 
 def summed(plan: Plan, outcome: Outcome) -> Outcome:
@@ -46,6 +57,21 @@ def likelihoods(answered: Answered) -> Result:
         logprob, tokens = sum(window.logprob for window in windows), sum(window.tokens for window in windows)
         totals.append(Likelihood(logprob, all(window.is_greedy for window in windows), tokens))
     return Result(row=0, likelihoods=tuple(totals))
+
+
+def label_likelihoods(request: DecisionRequest, answered: Answered) -> Result:
+    """Where one label begins another, the shorter keeps only the probability that does not go on into the longer."""
+    scored = zip((part.tokens for part, _ in answered), likelihoods(answered).likelihoods, strict=True)
+    exclusive = []
+    for question in request.questions:
+        labels = list(islice(scored, len(question.labels)))
+        own: dict[Tokens, float] = {}
+        for tokens, likelihood in sorted(labels, key=lambda label: -len(label[0])):
+            longer = (logprob for other, logprob in own.items() if other[: len(tokens)] == tokens != other)
+            share = sum(math.exp(logprob - likelihood.logprob) for logprob in longer)
+            own[tokens] = likelihood.logprob + math.log(max(1 - share, _MIN_SHARE))
+        exclusive += [replace(likelihood, logprob=own[tokens]) for tokens, likelihood in labels]
+    return Result(row=0, likelihoods=tuple(exclusive))
 
 
 def completions(request: CompletionRequest, tokenizer: Tokenizer, answered: Answered) -> Result:

@@ -10,6 +10,7 @@ from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.requests import (
     ChatRequest,
     CompletionRequest,
+    DecisionRequest,
     EmbeddingRequest,
     Prompt,
     Request,
@@ -22,6 +23,7 @@ from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.base import EmbeddingTask, LanguageTask, Preamble
 from ovbatch_worker.inference import assembler, limits
 from ovbatch_worker.inference.chunking import chunk_spans
+from ovbatch_worker.inference.labels import LabelPlanner
 from ovbatch_worker.inference.plan import Assembler, Part, Plan
 from ovbatch_worker.inference.reasoning import preamble_of
 from ovbatch_worker.models.embedding_tokenizer import EmbeddingTokenizer
@@ -69,6 +71,8 @@ class Planner:
                 return [self._whole_text(text)], assembler.likelihoods
             case _, ScoreRequest(context, continuations):
                 return self._continuations(context, continuations), assembler.likelihoods
+            case _, DecisionRequest() as decision:
+                return self._label_planner.parts(decision), partial(assembler.label_likelihoods, decision)
             case _, CompletionRequest() as completion:
                 return self._completions(completion, row_key), partial(
                     assembler.completions, completion, self._tokenizer
@@ -134,6 +138,10 @@ class Planner:
             tokens = self._truncated(name, self._encode(name, source, self._side), self._model.max_length)
             is_cut = len(tokens) < len(source)
         return Part(source, tokens, (EmbeddingTask(tokens, dimensions),), is_cut)
+
+    @cached_property
+    def _label_planner(self) -> LabelPlanner:
+        return LabelPlanner(self._tokenizer, self._model.max_length, self._truncate)
 
     @cached_property
     def _text_encoder(self) -> EmbeddingTokenizer:

@@ -7,7 +7,7 @@ from ovbatch_worker.models.tokenizer import Tokenizer
 
 def split_reasoning(prompt: str, text: str) -> tuple[str | None, str]:
     """A reasoning model's thoughts and its answer."""
-    if not (text.lstrip().startswith("<think>") or _opens_reasoning(prompt)):
+    if not (text.lstrip().startswith("<think>") or opens_reasoning(prompt)):
         return None, text
     thoughts, _, answer = text.lstrip().removeprefix("<think>").partition("</think>")
     return thoughts.strip(), answer.lstrip()
@@ -20,13 +20,13 @@ def drops_leading_space(chat: ChatRequest, tokenizer: Tokenizer) -> bool:
 
 def preamble_of(chat: ChatRequest, prompt: str, tokenizer: Tokenizer) -> Preamble:
     """What a chat model may write before an answer that has a schema."""
-    if _opens_reasoning(prompt):
+    if opens_reasoning(prompt):
         return "open_reasoning"
     if chat.template_arguments.get("enable_thinking"):
         return "optional_reasoning"
     return "space" if drops_leading_space(chat, tokenizer) else "nothing"
 
 
-def _opens_reasoning(prompt: str) -> bool:
+def opens_reasoning(prompt: str) -> bool:
     """Some templates write the opening tag themselves."""
     return prompt.rstrip().endswith("<think>")

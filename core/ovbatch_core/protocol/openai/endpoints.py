@@ -21,7 +21,7 @@ from ovbatch_core.protocol.fields import (
     validated,
     without_nulls,
 )
-from ovbatch_core.protocol.openai import responses
+from ovbatch_core.protocol.openai import decisions, responses
 
 # These cannot change an answer.
 IGNORED = {
@@ -148,7 +148,15 @@ EMBEDDINGS = Endpoint(
     parser=_parse_embeddings,
     render=responses.embeddings_body,
 )
-ENDPOINTS = {endpoint.url: endpoint for endpoint in (COMPLETIONS, CHAT, EMBEDDINGS)}
+DECISIONS = Endpoint(
+    url="/v1/decisions",
+    operation="create_decision",
+    kind="questions",
+    body=decisions.DecisionBody,
+    parser=decisions.parse_decision,
+    render=decisions.decision_body,
+)
+ENDPOINTS = {endpoint.url: endpoint for endpoint in (COMPLETIONS, CHAT, EMBEDDINGS, DECISIONS)}
 
 
 def find_endpoint(url: Any) -> Endpoint | None:
