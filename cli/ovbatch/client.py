@@ -16,19 +16,15 @@ from ovbatch.connections import connect
 from ovbatch.connections.base import JobProgress, WorkerOptions
 from ovbatch.connections.submission import Submission
 from ovbatch_core.constants import Precision
-from ovbatch_core.domain.jobs import JobOptions
-from ovbatch_core.domain.read_options import ReadOptions
-from ovbatch_core.errors import OvbatchError, RowError, UsageError
+from ovbatch_core.errors import OvbatchError, UsageError
 from ovbatch_core.json_codec import dump_json
-from ovbatch_core.protocol.fields import validated
+from ovbatch_core.protocol.arguments import parse_arguments
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.settings import read_settings
 from ovbatch_core.writers.destination import Output
 from ovbatch_worker.engines.device import Device
 
 Rows: TypeAlias = str | os.PathLike[str] | pa.Table | Iterable[Mapping[str, Any]]
-
-_JOB_OPTIONS = ("truncate", "prefix", "prompt_name", "chunk", "overlap", "reuse")
 
 
 class Client:
@@ -66,13 +62,7 @@ class Client:
         **options: Any,
     ) -> Batch:
         """`rows` is a path, an Arrow table or dicts. `options` are `ovbatch submit`'s, such as max_tokens or prefix."""
-        job_fields = {name: options.pop(name) for name in _JOB_OPTIONS if name in options}
-        read_fields = {name: options.pop(name) for name in ReadOptions.model_fields if name in options}
-        try:
-            job_options = validated(JobOptions, job_fields | {"defaults": options})
-            reading = validated(ReadOptions, read_fields)
-        except RowError as error:
-            raise UsageError(f"the option {error.message}") from None
+        job_options, reading = parse_arguments(options)
         with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
             submission = Submission(
                 _as_file(rows, Path(folder)),

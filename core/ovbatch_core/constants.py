@@ -3,7 +3,7 @@
 from typing import Literal
 
 Precision = Literal["exact", "half", "int8", "int4"]
-InputKind = Literal["complete", "chat", "embed", "score"]
+InputKind = Literal["complete", "chat", "embed", "score", "label"]
 Side = Literal["left", "right"]
 
 MAX_PRIORITY = 1000

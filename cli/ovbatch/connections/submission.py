@@ -13,7 +13,6 @@ from ovbatch_core.domain.jobs import JobOptions, NewJob
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import UsageError
-from ovbatch_core.json_codec import escape_surrogates
 from ovbatch_core.locations import locate
 from ovbatch_core.protocol.sampling import check_defaults
 from ovbatch_core.readers.detect import read_rows
@@ -41,9 +40,6 @@ class Submission:
             raise UsageError(f"the precision {self.precision!r} is not one of {', '.join(get_args(Precision))}")
         if not isinstance(self.priority, int) or abs(self.priority) > MAX_PRIORITY:
             raise UsageError(f"the priority {self.priority!r} is not from {-MAX_PRIORITY} to {MAX_PRIORITY}")
-        for name, value in (vars(self.reading) | vars(self.options) | self.options.defaults).items():
-            if escape_surrogates(value) != value:
-                raise UsageError(f"--{name.replace('_', '-')} holds bytes that are not UTF-8")
 
     @property
     def name(self) -> str:

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, repeat
 
 from ovbatch.connections.submission import Submission
 from ovbatch.terminal.reports import table
-from ovbatch_core.domain.requests import Request
+from ovbatch_core.domain.requests import DecisionRequest, Request
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs.validation import RowValidator
@@ -29,10 +30,13 @@ class TokenCount:
     def __init__(self, submission: Submission, model: PreparedModel) -> None:
         self.model = model
         self._planner = Planner(self.model, Tokenizer(self.model), submission.new_job().options)
+        self._prompts: list[str] = []
         self.prompt_tokens = self.most_generated = self.longest = self.truncated = self.chunks = 0
 
     def add(self, request: Request) -> None:
         plan = self._planner.plan(request, "")
+        if isinstance(request, DecisionRequest) and not self._prompts:
+            self._prompts = list(dict.fromkeys(str(part.source) for part in plan.parts))
         lengths = [len(part.tokens) for part in plan.parts]
         self.prompt_tokens += sum(lengths)
         self.longest = max(self.longest, *lengths)
@@ -42,6 +46,8 @@ class TokenCount:
         self.most_generated += sum(sampling.max_tokens for sampling in samplings if sampling)
 
     def report_lines(self) -> Iterator[tuple[str, str]]:
+        for prompt in self._prompts:
+            yield from zip(chain(["prompt"], repeat("")), f"{prompt} ___".splitlines(), strict=False)
         generated = f", at most {self.most_generated:,} out" if self.most_generated else ""
         yield "tokens", f"{self.prompt_tokens:,} in{generated}"
         yield "longest", f"{self.longest:,} tokens; the model takes {self.model.max_length:,}"

@@ -13,7 +13,6 @@ from ovbatch_core.readers import READERS
 
 if TYPE_CHECKING:
     from ovbatch.connections.submission import Submission
-    from ovbatch_core.domain.read_options import ReadOptions
 
 JobId = Annotated[str, typer.Argument(metavar="JOB")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -33,6 +32,9 @@ OutputPath = Annotated[
 class InputFlags:
     text_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that holds the input.")] = None
     id_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that becomes custom_id.")] = None
+    choices_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column of choices to score after each row's input.")
+    ] = None
     kind: Annotated[
         InputKind | None,
         typer.Option(help="What to do with each text, where its column's name does not tell."),
@@ -57,9 +59,7 @@ class InputFlags:
     ] = None
     no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Read a table's quotes as text.")] = False
 
-    def read_options(self) -> "ReadOptions":
-        from ovbatch_core.domain.read_options import ReadOptions
-
+    def arguments(self) -> dict[str, Any]:
         delimiter = "\t" if self.delimiter in ("\\t", "tab") else self.delimiter
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n' or not delimiter.isascii()):
             raise UsageError(
@@ -67,9 +67,7 @@ class InputFlags:
             )
         columns = None if self.columns is None else tuple(self.columns.split(","))
         given = {name: value for name, value in vars(self).items() if name != "no_quotes"}
-        return ReadOptions.model_validate(
-            given | {"delimiter": delimiter, "columns": columns, "quotes": not self.no_quotes}
-        )
+        return given | {"delimiter": delimiter, "columns": columns, "quotes": not self.no_quotes}
 
 
 @dataclass(frozen=True)
@@ -99,19 +97,22 @@ class DefaultFlags:
         """The flags that were given, as the fields of a row."""
         options = {name: value for name, value in vars(self).items() if value is not None and value is not False}
         if path := options.pop("json_schema", None):
-            options["response_format"] = {"type": "json_schema", "json_schema": {"schema": _read_schema(path)}}
+            options["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"schema": _read_json("the schema", path)},
+            }
         if thinking := options.pop("thinking", None):
             options["chat_template_kwargs"] = {"enable_thinking": thinking == "on"}
         return options
 
 
-def _read_schema(path: Path) -> Any:
+def _read_json(what: str, path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
-        raise UsageError(f"cannot read the schema {path}: {error.strerror}") from None
+        raise UsageError(f"cannot read {what} {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"the schema {path} is not valid JSON: {error}") from None
+        raise UsageError(f"{what} {path} is not valid JSON: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -128,11 +129,60 @@ class EmbeddingFlags:
 
 
 @dataclass(frozen=True)
+class LabelFlags:
+    question: Annotated[
+        str | None, typer.Option(help="Ask this of each text. The answer is one of --labels, or else yes or no.")
+    ] = None
+    labels: Annotated[str | None, typer.Option(metavar="A,B,...", help="The possible answers to --question.")] = None
+    label: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LABEL[=DESCRIPTION]", help="One more label, which may hold commas. Repeatable."),
+    ] = None
+    questions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Ask each text all the questions in this JSON file.")
+    ] = None
+    calibrate: Annotated[
+        bool,
+        typer.Option("--calibrate", help="Remove the model's bias for each label, measured on a sample of the rows."),
+    ] = False
+
+    def arguments(self) -> dict[str, Any]:
+        listed = [] if self.labels is None else self.labels.split(",")
+        if len({"=" in entry for entry in listed}) > 1:
+            raise UsageError(
+                "--labels describes only some labels, or a description has a comma; give each with --label"
+            )
+        parts = (entry.partition("=") for entry in listed + (self.label or []))
+        labels = [{"value": text.strip(), "description": description.strip()} for text, _, description in parts]
+        questions = self.questions and _read_json("the questions", self.questions)
+        return {
+            "question": self.question,
+            "labels": labels or None,
+            "questions": questions,
+            "calibrate": self.calibrate,
+        }
+
+
+@dataclass(frozen=True)
+class GradingFlags:
+    gold_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column with each row's right answer, for an accuracy.")
+    ] = None
+    match: Annotated[
+        str | None,
+        typer.Option(metavar="HOW", help="Grade generated answers: exact, contains, number, or regex:PATTERN."),
+    ] = None
+    group_by: Annotated[str | None, typer.Option(metavar="NAME", help="Split the metrics by this column.")] = None
+
+
+@dataclass(frozen=True)
 class JobFlags:
     input_path: Annotated[str, typer.Argument(metavar="INPUT")]
     reading: InputFlags
     defaults: DefaultFlags
     embedding: EmbeddingFlags
+    labelling: LabelFlags
+    grading: GradingFlags
     model: Annotated[
         str | None,
         typer.Option(
@@ -143,6 +193,9 @@ class JobFlags:
     ] = None
     precision: PrecisionFlag = "exact"
     truncate: Annotated[Side | None, typer.Option(help="Cut a prompt that does not fit, from this side.")] = None
+    flatten: Annotated[
+        bool, typer.Option("--flatten", help="Give each property of a JSON answer a column of its own.")
+    ] = False
     priority: Annotated[
         int, typer.Option(min=-MAX_PRIORITY, max=MAX_PRIORITY, help="Jobs with a higher one run first.")
     ] = 0
@@ -153,19 +206,18 @@ class JobFlags:
 
     def submission(self) -> "Submission":
         from ovbatch.connections.submission import Submission
-        from ovbatch_core.domain.jobs import JobOptions
+        from ovbatch_core.protocol.arguments import parse_arguments
 
-        embedding = dict(vars(self.embedding))
-        dimensions = {"dimensions": size} if (size := embedding.pop("dimensions")) else {}
-        options = JobOptions(
-            defaults=self.defaults.row_fields() | dimensions, truncate=self.truncate, reuse=self.reuse, **embedding
-        )
+        arguments = self.reading.arguments() | self.defaults.row_fields() | self.labelling.arguments()
+        arguments |= vars(self.embedding) | vars(self.grading)
+        arguments |= {"truncate": self.truncate, "flatten": self.flatten, "reuse": self.reuse}
+        options, reading = parse_arguments({name: value for name, value in arguments.items() if value is not None})
         return Submission(
             self.input_path,
             model=self.model,
             precision=self.precision,
             options=options,
-            reading=self.reading.read_options(),
+            reading=reading,
             priority=self.priority,
             strict=self.strict,
         )

@@ -125,6 +125,15 @@ class Jobs(Repository):
         running = jobs.update().where(jobs.c.id == job_id, jobs.c.status == Status.IN_PROGRESS.value)
         self._database.change(running.values(failure(error, self._now)))
 
+    def store_label_bias(self, job_id: str, bias: Sequence[float]) -> Job:
+        """The first one stays, so that all of the job's rows get the same."""
+        with self._database.writing() as connection:
+            job = lock_job(connection, job_id)
+            if job.options.label_bias is not None:
+                return job
+            options = job.options.model_copy(update={"label_bias": tuple(bias)})
+            return update_job(connection, job_id, options=options.model_dump(mode="json"))
+
     def retry(self, job_id: str, overrides: Mapping[str, Any] | None = None, loss: Loss | None = None) -> Job:
         """Runs an ended job's unfinished rows, and again those that failed in a worker or were lost."""
         with self._database.writing() as connection:

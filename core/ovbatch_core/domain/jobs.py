@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ovbatch_core.constants import Precision, Side
+from ovbatch_core.domain.questions import Question
 
 Shape = Literal["openai", "plain"]
 
@@ -43,6 +44,21 @@ class JobOptions(BaseModel):
     text_kind: Literal["embed", "score"] | None = None  # what "text" rows must be taken for; else the model decides
     text_column: str | None = None  # the name that the input had in the user's file, for errors
     reuse: str | None = None  # the id of the job whose results may be copied
+    questions: tuple[Question, ...] = ()  # asked of each "text" row
+    system: str | None = None  # the system message before those questions
+    calibrate: bool = False
+    label_bias: tuple[float, ...] | None = None  # what calibration measured; the first worker to finish it sets it
+    gold_column: str | None = None
+    match: str | None = None  # how a generated answer is compared with the gold
+    group_by: str | None = None  # the column by whose values the metrics are split
+    flatten: bool = False  # each property of a JSON answer gets a column
+
+    @model_validator(mode="after")
+    def _check_calibration(self) -> "JobOptions":
+        labels = sum(len(question.labels) for question in self.questions)
+        if (self.calibrate and not labels) or len(self.label_bias or ()) not in (0, labels):
+            raise ValueError("calibration needs questions, and has one value for each of their labels")
+        return self
 
 
 @dataclass

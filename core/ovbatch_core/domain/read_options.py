@@ -21,6 +21,7 @@ class ReadOptions(BaseModel):
     columns: tuple[str, ...] | None = None  # names the columns of a table that has no header
     text_column: str | None = None
     id_column: str | None = None
+    choices_column: str | None = None
     kind: InputKind | None = None
     template: str | None = None
     system: str | None = None

@@ -222,7 +222,7 @@ class _ChunkColumns(ResultColumns):
 class _LabelColumns(ResultColumns):
     @cached_property
     def types(self) -> Mapping[str, pa.DataType]:  # type: ignore[override]
-        types = {}
+        types: dict[str, pa.DataType] = {}
         for question in self.job.options.questions:
             probabilities = pa.struct({label.text: pa.float64() for label in question.labels})
             own = {"label": pa.string(), "probabilities": probabilities}

@@ -37,7 +37,7 @@ def closest_name(name: str, among: Collection[str]) -> str | None:
     return by_folded[close[0]] if close else None
 
 
-_FIELD_OF_KIND = {"complete": "prompt", "chat": "messages", "embed": "text", "score": "text"}
+_FIELD_OF_KIND = {"complete": "prompt", "chat": "messages", "embed": "text", "score": "text", "label": "text"}
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Columns:
             return [], None
         possible = [kind for kind in ("messages", "prompt", "text") if kind in found]
         if not possible or (possible == ["messages"] and self._target != "messages"):
-            flag = f"--kind {self._options.kind}" if self._options.kind else "--system"
+            flag = {None: "--system", "label": "--question"}.get(self._options.kind, f"--kind {self._options.kind}")
             raise UsageError(f'{flag} needs a "text" or "prompt" column; name one with --text-column')
         field = self._target if self._target in possible else next(kind for kind in possible if kind != "messages")
         (name,) = kinds.input_fields(field, present)

@@ -69,7 +69,8 @@ def _parse_line(line: int, text: str) -> Record:
         if text in ("{", "[") or text[error.pos : error.pos + 1] == "{":
             reason += "; if the file's objects do not stand one on each line, pass --input-format json"
         elif error.pos == 0:
-            reason = f"not JSON: {escape_surrogates(quote_value(text[:100]))}; remove the line, or name the file's --input-format"
+            start = escape_surrogates(quote_value(text[:100]))
+            reason = f"not JSON: {start}; remove the line, or name the file's --input-format"
     except RecursionError:
         reason = _TOO_DEEP
     except ValueError:

@@ -29,24 +29,23 @@ class LabelPlanner:
 
     def parts(self, request: DecisionRequest) -> Iterator[Part]:
         text = request.text
-        while (excess := self._excess(contexts := self._contexts(text, request), request)) > 0:
+        while (excess := self._excess(prompts := self._prompts(text, request), request)) > 0:
             text = self._shortened(text, excess, request.input_field)
-        for question, context in zip(request.questions, contexts, strict=True):
+        for question, (prompt, context) in zip(request.questions, prompts, strict=True):
             for label in self._labels(question):
                 tokens = context + label
-                yield Part(text, tokens, (LanguageTask(tokens, score_from=len(context)),), text != request.text)
+                yield Part(prompt, tokens, (LanguageTask(tokens, score_from=len(context)),), text != request.text)
 
-    def _contexts(self, text: str, request: DecisionRequest) -> list[Tokens]:
+    def _prompts(self, text: str, request: DecisionRequest) -> list[tuple[str, Tokens]]:
         tokenizer, is_bare = self._tokenizer, not self._tokenizer.has_chat_template
         prompts = (label_prompt(text, question, request.system, tokenizer) for question in request.questions)
-        return [tokenizer.excerpt(prompt, 2 * self._max_length, special_tokens=is_bare).tokens for prompt in prompts]
+        return [
+            (each, tokenizer.excerpt(each, 2 * self._max_length, special_tokens=is_bare).tokens) for each in prompts
+        ]
 
-    def _excess(self, contexts: list[Tokens], request: DecisionRequest) -> int:
-        longest_labels = (max(map(len, self._labels(question))) for question in request.questions)
-        return (
-            max(len(context) + label for context, label in zip(contexts, longest_labels, strict=True))
-            - self._max_length
-        )
+    def _excess(self, prompts: list[tuple[str, Tokens]], request: DecisionRequest) -> int:
+        labels = (max(map(len, self._labels(question))) for question in request.questions)
+        return max(len(tokens) + label for (_, tokens), label in zip(prompts, labels, strict=True)) - self._max_length
 
     def _shortened(self, text: str, excess: int, name: str) -> str:
         """Only the text is cut: without the question or the template around it, the scores would mean nothing."""

@@ -11,14 +11,16 @@ from functools import cached_property
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import Lease, Status
+from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.rows import Row
-from ovbatch_core.errors import DamagedError, ModelError, UnavailableError
+from ovbatch_core.errors import DamagedError, ModelError, NotFoundError, UnavailableError
 from ovbatch_core.storage.job_files import JobFiles
 from ovbatch_worker.engines.accuracy import check_against_cpu
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.engines.memory import MemoryBudget
 from ovbatch_worker.inference.executor import Executor
 from ovbatch_worker.process.config import WorkerConfig
+from ovbatch_worker.runner.calibration import Calibration, needs_calibration, read_sample
 from ovbatch_worker.runner.direct_requests import DirectRequestHandler
 from ovbatch_worker.runner.shards import ActiveShard
 from ovbatch_worker.shared_state import Phase, RunnerState
@@ -51,6 +53,8 @@ class Runner:
         self._job_id: str | None = None
         self._skipped_jobs: dict[str, float] = {}  # until when each is skipped
         self._storage_problem: str | None = None
+        self._calibration: Calibration | None = None  # the latest
+        self._waiting: ActiveShard | None = None  # for that calibration to end
 
     @property
     def is_stopping(self) -> bool:
@@ -103,6 +107,7 @@ class Runner:
             self._direct_requests.sync(self._backend.direct_requests, self._versions)
         self._check_leases()
         self._commit_closed()
+        self._finish_calibration()
         self._claim_shards()
         self._state.problem = self._storage_problem if self._skipped_jobs and not self._shards else None
         self._state.beat()
@@ -132,7 +137,11 @@ class Runner:
         if time.monotonic() >= self._claim_due_at:
             self._skipped_jobs = {job: end for job, end in self._skipped_jobs.items() if end > time.monotonic()}
         while self._executor.has_capacity and len(self._shards) < _MAX_SHARDS_HELD and not self.is_stopping:
-            if time.monotonic() < self._claim_due_at or any(shard.lease.suspect for shard in self._shards):
+            if (
+                self._waiting
+                or time.monotonic() < self._claim_due_at
+                or any(shard.lease.suspect for shard in self._shards)
+            ):
                 return
             lease = self._backend.shards.claim(
                 self._owner, self._versions, job_id=self._job_id, skip_jobs=self._skipped_jobs
@@ -144,15 +153,15 @@ class Runner:
             if lease is None:
                 self._claim_due_at = time.monotonic() + _POLL_SECONDS
                 return
-            if rows := self._read(lease):
-                self._start(lease, rows)
-            else:
+            if not self._start(lease):
                 self._backend.shards.release(lease.shard, lease.token)
 
-    def _read(self, lease: Lease) -> list[Row] | None:
-        """Damage fails the job. An outage may be this worker's alone, so it only skips the job for a while."""
+    def _start(self, lease: Lease) -> bool:
+        """Damaged input fails the job. An outage may be this worker's alone, so it only skips the job for a while."""
         try:
-            return JobFiles(self._backend.storage, lease.job.id).read_shard(lease)
+            files = JobFiles(self._backend.storage, lease.job.id)
+            rows = files.read_shard(lease)
+            sample = read_sample(files, lease.job) if needs_calibration(lease.job) else None
         except DamagedError as error:
             log.error("%s has failed: %s", lease.job.id, error)
             self._backend.jobs.fail(lease.job.id, str(error))
@@ -162,9 +171,12 @@ class Runner:
             self._storage_problem = str(error)
             self._skipped_jobs[lease.job.id] = time.monotonic() + _SKIP_SECONDS
             self._state.beat()
-        return None
+        else:
+            self._run(lease, rows, sample)
+            return True
+        return False
 
-    def _start(self, lease: Lease, rows: list[Row]) -> None:
+    def _run(self, lease: Lease, rows: list[Row], sample: list[Request] | None) -> None:
         # A suspect shard is halved at each claim, which isolates the row that crashes the engine.
         kept = len(rows) // 2 if lease.suspect else self._backend.workers.fair_share(lease.job, len(rows))
         if 0 < kept < len(rows):
@@ -172,10 +184,27 @@ class Runner:
             if not self._backend.shards.split(lease, numbers[:kept], numbers[kept:]):
                 return
             rows, lease = rows[:kept], replace(lease, rows=tuple(numbers[:kept]))
-        shard = ActiveShard(lease, rows, self._engines_for(lease.job.model or "", lease.job.precision), self._executor)
+        engines = self._engines_for(lease.job.model or "", lease.job.precision)
+        shard = ActiveShard(lease, rows, engines, self._executor)
         self._shards.append(shard)
+        if sample is None:
+            self._submit(shard)
+        else:
+            with self._state.during(Phase.COMPUTING):
+                self._calibration, self._waiting = Calibration(lease.job, sample, engines, self._executor), shard
+
+    def _finish_calibration(self) -> None:
+        shard, calibration = self._waiting, self._calibration
+        if shard and calibration and calibration.is_done:
+            with suppress(NotFoundError):  # the shard of a deleted job is dropped at the next look at the leases
+                job = self._backend.jobs.store_label_bias(calibration.job.id, calibration.bias())
+                shard.lease, self._waiting = replace(shard.lease, job=job), None
+                self._submit(shard)
+
+    def _submit(self, shard: ActiveShard) -> None:
+        calibration = self._calibration
         with self._state.during(Phase.COMPUTING):
-            shard.submit()
+            shard.submit(calibration.answers if calibration and calibration.job.id == shard.lease.job.id else {})
 
     def _engines_for(self, model: str, precision: str) -> ModelEngines:
         if (model, precision) not in self._engines:
@@ -205,6 +234,9 @@ class Runner:
             self._state.count_commit()
 
     def _drop(self, shard: ActiveShard) -> None:
+        if shard is self._waiting and self._calibration:
+            self._calibration.cancel()
+            self._calibration = self._waiting = None
         self._shards.remove(shard)
         self._claim_due_at = 0.0
         self._report_progress()

@@ -37,11 +37,15 @@ class ActiveShard:
         self._results: list[Result] = []
         self._result_name: str | None = None
 
-    def submit(self) -> None:
+    def submit(self, answered: dict[bytes | None, tuple[Result, Sequence[Outcome]]]) -> None:
+        """It takes the answers that the job already has out of `answered`."""
         job = self.lease.job
         planner = Planner(self._engines.model, self._engines.tokenizer, job.options)
         for duplicates in self._distinct_requests():
             row, request = duplicates[0]
+            if answered and (known := answered.pop(request.cache_key(), None)):
+                self._on_done(duplicates, *known)
+                continue
             try:
                 plan = planner.plan(request, f"{job.id}/{row.number}")
             except RowError as error:
