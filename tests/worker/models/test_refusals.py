@@ -46,7 +46,7 @@ def test_what_no_builder_knows_needs_the_convert_extra(checkpoint, cache, change
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["LlamaForSequenceClassification"]}, "is a LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "is a LlamaForTokenClassification"),
         ({"architectures": None}, 'add "architectures"'),
         ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "causal language model"),
         ({"model_type": "novel"}, "transformers does not know"),

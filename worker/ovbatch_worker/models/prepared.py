@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from ovbatch_core.constants import Precision
 
-Kind = Literal["language", "embedding"]
+Kind = Literal["language", "embedding", "classifier"]
+Activation = Literal["softmax", "sigmoid", "identity"]
 
 GRAPH_FILE = "openvino_model.xml"
 _METADATA_FILE = "prepared.json"
@@ -27,13 +28,13 @@ class PreparedModel:
     kind: Kind
     architecture: str
     max_length: int
-    """A language model's positions, or the number of tokens that a text to embed is cut to."""
+    """A language model's positions, or the number of tokens that a text to embed, or a pair, is cut to."""
     vocabulary_size: int
     end_tokens: frozenset[int]
     kv_values_per_token: int
     parameter_count: int
     width: int
-    """A language model's hidden size, or the length of an embedding."""
+    """The hidden size, or the length of an embedding."""
     prompts: Mapping[str, str] = field(hash=False)
     default_prompt: str
     """The text of the prompt that goes before every text to embed, unless another is chosen."""
@@ -41,6 +42,12 @@ class PreparedModel:
     """What a "query" or a "document" to embed is cut to, where that is not `max_length`."""
     chat: Mapping[str, Any] | None = field(default=None, hash=False)
     """Where a text to embed goes through the chat template: its `format`, `arguments` and `restore_suffix`."""
+    labels: tuple[str, ...] = ()
+    """A classifier's name for each of its logits."""
+    activation: Activation = "identity"
+    """What transformers' pipeline applies to a classifier's logits for one text."""
+    pair_activation: Activation = "identity"
+    """What sentence-transformers' CrossEncoder applies to them for a query and a document."""
 
     @property
     def weight_bytes(self) -> int:
@@ -58,4 +65,5 @@ class PreparedModel:
     def load(cls, folder: Path, precision: Precision) -> "PreparedModel":
         metadata = json.loads((folder / _METADATA_FILE).read_bytes())
         metadata["end_tokens"] = frozenset(metadata["end_tokens"])
+        metadata["labels"] = tuple(metadata.get("labels", ()))
         return cls(folder=folder, precision=precision, **metadata)

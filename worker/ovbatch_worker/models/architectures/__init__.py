@@ -25,7 +25,7 @@ ARCHITECTURES = {
     "qwen3": Architecture(partial(llama.build, qk_norm=True)),
     "smollm3": Architecture(partial(llama.build, has_nope_layers=True)),
     "gpt2": Architecture(gpt2.build, has_transposed_weights=True),
-    "bert": Architecture(bert.build),
+    "bert": Architecture(lambda config, weights, kind: bert.Bert(config, kind).build(weights)),
     **dict.fromkeys(("roberta", "xlm-roberta", "camembert", "mpnet"), Architecture(unused_positions=2)),
 }
 

@@ -25,6 +25,9 @@ _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
 }
 _ACTIVATION_FLOOR = -128  # from here down, all of them are zero in float32
 
+# Not minus infinity, and within float16's range, so that no arithmetic turns the mask into NaN.
+_MASKED = float(np.finfo(np.float16).min)
+
 
 def activation(name: str) -> Callable[[Node], Node]:
     if name not in _ACTIVATIONS:
@@ -60,6 +63,24 @@ def token_indices(tokens: Node) -> Node:
     """0, 1, 2, ... along the second axis of `tokens`."""
     length = op.gather(op.shape_of(tokens), integer(1), integer(0))
     return op.range(integer(0), length, integer(1), ov.Type.i64)
+
+
+def token_offsets(tokens: Node) -> Node:
+    """[length, length]: how far each column's token lies after each row's."""
+    indices = token_indices(tokens)
+    return op.subtract(indices, op.unsqueeze(indices, integers(1)))
+
+
+def bidirectional_mask(attention_mask: Node, reach: int | None = None) -> Node:
+    """What is added to attention scores to hide the padding, and the tokens more than `reach` away on either side."""
+    is_hidden = op.equal(op.unsqueeze(attention_mask, integers(1, 2)), integer(0))
+    if reach is not None:
+        is_hidden = op.logical_or(is_hidden, op.greater(op.abs(token_offsets(attention_mask)), integer(reach)))
+    return op.select(is_hidden, real(_MASKED), real(0))
+
+
+def sliced(x: Node, start: int, stop: int = np.iinfo(np.int64).max, *, axis: int) -> Node:
+    return op.slice(x, integers(start), integers(stop), integers(1), integers(axis))
 
 
 def matrix(array: Array) -> Node:

@@ -41,40 +41,45 @@ def with_pooling(body: ov.Model, modes: Sequence[str], steps: Sequence[Step], di
     `body` may come from any exporter, as long as it gives each token's hidden state.
     """
     tokens, attention_mask = layers.token_input("input_ids"), layers.token_input("attention_mask")
+    outputs = ["last_hidden_state", "token_embeddings"]
+    states = rewire(body, "feature-extraction", outputs, tokens, attention_mask, segments=None)
+    mask = op.convert(attention_mask, "f32")
+    x = op.concat([pooled(op.convert(states, "f32"), mask, mode) for mode in modes], 1)
+    for step in steps:
+        x = _dense(x, step) if isinstance(step, Dense) else op.normalize_l2(x, integers(1), 1e-24, "max")
+    if dimensions:
+        # sentence-transformers cuts last, and does not normalise again.
+        x = layers.sliced(x, 0, dimensions, axis=1)
+    return ov.Model([layers.named(x, "embedding")], [tokens, attention_mask])
+
+
+def rewire(
+    body: ov.Model, task: str, outputs: Sequence[str], tokens: Node, attention_mask: Node, segments: Node | None
+) -> Node:
+    """Feeds whichever inputs `body` has, and returns its output that has one of the names in `outputs`."""
+    results = [port.node for port in body.outputs if port.get_names() & set(outputs)]
+    if not results:
+        raise ModelError(f"the graph has no output {outputs[0]}; export it for {task}")
     fed = {
         "input_ids": tokens,
         "attention_mask": attention_mask,
-        "token_type_ids": op.broadcast(integer(0), op.shape_of(tokens)),
+        "token_type_ids": op.broadcast(integer(0), op.shape_of(tokens)) if segments is None else segments,
         "position_ids": op.broadcast(layers.token_indices(tokens), op.shape_of(tokens)),
     }
-    states = _hidden_states(body)
     for port in body.inputs:
         if not (names := port.get_names() & fed.keys()):
-            raise ModelError(f"the graph has the input {port.any_name}; export it for feature-extraction")
+            raise ModelError(f"the graph has the input {port.any_name}; export it for {task}")
         replacement = fed[names.pop()]
         if port.element_type != ov.Type.i64:
             replacement = op.convert(replacement, port.element_type)
         for reader in port.get_target_inputs():
             reader.replace_source_output(replacement.output(0))
-
-    mask = op.convert(attention_mask, "f32")
-    x = op.concat([_pooled(op.convert(states, "f32"), mask, mode) for mode in modes], 1)
-    for step in steps:
-        x = _dense(x, step) if isinstance(step, Dense) else op.normalize_l2(x, integers(1), 1e-24, "max")
-    if dimensions:
-        # sentence-transformers cuts last, and does not normalise again.
-        x = op.slice(x, integers(0), integers(dimensions), integers(1), integers(1))
-    return ov.Model([layers.named(x, "embedding")], [tokens, attention_mask])
+    output = results[0].input_value(0)
+    output.set_names(set())  # the caller may give the name to an output of its own
+    return output
 
 
-def _hidden_states(body: ov.Model) -> Node:
-    for port in body.outputs:
-        if port.get_names() & {"last_hidden_state", "token_embeddings"}:
-            return port.node.input_value(0)
-    raise ModelError("the graph has no output last_hidden_state; export it for feature-extraction")
-
-
-def _pooled(states: Node, mask: Node, mode: str) -> Node:
+def pooled(states: Node, mask: Node, mode: str) -> Node:
     along_text = integers(1)
 
     def weighted_sum(weights: Node) -> Node:

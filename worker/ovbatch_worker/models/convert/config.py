@@ -34,6 +34,8 @@ def load_config(name: str, source: Path, *, trust_remote_code: bool) -> Config:
 def kind_of(name: str, config: Config, source: Path) -> Kind:
     architecture = (config.architectures or [""])[0]
     if not config.is_encoder_decoder and hasattr(config, "vocab_size"):
+        if architecture.endswith("ForSequenceClassification"):
+            return "classifier"
         if (source / "modules.json").exists() and not architecture.endswith("Classification"):
             return "embedding"
         if architecture.endswith(("ForCausalLM", "LMHeadModel")):
@@ -42,7 +44,9 @@ def kind_of(name: str, config: Config, source: Path) -> Kind:
             return "embedding"
     if not architecture:
         raise ModelError(f'{name} does not say what it is; add "architectures" to its config.json')
-    raise ModelError(f"{name} is a {architecture}; use a causal language model or a text embedding model")
+    raise ModelError(
+        f"{name} is a {architecture}; use a causal language model, a text embedding model or a sequence classifier"
+    )
 
 
 def end_tokens(config: Config, tokenizer: Any, source: Path) -> frozenset[int]:

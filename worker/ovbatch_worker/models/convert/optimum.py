@@ -12,7 +12,11 @@ from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.prepared import Kind
 from ovbatch_worker.models.progress import Progress
 
-_TASKS = {"language": "text-generation-with-past", "embedding": "feature-extraction"}
+_TASKS = {
+    "language": "text-generation-with-past",
+    "embedding": "feature-extraction",
+    "classifier": "text-classification",
+}
 
 
 def export(name: str, reason: str, source: Path, kind: Kind, progress: Progress, *, trust_remote_code: bool) -> Path:

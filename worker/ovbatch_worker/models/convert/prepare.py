@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ovbatch_worker.models.architectures import architecture_of
 from ovbatch_worker.models.architectures.layers import Config
 from ovbatch_worker.models.architectures.pooling import with_pooling
 from ovbatch_worker.models.architectures.weights import Unsupported, Weights, checkpoint_files
+from ovbatch_worker.models.convert.classifier import check_padding, read_classifier_config, with_classifier_inputs
 from ovbatch_worker.models.convert.config import (
     end_tokens,
     kind_of,
@@ -64,11 +66,17 @@ def convert(
         if replaces_wrong or is_corrected or (embedding and not embedding.fits_format_1):
             fingerprint = hashlib.sha256(f"{fingerprint} corrected".encode()).hexdigest()[: len(fingerprint)]
         task_lengths = embedding.task_lengths if embedding else {}
+        classifier = read_classifier_config(name, config, source, progress.note) if kind == "classifier" else None
 
-        graph = _load_graph(name, source, config, kind, progress, trust_remote_code)
+        graph, is_built = _load_graph(name, source, config, kind, progress, trust_remote_code)
         if embedding:
             graph = with_pooling(graph, embedding.pooling_modes, embedding.steps, embedding.dimensions)
             max_length = embedding.processing_length or embedding.max_length or int(tokenizer.model_max_length)
+        elif classifier:
+            graph = with_classifier_inputs(graph, config, has_segments="token_type_ids" in tokenizer.model_input_names)
+            if not is_built:
+                check_padding(name, graph)
+            max_length = classifier.max_length or int(tokenizer.model_max_length)
         else:
             max_length = servable_length(name, graph, config, positions(config))
 
@@ -89,11 +97,18 @@ def convert(
             task_lengths={task: min(length, positions(config)) for task, length in task_lengths.items()},
             chat=embedding.chat if embedding else None,
         )
+        if classifier:
+            model = replace(
+                model,
+                labels=classifier.labels,
+                activation=classifier.activation,
+                pair_activation=classifier.pair_activation,
+            )
         progress.begin("saving")
         model.save()
         save_graph(graph, folder, keep_16_bit=model.parameter_count >= LARGE_PARAMETER_COUNT)
         shutil.copyfile(source / "config.json", folder / "config.json")
-        write_tokenizer(tokenizer, folder, lower_case=bool(embedding and embedding.lower_case))
+        write_tokenizer(tokenizer, folder, lower_case=any(each and each.lower_case for each in (embedding, classifier)))
         if kind == "language":
             # openvino-genai would take the model's own sampling settings for defaults, so they are left out.
             generation = {"eos_token_id": sorted(model.end_tokens)} if model.end_tokens else {}
@@ -134,22 +149,25 @@ def _link_into(files: dict[str, Path], folder: Path) -> Path:
 
 def _load_graph(
     name: str, source: Path, config: Config, kind: Kind, progress: Progress, trust_remote_code: bool
-) -> ov.Model:
+) -> tuple[ov.Model, bool]:
+    """The graph, and whether a builder made it."""
     if (source / GRAPH_FILE).exists():
-        return ov.Core().read_model(source / GRAPH_FILE)
+        return ov.Core().read_model(source / GRAPH_FILE), False
     try:
-        return _build_graph(source, config, kind, progress, trust_remote_code)
+        return _build_graph(source, config, kind, progress, trust_remote_code), True
     except Unsupported as unknown:
         reason = str(unknown)
     exported = export(name, reason, source, kind, progress, trust_remote_code=trust_remote_code)
     graph = ov.Core().read_model(exported / GRAPH_FILE)
     narrow_weights(graph)
-    return graph
+    return graph, False
 
 
 def _build_graph(source: Path, config: Config, kind: Kind, progress: Progress, trust_remote_code: bool) -> ov.Model:
     if not (build := architecture_of(config.model_type).build):
         raise Unsupported(f"the architecture {config.model_type}")
+    if kind == "classifier" and config.model_type != "bert":
+        raise Unsupported("a classification head")
     if trust_remote_code and getattr(config, "auto_map", None):
         raise Unsupported("code of its own")
     if getattr(config, "quantization_config", None):

@@ -1,9 +1,10 @@
-"""Reads how a model makes one embedding of a text's hidden states, from its sentence-transformers files."""
+"""Reads how a model makes an embedding of a text, or a score of a pair, from its sentence-transformers files."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.architectures.pooling import Dense, Step
@@ -28,6 +29,8 @@ _KNOWN = {
     "Dense": {"in_features", "out_features", "bias", "activation_function", "use_residual"},
     "Normalize": set(),
 }
+_KNOWN["CrossEncoder"] = _KNOWN["model"] | {"activation_fn"}
+_KNOWN["classifier"] = {"max_seq_length", "do_lower_case", "unpad_inputs", "modality_config", "processing_kwargs"}
 # Settings for which only these values are supported.
 _AFTER_POOLING: Mapping[str, list[Any]] = {
     "module_input_name": ["sentence_embedding"],
@@ -39,6 +42,7 @@ _SUPPORTED: dict[str, Mapping[str, list[Any]]] = {
         "module_output_name": ["token_embeddings"],
         "query_expansion": [None],
     },
+    "classifier": {"transformer_task": ["sequence-classification"], "module_output_name": ["scores"]},
     "Dense": _AFTER_POOLING,
     "Normalize": _AFTER_POOLING,
 }
@@ -77,17 +81,7 @@ class EmbeddingConfig:
 
 def read_embedding_config(folder: Path, warn: Callable[[str], None]) -> EmbeddingConfig:
     """Without such files a model gets mean pooling and nothing else, as in sentence-transformers."""
-
-    def settings_of(kind: str, path: Path) -> dict[str, Any]:
-        if kind in ("Pooling", "Dense") and not path.exists():
-            raise ModelError(f"the model lacks {path.parent.name}/{path.name}; copy or download it again")
-        settings: dict[str, Any] = read_json(path, missing_ok=True)
-        supported, file = _SUPPORTED.get(kind, {}), path.relative_to(folder)
-        _require_supported(f"{file}: ", {key: settings[key] for key in supported if key in settings}, supported)
-        for key in sorted(settings.keys() - _KNOWN[kind] - supported.keys()):
-            warn(f'warning: ovbatch does not know "{key}" in {file}, so its vectors may differ from the model\'s own')
-        return settings
-
+    settings_of = partial(_read_settings, folder, warn)
     modes: tuple[str, ...] = ("mean",)
     steps: list[Step] = []
     for module in read_json(folder / "modules.json", missing_ok=True):
@@ -107,7 +101,7 @@ def read_embedding_config(folder: Path, warn: Callable[[str], None]) -> Embeddin
                     f"the model has a sentence-transformers module {other}; "
                     "use one made of Transformer, Pooling, Dense and Normalize"
                 )
-    body = settings_of("Transformer", next(folder.glob("sentence_*_config.json"), folder / "sentence_bert_config.json"))
+    body = settings_of("Transformer", _body_file(folder))
     overall = settings_of("model", folder / "config_sentence_transformers.json")
     chat = _chat(body)
     processing_length = _processing_length(body.get("processing_kwargs") or {}, has_chat=bool(chat), warn=warn)
@@ -129,6 +123,51 @@ def read_embedding_config(folder: Path, warn: Callable[[str], None]) -> Embeddin
         task_lengths={} if processing_length else task_lengths,
         chat=chat,
     )
+
+
+class CrossEncoderConfig(NamedTuple):
+    activation: str | None = None
+    max_length: int | None = None
+    lower_case: bool = False
+
+
+def read_cross_encoder_config(folder: Path, warn: Callable[[str], None]) -> CrossEncoderConfig:
+    """Like CrossEncoder, this leaves out the files that were saved for another kind of model."""
+    modules, file = read_json(folder / "modules.json", missing_ok=True), folder / "config_sentence_transformers.json"
+    if not modules or read_json(file, missing_ok=True).get("model_type") != "CrossEncoder":
+        return CrossEncoderConfig()
+    overall = _read_settings(folder, warn, "CrossEncoder", file)
+    body = _read_settings(folder, warn, "classifier", _body_file(folder))
+    stated = {
+        "modules": [module["type"].rpartition(".")[2] for module in modules],
+        "modality_config": list(body.get("modality_config") or ["text"]),
+        "default_prompt_name": overall.get("default_prompt_name"),
+    }
+    plain: dict[str, list[Any]] = {
+        "modules": [["Transformer"]],
+        "modality_config": [["text"]],
+        "default_prompt_name": [None],
+    }
+    _require_supported("", stated, plain)
+    length = _processing_length(body.get("processing_kwargs") or {}, has_chat=False, warn=warn)
+    return CrossEncoderConfig(
+        overall.get("activation_fn"), length or body.get("max_seq_length"), body.get("do_lower_case", False)
+    )
+
+
+def _body_file(folder: Path) -> Path:
+    return next(folder.glob("sentence_*_config.json"), folder / "sentence_bert_config.json")
+
+
+def _read_settings(folder: Path, warn: Callable[[str], None], kind: str, path: Path) -> dict[str, Any]:
+    if kind in ("Pooling", "Dense") and not path.exists():
+        raise ModelError(f"the model lacks {path.parent.name}/{path.name}; copy or download it again")
+    settings: dict[str, Any] = read_json(path, missing_ok=True)
+    supported, file = _SUPPORTED.get(kind, {}), path.relative_to(folder)
+    _require_supported(f"{file}: ", {key: settings[key] for key in supported if key in settings}, supported)
+    for key in sorted(settings.keys() - _KNOWN[kind] - supported.keys()):
+        warn(f'warning: ovbatch does not know "{key}" in {file}, so its answers may differ from the model\'s own')
+    return settings
 
 
 def _chat(body: dict[str, Any]) -> dict[str, Any] | None:
