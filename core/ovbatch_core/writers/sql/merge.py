@@ -27,7 +27,7 @@ class LoadCounts:
 
 def result_names(schema: pa.Schema) -> list[str]:
     """The columns before the carried ones."""
-    return list(schema.names[: schema.names.index(LAST_FIELDS[-1]) + 1])
+    return list(schema.names[: max(map(schema.names.index, LAST_FIELDS)) + 1])
 
 
 class Load:
