@@ -1,45 +1,63 @@
-"""The Python client: rows in, an Arrow table out, on this machine or through a server."""
+"""The Python client: rows or a frame in, their results out, on this machine or through a server."""
 
 import os
+import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
+from ovbatch import frames
 from ovbatch.connections import connect
 from ovbatch.connections.base import JobProgress, WorkerOptions
 from ovbatch.connections.submission import Submission
+from ovbatch.options.keywords import job_arguments, row_fields
+from ovbatch.terminal.notebook import cell_or_terminal_display
+from ovbatch.terminal.reports import summary
 from ovbatch_core.constants import Precision
-from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.errors import OvbatchError, RowError, UsageError
 from ovbatch_core.json_codec import dump_json
 from ovbatch_core.protocol.arguments import parse_arguments
+from ovbatch_core.protocol.fields import validated
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.settings import read_settings
 from ovbatch_core.writers.destination import Output
 from ovbatch_worker.engines.device import Device
 
-Rows: TypeAlias = str | os.PathLike[str] | pa.Table | Iterable[Mapping[str, Any]]
+Rows: TypeAlias = str | os.PathLike[str] | frames.Input
+AnyFrame = TypeVar("AnyFrame")
+
+
+class _WorkerKeywords(BaseModel):
+    device: str
+    threads: int | None = Field(None, ge=1)
+    cache_gb: float | None = Field(None, gt=0)
+    base: str | None = None
+    trust_remote_code: bool = False
 
 
 class Client:
-    """It reads the same OVBATCH_ variables as the command. With no URL and no broker, `wait` does the work itself.
+    """It reads the same OVBATCH_ variables as the command. With no URL and no broker, it does the work itself.
 
     with ovbatch.Client() as client:
-        job = client.submit([{"text": "Hello"}], model="sentence-transformers/all-MiniLM-L6-v2")
-        table = client.results(client.wait(job))
+        frame = client.map(frame, model="sentence-transformers/all-MiniLM-L6-v2", text_column="body")
     """
 
     def __init__(self, url: str | None = None, *, api_key: str | None = None, device: str = "CPU") -> None:
         given = {"url": url, "api_key": api_key and SecretStr(api_key)}
-        settings = read_settings().model_copy(update={name: value for name, value in given.items() if value})
+        self._settings = read_settings().model_copy(update={name: value for name, value in given.items() if value})
+        self._device = device
+        self._workers: dict[str, WorkerOptions] = {}  # what `submit` asked for, by job
+        self._worker = self._take_worker_options({})
         self._resources = ExitStack()
-        self._jobs = self._resources.enter_context(connect(settings, WorkerOptions(Device(device.upper()))))
+        self._jobs = self._resources.enter_context(connect(self._settings, self._worker))
 
     def __enter__(self) -> "Client":
         return self
@@ -51,29 +69,43 @@ class Client:
         """Also ends the worker that `wait` keeps loaded from job to job."""
         self._resources.close()
 
-    def submit(
-        self,
-        rows: Rows,
-        *,
-        model: str | None = None,
-        precision: Precision = "exact",
-        priority: int = 0,
-        strict: bool = False,
-        **options: Any,
-    ) -> Batch:
-        """`rows` is a path, an Arrow table or dicts. `options` are `ovbatch submit`'s, such as max_tokens or prefix."""
-        job_options, reading = parse_arguments(options)
+    def map(self, frame: AnyFrame, *, model: str | None = None, progress: bool = True, **options: Any) -> AnyFrame:
+        """A copy of a pandas or Polars frame, an Arrow table or a Hugging Face dataset, with the result columns added.
+
+        `options` are those of `submit`. After an interrupt, the same call goes on where it stopped.
+        """
+        worker = self._take_worker_options(options)
+        submission = _submission(model=model, **options)
+        source = frames.frame_of(frame, submission.reading.limit)
+        if not len(source.data):
+            return _join(source, frames.no_results(source.names, submission))  # type: ignore[no-any-return]
+        read = frames.columns_to_read(source.names, submission)
+        self._use_worker(worker)
         with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            submission = Submission(
-                _as_file(rows, Path(folder)),
-                model=model,
-                precision=precision,
-                options=job_options,
-                reading=reading,
-                priority=priority,
-                strict=strict,
+            batch = self._jobs.submit_or_resume(replace(submission, path=_as_file(source.select(read), Path(folder))))
+        batch = self._finish_with_progress(batch) if progress else self._jobs.finish(batch.id, lambda _: None)
+        if batch.status != "completed":
+            cause = f" ({batch.errors.data[0].message})" if batch.errors else ""
+            raise OvbatchError(
+                f"{batch.id} is {batch.status.value}{cause}; results(partial=True) has its finished rows"
             )
-            return self._jobs.submit(submission)
+        results = frames.result_columns(self.results(batch), read)
+        if failed := batch.request_counts.failed:
+            first = results["error_message"].drop_null()[0]
+            counted = f"{failed:,} of {len(results):,} rows of {batch.id} failed"
+            warnings.warn(f"{counted}, and have an error_code; the first is {first}", stacklevel=2)
+        joined: AnyFrame = _join(source, results)
+        self._jobs.mark_delivered(batch.id)
+        return joined
+
+    def submit(self, rows: Rows, *, model: str | None = None, **options: Any) -> Batch:
+        """`rows` is a path, an Arrow table or dicts. `options` are the flags of `ovbatch run`, such as max_tokens."""
+        worker = self._take_worker_options(options)
+        submission = _submission(model=model, **options)
+        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+            batch = self._jobs.submit(replace(submission, path=_as_file(rows, Path(folder))))
+        self._workers[batch.id] = worker
+        return batch
 
     def status(self, job: Batch | str) -> Batch:
         return self._jobs.status(_id_of(job))
@@ -87,6 +119,7 @@ class Client:
                 reason = progress.batch.waiting_reason
                 raise TimeoutError(f"{batch.id} has not ended after {timeout} s" + (f": {reason}" if reason else ""))
 
+        self._use_worker(self._workers.get(batch.id) or self._take_worker_options({}))
         return self._jobs.finish(batch.id, check_timeout)
 
     def results(self, job: Batch | str, *, partial: bool = False) -> pa.Table:
@@ -104,10 +137,52 @@ class Client:
 
     def retry(self, job: Batch | str, **overrides: Any) -> Batch:
         """Runs the failed, unfinished and lost rows again, with `overrides` above the rows' own options."""
-        return self._jobs.retry(_id_of(job), overrides)
+        return self._jobs.retry(_id_of(job), row_fields(overrides))
 
     def delete(self, job: Batch | str) -> None:
         self._jobs.delete(_id_of(job))
+
+    def _take_worker_options(self, options: dict[str, Any]) -> WorkerOptions:
+        """Removes them from `options`."""
+        given = {name: options.pop(name) for name in _WorkerKeywords.model_fields if name in options}
+        try:
+            asked = validated(_WorkerKeywords, {"device": self._device} | given)
+        except RowError as error:
+            raise UsageError(f"the option {error.message}") from None
+        device = Device(asked.device.upper(), asked.threads, asked.cache_gb)
+        return WorkerOptions(device, asked.base, asked.trust_remote_code)
+
+    def _use_worker(self, worker: WorkerOptions) -> None:
+        if worker != self._worker:
+            self._resources.close()
+            self._jobs, self._worker = self._resources.enter_context(connect(self._settings, worker)), worker
+
+    def _finish_with_progress(self, batch: Batch) -> Batch:
+        with cell_or_terminal_display() as display:
+            batch = self._jobs.finish(batch.id, display.update)
+        print(summary(batch, speed=display.speed), file=sys.stderr)
+        return batch
+
+
+def _submission(
+    *, model: str | None, precision: Precision = "exact", priority: int = 0, strict: bool = False, **keywords: Any
+) -> Submission:
+    """Of no file yet, so that a mistake shows before the rows are written."""
+    options, reading = parse_arguments(job_arguments(keywords))
+    return Submission(
+        "", model=model, precision=precision, options=options, reading=reading, priority=priority, strict=strict
+    )
+
+
+def _join(frame: frames.Frame, results: pa.Table) -> Any:
+    """A result gets `result_` before its name where the frame has a column of that name."""
+    names = results.column_names
+    for index in range(len(names)):
+        while frame.has_column(names[index]) or names.count(names[index]) > 1:
+            names[index] = f"result_{names[index]}"
+    if renamed := [f"{old} is in {new}" for old, new in zip(results.column_names, names, strict=True) if old != new]:
+        warnings.warn(f"The frame keeps its own columns, so the new {', '.join(renamed)}", stacklevel=3)
+    return frame.with_columns(results.rename_columns(names))
 
 
 def _id_of(job: Batch | str) -> str:
