@@ -103,6 +103,7 @@ def test_redis_may_be_flushed_restarted_down_at_submit_or_repeat_itself(cluster,
     cluster.check_whole(first)
     assert sum(shard.token for shard in cluster.shards(first)) == len(cluster.shards(first))
 
+    cluster.backend.broker.wake("tiny", "exact", 200)  # so that Redis goes while messages are acknowledged
     redis.stop()
     try:
         rows = score_rows(5, seed=1)

@@ -57,6 +57,9 @@ def serve_with_celery(backend: Backend, broker: Broker, config: WorkerConfig) ->
     app = Broker(config.settings.broker_url or "").app
     app.conf.update(_WORKER_SETTINGS)
     app.conf.broker_transport_options.pop("max_retries")
+    # An acknowledgement that fails in an outage keeps its prefetch slot, and the worker never takes a message again.
+    # Without the emulation it needs no Redis. No message has to be restored, since a lost one does no harm.
+    app.conf.broker_transport_options["ack_emulation"] = False
     queues = [queue_name(model.name, model.prepared.precision) for model in config.models]
     no_peer_traffic = {"without_gossip": True, "without_mingle": True, "without_heartbeat": True}
     supervision.start()
