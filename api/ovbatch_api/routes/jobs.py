@@ -3,11 +3,14 @@
 from fastapi import APIRouter
 
 from ovbatch_api.parsing.json_body import JsonBody, described_by
+from ovbatch_api.services.downloads import rendered
 from ovbatch_api.services.models import with_served_models
 from ovbatch_api.state import State
 from ovbatch_core.domain.jobs import NewJob
+from ovbatch_core.jobs.preview.examples import Example
 from ovbatch_core.jobs.status import can_go_on, served_fingerprints
 from ovbatch_core.protocol import fields
+from ovbatch_core.protocol.follow import Cursor, ResultPage
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.sampling import check_defaults
 from ovbatch_core.protocol.submit import SubmitRequest, SubmitResponse
@@ -43,6 +46,19 @@ def resumable_jobs(resume_key: str, server: State) -> list[Batch]:
         if can_go_on(job, served_fingerprints(job, workers)) and server.jobs.resume(job):
             return [server.jobs.status(job.id)]
     return []
+
+
+@router.post("/v1/jobs/{job_id}/follow", openapi_extra=described_by(Cursor))
+def new_results(job_id: str, body: JsonBody, server: State) -> ResultPage:
+    """Results that the cursor has not seen. Begin with `{}`, and send each answer's cursor to get the next."""
+    results = server.jobs.new_results(job_id, fields.validated(Cursor, body))
+    return ResultPage(lines=b"".join(rendered(results)).decode(), cursor=results.cursor)
+
+
+@router.get("/v1/jobs/{job_id}/examples")
+def examples(job_id: str, server: State) -> list[Example]:
+    """A few results beside their inputs, as text for a person to read."""
+    return server.jobs.examples(job_id)
 
 
 @router.post("/v1/jobs/{job_id}/delivered", status_code=204)

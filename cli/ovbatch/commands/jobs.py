@@ -1,6 +1,9 @@
 """The commands that show, change and export existing jobs."""
 
 import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -97,6 +100,9 @@ def results(
     job_id: JobId,
     output: OutputPath = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the job to end.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Write each row as JSONL as it finishes, until the job ends.")
+    ] = False,
     partial: Annotated[bool, typer.Option("--partial", help="Write the finished rows of an unfinished job.")] = False,
     changed_only: Annotated[
         bool, typer.Option("--changed-only", help="Leave out the rows that --reuse copied from an earlier job.")
@@ -131,6 +137,10 @@ def results(
             raise UsageError(f"{flag} needs --to-table")
     if to_table is not None and output is not None:
         raise UsageError("-o and --to-table both say where the results go; give one of them")
+    if follow:
+        if to_table is not None or changed_only:
+            raise UsageError("--follow writes every row as JSONL, so it takes neither --to-table nor --changed-only")
+        raise typer.Exit(_follow(job_id, output))
     if to_table is None:
         destination = Output(output, changed_only=changed_only)
     else:
@@ -159,6 +169,36 @@ def results(
         typer.echo(f"{left_out}: those that --reuse copied, even where the id or another column is new.", err=True)
     if batch.status == "completed":
         raise typer.Exit(ExitCode.of(batch))
+
+
+def _follow(job_id: str, output: str | None) -> ExitCode:
+    from ovbatch.connections import connect
+    from ovbatch.terminal.progress import progress_display
+    from ovbatch.terminal.reports import summary
+    from ovbatch_core.locations import locate
+    from ovbatch_core.writers.destination import Output
+
+    path = None if output is None else locate(output)
+    if not isinstance(path, Path | None) or (destination := Output(output)).format != "jsonl":
+        raise UsageError(f"--follow cannot add to {path} as rows finish; name a local .jsonl file")
+
+    # A bar would be drawn over rows that reach the terminal, also through a pipe.
+    with connect() as jobs, progress_display(plain=path is None) as display:
+        batch = jobs.status(job_id)
+        destination.refuse_if_input(batch.input_name)
+        try:
+            with path.open("wb") if path else nullcontext(sys.stdout.buffer) as stream:
+                for lines in jobs.follow(job_id, display.update):
+                    stream.write(lines.encode())
+                    stream.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise OvbatchError(f"cannot write to {destination}: {error.strerror or error}") from None
+    batch = display.batch or batch
+    if batch.status != "completed":
+        typer.echo(summary(batch), err=True)
+    return ExitCode.of(batch)
 
 
 def _default_database_url() -> str:

@@ -1,7 +1,9 @@
 """The commands that start a job."""
 
+import sys
+from contextlib import suppress
 from dataclasses import replace
-from subprocess import Popen
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,14 +11,28 @@ from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
 from ovbatch.options.job import JobFlags, OutputPath
 from ovbatch.options.worker import DeviceFlags, SourceFlags
+from ovbatch_core.errors import OvbatchError
 from ovbatch_worker.process.spawn import end_runner, spawn_runner
+
+if TYPE_CHECKING:
+    from ovbatch.connections.base import Connection
+    from ovbatch.connections.submission import Submission
+    from ovbatch_core.writers.destination import Output
 
 app = typer.Typer()
 
 
 @app.command()
 @with_groups
-def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputPath = None) -> None:
+def run(
+    job: JobFlags,
+    source: SourceFlags,
+    device: DeviceFlags,
+    output: OutputPath = None,
+    estimate: Annotated[
+        bool, typer.Option("--estimate", help="Run only a sample, and print the time, tokens and size to expect.")
+    ] = False,
+) -> None:
     """Run a file of requests, and write one result for each row.
 
     INPUT is JSONL, JSON, CSV, TSV, Parquet or text, also packed: a path, an s3:// URL, or - for standard input.
@@ -29,32 +45,49 @@ def run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputP
     """
     runner = spawn_runner()  # first, so that it does its imports while this process does its own
     try:
-        _run(job, source, device, output, runner)
+        from ovbatch.connections import connect
+        from ovbatch_core.writers.destination import Output
+
+        submission, destination = job.submission(), Output(output, input_path=job.input_path)
+        with connect(worker_options=replace(device.worker_options(source), early_runner=runner)) as jobs:
+            if estimate:
+                _estimate(jobs, submission, destination)
+            else:
+                _run(jobs, submission, destination, to_terminal=output in (None, "-") and sys.stdout.isatty())
     finally:
         end_runner(runner)
 
 
-def _run(job: JobFlags, source: SourceFlags, device: DeviceFlags, output: OutputPath, runner: Popen[bytes]) -> None:
-    from ovbatch.connections import connect
+def _run(jobs: "Connection", submission: "Submission", destination: "Output", *, to_terminal: bool) -> None:
+    from ovbatch.terminal.preview import example_table, terminal_width
     from ovbatch.terminal.progress import progress_display
     from ovbatch.terminal.reports import summary
-    from ovbatch_core.writers.destination import Output
 
-    submission = job.submission()
-    destination = Output(output, input_path=job.input_path)
-    with connect(worker_options=replace(device.worker_options(source), early_runner=runner)) as jobs:
-        batch = jobs.submit_or_resume(submission)
-        try:
-            with progress_display() as display:
-                batch = jobs.finish(batch.id, display.update)
-            if batch.status == "completed":
-                jobs.write_results(batch.id, destination)
-                jobs.mark_delivered(batch.id)
-        except KeyboardInterrupt:
-            typer.echo(f"Interrupted. Finished rows are kept; run the same command to resume {batch.id}.", err=True)
-            raise typer.Exit(ExitCode.INTERRUPTED) from None
+    batch = jobs.submit_or_resume(submission)
+    try:
+        with progress_display() as display:
+            batch = jobs.finish(batch.id, display.update)
+        if batch.status == "completed":
+            jobs.write_results(batch.id, destination)
+            jobs.mark_delivered(batch.id)
+    except KeyboardInterrupt:
+        typer.echo(f"Interrupted. Finished rows are kept; run the same command to resume {batch.id}.", err=True)
+        raise typer.Exit(ExitCode.INTERRUPTED) from None
     typer.echo(summary(batch, speed=display.speed, written_to=str(destination)), err=True)
+    if batch.status == "completed" and not to_terminal:
+        with suppress(OvbatchError):  # the results are delivered, so an outage must not fail the command
+            typer.echo("\n" + example_table(jobs.examples(batch.id), terminal_width(sys.stderr)), err=True)
     raise typer.Exit(ExitCode.of(batch))
+
+
+def _estimate(jobs: "Connection", submission: "Submission", destination: "Output") -> None:
+    from ovbatch.connections.estimate import estimate_job
+    from ovbatch.terminal.preview import estimate_report, terminal_width
+    from ovbatch.terminal.progress import progress_display
+
+    with progress_display() as display:
+        estimate = estimate_job(jobs, submission, destination.format, display.update)
+    typer.echo(estimate_report(estimate, terminal_width(sys.stdout)))
 
 
 @app.command()

@@ -3,13 +3,16 @@
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from subprocess import Popen
 from typing import Any
 
 from ovbatch.connections.submission import Submission
+from ovbatch_core.domain.read_options import Warn
 from ovbatch_core.errors import UnavailableError
+from ovbatch_core.jobs.preview.examples import Example
+from ovbatch_core.protocol.follow import Cursor, ResultPage
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.writers.destination import Output
 from ovbatch_worker.engines.device import Device
@@ -45,7 +48,7 @@ class Connection(ABC):
     _worker_options: WorkerOptions
 
     @abstractmethod
-    def submit(self, submission: Submission) -> Batch: ...
+    def submit(self, submission: Submission, warn: Warn = log.warning) -> Batch: ...
 
     @abstractmethod
     def submit_or_resume(self, submission: Submission) -> Batch:
@@ -73,6 +76,12 @@ class Connection(ABC):
     def write_results(self, job_id: str, output: Output) -> None:
         """The rows that are finished, whether or not the job is."""
 
+    @abstractmethod
+    def new_results(self, job_id: str, cursor: Cursor) -> ResultPage: ...
+
+    @abstractmethod
+    def examples(self, job_id: str) -> list[Example]: ...
+
     def would_run_locally(self, batch: Batch) -> bool:
         """Whether `finish` would run the job in the embedded worker."""
         return False
@@ -96,6 +105,25 @@ class Connection(ABC):
                 batch = batch.model_copy(update={"waiting_reason": str(error)})
         on_progress(JobProgress(batch))
         return batch
+
+    def follow(self, job_id: str, on_progress: OnProgress = lambda _: None) -> Iterator[str]:
+        """Each row once, as lines of JSONL, until the job ends. After the first poll, an outage is waited out."""
+        batch, cursor, delivered = self._poll(job_id), Cursor(), None
+        while True:
+            try:
+                # The status comes first, so that no row of a job that has ended is left behind.
+                batch = self._poll(job_id)
+                state = (batch.status, batch.finished_rows)
+                while state != delivered and (page := self.new_results(job_id, cursor)).cursor != cursor:
+                    yield page.lines
+                    cursor = page.cursor
+                delivered = state
+                on_progress(JobProgress(batch))
+                if batch.status.is_final:
+                    return
+            except UnavailableError as error:
+                on_progress(JobProgress(batch.model_copy(update={"waiting_reason": str(error)})))
+            time.sleep(_POLL_SECONDS)
 
     def _poll(self, job_id: str) -> Batch:
         return self.status(job_id)

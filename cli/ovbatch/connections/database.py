@@ -1,5 +1,6 @@
 """Jobs reached through their database and storage. The embedded worker runs those that no other worker will."""
 
+import io
 import logging
 import time
 from collections.abc import Mapping
@@ -10,12 +11,16 @@ from ovbatch.connections.embedded_worker import EmbeddedWorker
 from ovbatch.connections.submission import Submission
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import Job, Status
+from ovbatch_core.domain.read_options import Warn
 from ovbatch_core.domain.workers import WorkerStatus
 from ovbatch_core.errors import ModelError, OvbatchError
+from ovbatch_core.jobs.preview.examples import Example
 from ovbatch_core.jobs.service import JobService
 from ovbatch_core.jobs.status import can_go_on, has_able_worker, served_fingerprints
+from ovbatch_core.protocol.follow import Cursor, ResultPage
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.writers.destination import Output
+from ovbatch_core.writers.jsonl import write_jsonl
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +32,11 @@ class DatabaseConnection(Connection):
         self._worker_options = worker_options
         self._worker = EmbeddedWorker(self._service, worker_options)
 
-    def submit(self, submission: Submission) -> Batch:
+    def submit(self, submission: Submission, warn: Warn = log.warning) -> Batch:
         self._worker.forget_models()  # a checkpoint may have been overwritten since the last job
         with submission.as_file() as file:
-            job = self._service.submit(submission.new_job(), submission.records(file), strict=submission.strict)
+            records = submission.records(file, warn)
+            job = self._service.submit(submission.new_job(), records, strict=submission.strict, warn=warn)
         return self.status(job.id)
 
     def submit_or_resume(self, submission: Submission) -> Batch:
@@ -72,6 +78,13 @@ class DatabaseConnection(Connection):
 
     def write_results(self, job_id: str, output: Output) -> None:
         output.write(self._service.export(job_id, changed_only=output.changed_only))
+
+    def new_results(self, job_id: str, cursor: Cursor) -> ResultPage:
+        write_jsonl(results := self._service.new_results(job_id, cursor), lines := io.BytesIO())
+        return ResultPage(lines=lines.getvalue().decode(), cursor=results.cursor)
+
+    def examples(self, job_id: str) -> list[Example]:
+        return self._service.examples(job_id)
 
     def would_run_locally(self, batch: Batch) -> bool:
         job = self._service.get(batch.id)

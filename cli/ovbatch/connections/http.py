@@ -13,7 +13,10 @@ from pydantic import SecretStr
 
 from ovbatch.connections.base import Connection, WorkerOptions, log_resumption
 from ovbatch.connections.submission import Submission
+from ovbatch_core.domain.read_options import Warn
 from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError, UsageError, no_such_job
+from ovbatch_core.jobs.preview.examples import Example
+from ovbatch_core.protocol.follow import Cursor, ResultPage
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.submit import SubmitRequest, SubmitResponse
 from ovbatch_core.writers.destination import Output
@@ -39,16 +42,16 @@ class HttpConnection(Connection):
     def close(self) -> None:
         self._http.close()
 
-    def submit(self, submission: Submission) -> Batch:
+    def submit(self, submission: Submission, warn: Warn = log.warning) -> Batch:
         with submission.as_file() as file:
-            return self._submit(submission, file, None)
+            return self._submit(submission, file, None, warn)
 
     def submit_or_resume(self, submission: Submission) -> Batch:
         with submission.as_file() as file:
             key = submission.resume_key(file)
             for batch in self._request("GET", "v1/jobs", params={"resume_key": key}, timeout=_NO_TIMEOUT):
                 return log_resumption(Batch.model_validate(batch), submission)
-            return self._submit(submission, file, key)
+            return self._submit(submission, file, key, log.warning)
 
     def mark_delivered(self, job_id: str) -> None:
         self._request("POST", f"v1/jobs/{_path_segment(job_id)}/delivered")
@@ -81,7 +84,14 @@ class HttpConnection(Connection):
 
         output.write_with(download, job_id=job_id)
 
-    def _submit(self, submission: Submission, file: Path, resume_key: str | None) -> Batch:
+    def new_results(self, job_id: str, cursor: Cursor) -> ResultPage:
+        reply = self._request("POST", f"v1/jobs/{_path_segment(job_id)}/follow", content=cursor.model_dump_json())
+        return ResultPage.model_validate(reply)
+
+    def examples(self, job_id: str) -> list[Example]:
+        return list(self._request("GET", f"v1/jobs/{_path_segment(job_id)}/examples"))
+
+    def _submit(self, submission: Submission, file: Path, resume_key: str | None, warn: Warn) -> Batch:
         new = submission.new_job(resume_key)
         if not file.stat().st_size:
             raise UsageError(f"{new.input_name} has no rows")
@@ -98,7 +108,7 @@ class HttpConnection(Connection):
                 self._request("DELETE", f"v1/files/{file_id}")
         response = SubmitResponse.model_validate(reply)
         for warning in response.warnings:
-            log.warning("%s", warning)
+            warn(warning)
         return response.batch
 
     def _all_batches(self) -> Iterator[Batch]:

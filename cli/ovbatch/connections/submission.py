@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
@@ -10,13 +11,15 @@ from typing import get_args
 
 from ovbatch_core.constants import MAX_PRIORITY, Precision
 from ovbatch_core.domain.jobs import JobOptions, NewJob
-from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import UsageError
 from ovbatch_core.locations import locate
 from ovbatch_core.protocol.sampling import check_defaults
 from ovbatch_core.readers.detect import read_rows
 from ovbatch_core.readers.fetch import local_file
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,8 @@ class Submission:
             resume_key=resume_key,
         )
 
-    def records(self, file: Path) -> Iterator[Record]:
-        return read_rows(file, self.reading, name=self.name)
+    def records(self, file: Path, warn: Warn = log.warning) -> Iterator[Record]:
+        return read_rows(file, self.reading, name=self.name, warn=warn)
 
     def resume_key(self, file: Path) -> str:
         """Equal for submissions that would give the same results. It hashes the file's content, not its name."""

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bar
 
 from ovbatch.connections.base import JobProgress
+from ovbatch_core.protocol.openai.batch import Batch
 
 _LINE_SECONDS = 10
 
@@ -35,28 +36,32 @@ class Display:
     def __init__(self, bar: Bar | None) -> None:
         self.speed = Speed()
         self._bar = bar
+        self.batch: Batch | None = None  # the latest
         self._start: Speed | None = None
         self._printed_at = -float("inf")
+        self._printed_rows: int | None = None
         self._reason: str | None = None
 
     def update(self, progress: JobProgress) -> None:
         batch, now = progress.batch, time.monotonic()
+        is_another_job, self.batch = self.batch and self.batch.id != batch.id, batch
         total = batch.request_counts.total
         rows = min(batch.finished_rows + progress.uncommitted_rows, total)
         tokens = batch.usage.total_tokens + progress.uncommitted_tokens
-        if self._start is None or (batch.waiting_reason and not self.speed.rows):
+        if self._start is None or is_another_job or (batch.waiting_reason and not self.speed.rows):
             self._start = Speed(now, rows, tokens)
         self.speed = Speed(now - self._start.seconds, rows - self._start.rows, tokens - self._start.tokens)
         if batch.waiting_reason and batch.waiting_reason != self._reason:
             print(f"The job waits: {batch.waiting_reason}", file=sys.stderr)
         self._reason = batch.waiting_reason
         text = self._describe(rows, total)
+        is_due = now - self._printed_at >= _LINE_SECONDS and rows != self._printed_rows
         if self._bar:
             task = self._bar.task_ids[0] if self._bar.task_ids else self._bar.add_task(text)
             self._bar.update(task, description=text, completed=rows, total=total)
-        elif now - self._printed_at >= _LINE_SECONDS and not batch.status.is_final and not batch.waiting_reason:
+        elif is_due and not batch.status.is_final and not batch.waiting_reason:
             print(f"{batch.id}: {text}", file=sys.stderr)
-            self._printed_at = now
+            self._printed_at, self._printed_rows = now, rows
 
     def _describe(self, rows: int, total: int) -> str:
         text, speed = f"{rows:,} of {total:,} rows", self.speed
@@ -67,8 +72,8 @@ class Display:
 
 
 @contextmanager
-def progress_display() -> Iterator[Display]:
-    if not sys.stderr.isatty():
+def progress_display(*, plain: bool = False) -> Iterator[Display]:
+    if plain or not sys.stderr.isatty():
         yield Display(None)
         return
     columns = (BarColumn(bar_width=30), TextColumn("{task.description}"))

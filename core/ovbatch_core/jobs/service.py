@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from ovbatch_core.backend import Backend
@@ -13,12 +14,17 @@ from ovbatch_core.errors import DamagedError, ErrorCode, OvbatchError, Unavailab
 from ovbatch_core.jobs.damage import Inspection
 from ovbatch_core.jobs.export import Export
 from ovbatch_core.jobs.ingest import ingest
+from ovbatch_core.jobs.preview.examples import Example, example
+from ovbatch_core.jobs.preview.follow import NewResults
 from ovbatch_core.jobs.status import activity, waiting_reason
+from ovbatch_core.protocol.follow import Cursor
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.sampling import check_defaults
 from ovbatch_core.storage.job_files import JobFiles, job_folder
 
 log = logging.getLogger(__name__)
+
+_EXAMPLES = 3
 
 
 class JobService:
@@ -56,6 +62,14 @@ class JobService:
 
     def export(self, job_id: str, *, changed_only: bool = False) -> Export:
         return Export(self.backend, self.get(job_id), changed_only=changed_only)
+
+    def new_results(self, job_id: str, cursor: Cursor) -> NewResults:
+        return NewResults(self.backend, job_id, cursor)
+
+    def examples(self, job_id: str) -> list[Example]:
+        """From the first shards, so they cost the same in a job of any size."""
+        results = self.new_results(job_id, Cursor())
+        return [example(results.job, row, result) for row, result in islice(results, _EXAMPLES)]
 
     def workers(self) -> list[WorkerStatus]:
         return self.backend.workers.statuses()

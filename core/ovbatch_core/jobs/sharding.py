@@ -27,6 +27,14 @@ def plan_shards(
         yield shard
 
 
+def distinct_tokens(requests: Sequence[Request], costs: Sequence[Cost]) -> Iterator[float]:
+    """For each distinct request, the tokens that it does not share with the one that runs before it."""
+    previous = None
+    for duplicates in _in_prefix_order(requests, costs):
+        yield _tokens(costs[duplicates[0]], previous)
+        previous = costs[duplicates[0]]
+
+
 def _in_prefix_order(requests: Sequence[Request], costs: Sequence[Cost]) -> Iterator[list[int]]:
     """In groups of identical requests, which a runner computes once."""
     prefix = [cost.prefix for cost in costs].__getitem__
