@@ -7,3 +7,4 @@ InputKind = Literal["complete", "chat", "embed", "score", "label"]
 Side = Literal["left", "right"]
 
 MAX_PRIORITY = 1000
+GoldForm = Literal["index", "index-from-1", "letter", "text"]

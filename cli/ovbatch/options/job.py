@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ovbatch_core.constants import MAX_PRIORITY, InputKind, Precision, Side
+from ovbatch_core.constants import MAX_PRIORITY, GoldForm, InputKind, Precision, Side
 from ovbatch_core.errors import UsageError
 from ovbatch_core.readers import READERS
 
@@ -166,7 +166,10 @@ class LabelFlags:
 @dataclass(frozen=True)
 class GradingFlags:
     gold_column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The column with each row's right answer, for an accuracy.")
+        str | None, typer.Option(metavar="NAME", help="The column with each row's right answer, for an accuracy. With --questions, QUESTION=NAME.")
+    ] = None
+    gold_as: Annotated[
+        GoldForm | None, typer.Option(help="How the gold names a choice or a label. Default: its value tells.")
     ] = None
     match: Annotated[
         str | None,

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import zip_longest
 
+from ovbatch.terminal.metrics import metric_lines
 from ovbatch.terminal.progress import Speed, duration
 from ovbatch_core.domain.workers import WorkerStatus
-from ovbatch_core.protocol.openai.batch import Batch, Estimate
+from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.openai.endpoints import EMBEDDINGS
 
 
@@ -73,10 +75,6 @@ def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
-def _estimate(estimate: Estimate) -> str:
-    return f"{estimate.value:.4f}" + ("" if estimate.standard_error is None else f" ± {estimate.standard_error:.4f}")
-
-
 def _token_balance(batch: Batch, rest: int) -> tuple[str, str]:
     """Explains `rest`: the tokens in and out, less those computed and those saved."""
     if rest < 0:
@@ -103,12 +101,8 @@ def _summary_lines(batch: Batch) -> Iterator[tuple[str, str]]:
         yield "failures", ", ".join(f"{count:,} {code}" for code, count in batch.failures.items())
     if batch.reused_rows or batch.repeated_rows:
         yield "copied", f"{batch.reused_rows:,} rows from an earlier job, {batch.repeated_rows:,} from identical rows"
-    if batch.accuracy and batch.normalized_accuracy:
-        normalised = f"{_estimate(batch.normalized_accuracy)} normalised by length"
-        graded = f"over {batch.graded_rows:,} row{'s' * (batch.graded_rows > 1)}"
-        yield "accuracy", f"{_estimate(batch.accuracy)}, and {normalised}, {graded}"
-    if batch.perplexity:
-        yield "perplexity", f"{batch.perplexity:,.3f} per token"
+    for heading, content in metric_lines(batch):
+        yield from zip_longest([heading], [content] if isinstance(content, str) else table(content).split("\n"), fillvalue="")
     if usage.total_tokens:
         yield "tokens", f"{usage.input_tokens:,} in, {usage.output_tokens:,} out"
         about = "about " * batch.computed_tokens_is_estimate

@@ -3,14 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from ovbatch_core.constants import Precision, Side
+from ovbatch_core.constants import GoldForm, Precision, Side
 from ovbatch_core.domain.questions import Question
 
 Shape = Literal["openai", "plain"]
+_Counts = TypeVar("_Counts", bound="MetricCounts")
 
 
 class Status(str, Enum):
@@ -48,7 +49,10 @@ class JobOptions(BaseModel):
     system: str | None = None  # the system message before those questions
     calibrate: bool = False
     label_bias: tuple[float, ...] | None = None  # what calibration measured; the first worker to finish it sets it
+    choices_column: str | None = None  # with it, choices may have labels, and get the space before them
     gold_column: str | None = None
+    gold_as: GoldForm | None = None  # how the gold names a choice or a label; else each row's value tells
+    gold_question: int = Field(default=0, ge=0)  # the index of the question that the gold answers
     match: str | None = None  # how a generated answer is compared with the gold
     group_by: str | None = None  # the column by whose values the metrics are split
     flatten: bool = False  # each property of a JSON answer gets a column
@@ -58,14 +62,40 @@ class JobOptions(BaseModel):
         labels = sum(len(question.labels) for question in self.questions)
         if (self.calibrate and not labels) or len(self.label_bias or ()) not in (0, labels):
             raise ValueError("calibration needs questions, and has one value for each of their labels")
+        if self.gold_question >= max(len(self.questions), 1):
+            raise ValueError("gold_question is the index of no question")
         return self
 
 
 @dataclass
-class JobCounts:
-    """Sums over finished rows. Each commit adds its own to the job's, so no status reads a result file."""
+class MetricCounts:
+    """The sums that the metrics come from, over the rows that succeeded."""
 
     succeeded: int = 0
+    graded: int = 0  # rows with a usable gold
+    ungraded: Counter[str] = field(default_factory=Counter)  # the other rows of a job with a gold, by reason
+    correct: int = 0
+    correct_normalized: int = 0  # by logprob per character
+    labels: Counter[str] = field(default_factory=Counter)  # rows by "question/label", as indexes
+    confusion: Counter[str] = field(default_factory=Counter)  # rows by "gold label/chosen label", as indexes
+    text_tokens: int = 0  # of whole texts that were scored
+    text_logprob: float = 0.0
+
+    def __add__(self: _Counts, other: _Counts) -> _Counts:
+        sums = {name: _sum(getattr(self, name), value) for name, value in vars(other).items() if value}
+        return type(self)(**(vars(self) | sums))
+
+
+def _sum(one: Any, other: Any) -> Any:
+    if type(one) is dict:
+        return one | {key: one[key] + value if key in one else value for key, value in other.items()}
+    return one + other
+
+
+@dataclass
+class JobCounts(MetricCounts):
+    """Sums over finished rows. Each commit adds its own to the job's, so no status reads a result file."""
+
     failures: Counter[str] = field(default_factory=Counter)  # rows by error code
     truncated: int = 0
     reused: int = 0  # rows copied from an earlier job
@@ -75,11 +105,7 @@ class JobCounts:
     computed_tokens: int = 0  # went through the model
     estimated_tokens: int = 0  # the part of computed_tokens that the generation pipeline cannot confirm
     shared_tokens: int = 0  # were not computed, because another request had the same prefix
-    graded: int = 0  # rows of choices that name the right one
-    correct: int = 0
-    correct_normalized: int = 0  # by logprob per character
-    text_tokens: int = 0  # of whole texts that were scored
-    text_logprob: float = 0.0
+    groups: dict[str, MetricCounts] = field(default_factory=dict)  # by the value of the --group-by column
 
     @property
     def failed(self) -> int:
@@ -88,10 +114,6 @@ class JobCounts:
     @property
     def finished(self) -> int:
         return self.succeeded + self.failed
-
-    def __add__(self, other: "JobCounts") -> "JobCounts":
-        sums = {name: getattr(self, name) + value for name, value in vars(other).items() if value}
-        return JobCounts(**(vars(self) | sums))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -127,7 +127,6 @@ class ScoreRequest(Request):
 
     context: Prompt
     continuations: tuple[Prompt, ...]
-    gold: int | None = field(default=None, repr=False)  # the index of the right continuation
 
     def cost(self, options: JobOptions) -> Cost:
         return Cost.after(self.context, sum(map(estimate_tokens, self.continuations)))

@@ -9,6 +9,9 @@ from ovbatch_core.errors import RowError
 
 Fields = dict[str, Any]
 
+# Where a row keeps a copy of the cells that --gold-column and --group-by name, whatever becomes of their columns.
+GOLD, GROUP = "ovbatch.gold", "ovbatch.group"
+
 
 @dataclass(frozen=True)
 class ReusedResult:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ovbatch_core.backend import Backend
 from ovbatch_core.db.jobs import Loss, LostShard
 from ovbatch_core.db.shards import Shard
-from ovbatch_core.domain.counts import row_counts
+from ovbatch_core.jobs.counts import row_counts
 from ovbatch_core.domain.jobs import Job, JobCounts
 from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
@@ -75,7 +75,8 @@ class Inspection:
             return (requests[result.row].cache_key() if result.row in requests else None) or result.row
 
         results = [result for result in self._files.read_results(name)[0] if not result.error_code]
-        counts = sum((row_counts(requests.get(result.row), result) for result in results), JobCounts())
+        fields = {row.number: row.fields for row in rows}
+        counts = sum((row_counts(job, fields[result.row], result) for result in results), JobCounts())
         fresh = [identity(result) for result in results if not result.reused]
         share = _tokens(counts) / max(_tokens(job.counts), 1)
         computed = round(share * job.counts.computed_tokens)

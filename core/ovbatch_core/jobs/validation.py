@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from ovbatch_core.domain.jobs import JobOptions, Shape
-from ovbatch_core.domain.requests import Request, ScoreRequest
+from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.rows import Fault, Fields, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs.disk_map import DiskMap
+from ovbatch_core.jobs.grading_check import GradingCheck
 from ovbatch_core.json_schemas import grammar_of
 from ovbatch_core.protocol import shapes
 from ovbatch_core.protocol.fields import quote_value, with_column_names
@@ -46,7 +47,7 @@ class RowValidator:
         self.total = 0
         self.failures: Counter[str] = Counter()
         self.faults: list[Fault] = []  # the first ones, and the first of each code
-        self._ungraded_rows = self._first_ungraded_line = 0
+        self._grading = GradingCheck(options)
         self._schema_warnings: dict[str, int] = {}  # each with the first line that draws it
         self._model_is_given = model is not None
         self._options = options
@@ -75,6 +76,7 @@ class RowValidator:
             raise RefusedInputError(f"{input_name} has no row that can be read; {self.faults[0]}", self.faults)
         if any(code.value in self.failures for code in fatal):
             raise RefusedInputError(f"{input_name} is refused, as {self.report()}", self.faults)
+        self._grading.require_effect()
         return self.shape
 
     def report(self, shown_faults: int = _FAULTS_SHOWN) -> str:
@@ -86,11 +88,7 @@ class RowValidator:
         """About rows that can run, but perhaps not as their author meant."""
         for warning, line in self._schema_warnings.items():
             yield f"line {line}, and any row with a schema like it: {warning}"
-        if self._ungraded_rows:
-            yield (
-                f'line {self._first_ungraded_line}: "gold" is neither an index from 0 nor the text of a choice, so the '
-                f"accuracy leaves out this row and any like it, {self._ungraded_rows:,} in all"
-            )
+        yield from self._grading.warnings()
 
     def _request(self, record: Record) -> Request:
         fields = record.fields
@@ -108,18 +106,11 @@ class RowValidator:
         if not self._model_is_given:
             self._check_model(fields)
         request = shapes.parse_request(self.shape, fields, self._options)
-        if (
-            kind == "choices"
-            and isinstance(request, ScoreRequest)
-            and request.gold is None
-            and fields.get("gold") not in (None, "")
-        ):
-            self._ungraded_rows += 1
-            self._first_ungraded_line = self._first_ungraded_line or record.line
         if schema := request.json_schema:
             for warning in grammar_of(schema).warnings:
                 if len(self._schema_warnings) < _SCHEMA_WARNINGS_SHOWN:
                     self._schema_warnings.setdefault(warning, record.line)
+        self._grading.add(self.shape, record)
         return request
 
     def _check_id(self, fields: Fields) -> None:

@@ -1,4 +1,4 @@
-"""The table of the kinds of row: the fields that each is made of, its parser, and its result columns."""
+"""The table of the kinds of row: the fields that each is made of, its parser, its result columns and its grader."""
 
 import math
 import re
@@ -20,6 +20,8 @@ from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_codec import DECODER, escape_surrogates
 from ovbatch_core.protocol import sampling, sampling_params
 from ovbatch_core.protocol.fields import parse_prompt, parse_prompt_list, parse_text, quote_value
+from ovbatch_core.protocol.choices import split_choices, with_space
+from ovbatch_core.protocol.grading.graders import AnswerGrader, ChoicesGrader, Grader, LabelGrader, PerplexityGrader
 from ovbatch_core.protocol.messages import SHAREGPT
 from ovbatch_core.protocol.openai.responses import chat_logprobs, completion_logprobs
 from ovbatch_core.protocol.questions import column_names
@@ -54,6 +56,7 @@ class RowKind:
     options: Collection[str] = ()  # further fields that it reads, and that are also carried into the results
     parse: Callable[[Fields, JobOptions], Request] | None = None  # None for a kind that only an endpoint makes
     columns: Callable[[Job], ResultColumns]
+    grader: Callable[[JobOptions], Grader] = Grader
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -123,8 +126,12 @@ def _parse_continuation_row(fields: Fields, job: JobOptions) -> Request:
 
 
 def _parse_choices_row(fields: Fields, job: JobOptions) -> Request:
-    choices = parse_prompt_list("choices", fields["choices"])
-    return ScoreRequest(_parse_context(fields, choices), choices, _gold_index(fields.get("gold"), fields["choices"]))
+    listed = fields["choices"] if job.choices_column is None else split_choices(fields["choices"])[0]
+    choices = parse_prompt_list("choices", listed)
+    context = _parse_context(fields, choices)
+    if job.choices_column is not None and isinstance(context, str):
+        choices = tuple(with_space(context, str(choice)) for choice in choices)
+    return ScoreRequest(context, choices)
 
 
 def _parse_context(fields: Fields, continuations: tuple[Prompt, ...]) -> Prompt:
@@ -133,14 +140,6 @@ def _parse_context(fields: Fields, continuations: tuple[Prompt, ...]) -> Prompt:
         message = "the context and its continuations must be all text or all lists of token ids"
         raise RowError(ErrorCode.INVALID_VALUE, message)
     return context
-
-
-def _gold_index(gold: Any, choices: list[Any]) -> int | None:
-    """`gold` is the right choice's text or its index. Anything else is only a column."""
-    texts = [str(choice).strip() for choice in choices]
-    if isinstance(gold, str) and gold.strip() in texts:
-        return texts.index(gold.strip())
-    return {str(index): index for index in range(len(choices))}.get(str(gold).removesuffix(".0"))
 
 
 class _ContinuationColumns(ResultColumns):
@@ -174,6 +173,10 @@ def _parse_text_row(fields: Fields, job: JobOptions) -> Request:
     if job.questions:
         return DecisionRequest(text, job.questions, job.system, name)
     return TextRequest(text, (job.defaults | job.overrides).get("dimensions"), name)
+
+
+def _text_grader(job: JobOptions) -> Grader:
+    return LabelGrader(job) if job.questions else PerplexityGrader(job)
 
 
 def _text_columns(job: Job) -> ResultColumns:
@@ -254,17 +257,17 @@ class _DecisionColumns(ResultColumns):
 # A kind is named after the field that tells it, and jobs store that name. A row is of the first kind that it fits,
 # so beside another kind's input, "text" is only a column.
 KINDS = {
-    "prompt": RowKind(texts=("prompt",), options=sampling.OPTIONS, parse=_parse_prompt_row, columns=_CompletionColumns),
+    "prompt": RowKind(texts=("prompt",), options=sampling.OPTIONS, parse=_parse_prompt_row, columns=_CompletionColumns, grader=AnswerGrader),
     "messages": RowKind(
-        structures=("messages",), options=sampling.OPTIONS, parse=_parse_chat_row, columns=_ChatColumns
+        structures=("messages",), options=sampling.OPTIONS, parse=_parse_chat_row, columns=_ChatColumns, grader=AnswerGrader
     ),
     "continuation": RowKind(
         texts=("context", "continuation"), parse=_parse_continuation_row, columns=_ContinuationColumns
     ),
     "choices": RowKind(
-        texts=("context",), structures=("choices",), options={"gold"}, parse=_parse_choices_row, columns=_ChoicesColumns
+        texts=("context",), structures=("choices",), options={"gold"}, parse=_parse_choices_row, columns=_ChoicesColumns, grader=ChoicesGrader
     ),
-    "text": RowKind(texts=("text",), parse=_parse_text_row, columns=_text_columns),
+    "text": RowKind(texts=("text",), parse=_parse_text_row, columns=_text_columns, grader=_text_grader),
     "input": RowKind(columns=_InputsColumns),
     "questions": RowKind(columns=_DecisionColumns),
 }

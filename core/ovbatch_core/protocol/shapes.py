@@ -4,8 +4,9 @@ import json
 
 from ovbatch_core.domain.jobs import JobOptions, Shape
 from ovbatch_core.domain.requests import Request
-from ovbatch_core.domain.rows import Fields
+from ovbatch_core.domain.rows import GOLD, GROUP, Fields
 from ovbatch_core.protocol import kinds
+from ovbatch_core.protocol.grading.graders import Grader
 from ovbatch_core.protocol.openai import endpoints
 
 _OPENAI_FIELDS = ("custom_id", "method", "url", "body")
@@ -34,6 +35,11 @@ def parse_request(shape: Shape | None, fields: Fields, options: JobOptions) -> R
     return kinds.parse_row(fields, options)
 
 
+def grader_of(shape: Shape | None, fields: Fields, options: JobOptions) -> Grader:
+    """For a row that can run."""
+    return kinds.KINDS[kind_of(shape, fields) or ""].grader(options)
+
+
 def model_of(shape: Shape | None, fields: Fields) -> str | None:
     holder = fields.get("body") if shape == "openai" else fields
     model = holder.get("model") if isinstance(holder, dict) else None
@@ -48,8 +54,8 @@ def custom_id_of(fields: Fields) -> str | None:
 def other_columns(shape: Shape | None, fields: Fields) -> Fields:
     """Everything but the id and the model's input, to be carried into the results."""
     used = _OPENAI_FIELDS if shape == "openai" else kinds.input_fields(kind_of(shape, fields), fields)
-    identifier = _id_field(fields)
-    return {name: value for name, value in fields.items() if name not in used and name != identifier}
+    own = (_id_field(fields), GOLD, GROUP)
+    return {name: value for name, value in fields.items() if name not in used and name not in own}
 
 
 def _id_field(fields: Fields) -> str:

@@ -1,10 +1,11 @@
 """What a client and a server say to each other to make a job of an uploaded file, as the command line would."""
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from ovbatch_core.constants import MAX_PRIORITY, Precision
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.protocol.arguments import JOB_AND_FILE_ARGUMENTS
 from ovbatch_core.protocol.openai.batch import Batch
 
 
@@ -18,6 +19,13 @@ class SubmitRequest(BaseModel):
     options: JobOptions = JobOptions()
     priority: int = Field(default=0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     resume_key: str | None = Field(default=None, pattern=r"^[^\x00]*$")
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> "SubmitRequest":
+        for name in JOB_AND_FILE_ARGUMENTS:
+            if getattr(self.reading, name) != getattr(self.options, name):
+                raise ValueError(f"reading and options must have the same {name}")
+        return self
 
 
 class SubmitResponse(BaseModel):

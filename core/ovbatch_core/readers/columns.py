@@ -2,11 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.domain.rows import GOLD, GROUP
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol import kinds, messages
 from ovbatch_core.protocol.fields import quote_value
@@ -49,6 +50,7 @@ class Layout:
     target: str | None  # the field that they make
     carried: list[str]  # the columns that no request reads
     used: set[str]  # the fields that a request reads
+    copies: dict[str, str | None]  # the column that the gold or the group is copied from, where these rows have it
 
     @cached_property
     def holds_messages(self) -> bool:
@@ -71,9 +73,22 @@ class Columns:
             raise UsageError(f"--system makes chats, so it does not go with --kind {options.kind}")
         text_column = [] if options.text_column is None else [options.text_column]
         self._wanted = self.template.names if self.template else text_column
-        self._named = self._wanted + ([] if options.id_column is None else [options.id_column])
-        self._known = {*IDS, *INPUTS, *map(folded, self._named)}
+        roles = {"custom_id": ("--id-column", options.id_column), "choices": ("--choices-column", options.choices_column)}
+        # By the field that it fills, the flag that names a column, and that name.
+        self._roles = {field: (flag, name) for field, (flag, name) in roles.items() if name is not None}
+        copied = {GOLD: ("--gold-column", options.gold_column), GROUP: ("--group-by", options.group_by)}
+        self._copied = {field: (flag, name) for field, (flag, name) in copied.items() if name is not None}
         self._target = _FIELD_OF_KIND.get(options.kind or ("chat" if options.system is not None else ""))
+        if options.choices_column is not None:
+            if options.system is not None or options.kind not in (None, "score"):
+                raise UsageError(f"--choices-column scores choices, so it does not go with {self._kind_flag}")
+            self._target = "context" if self._wanted else None
+        self._named = self._wanted + [name for _, name in self._roles.values()]
+        self._known = {*IDS, *INPUTS, *map(folded, self._named), *(folded(name) for _, name in self._copied.values())}
+
+    @property
+    def _kind_flag(self) -> str:
+        return {None: "--system", "label": "--question"}.get(self._options.kind, f"--kind {self._options.kind}")
 
     def knows(self, name: str) -> bool:
         return folded(name) in self._known
@@ -81,46 +96,57 @@ class Columns:
     def finds_input_in(self, names: Sequence[str]) -> bool:
         present = set(map(folded, names))
         has_named = all(folded(name) in present for name in self._named)
+        if "choices" in self._roles:
+            return has_named and bool(self._wanted or "context" in present)
         return has_named and bool(self._wanted or _kinds(present) or present.issuperset(OPENAI))
 
     def explain_missing_input(self, names: Sequence[str]) -> str:
         """Why the input is not among these columns, and which flag would help."""
-        has = f"the columns are {', '.join(map(quote_value, names[:12]))}{', ...' * (len(names) > 12)}"
-        for name in self._named:
-            if folded(name) not in map(folded, names):
-                flag = "--template" if self.template else "--text-column"
-                flag = flag if name in self._wanted else "--id-column"
-                close = closest_name(name, names)
-                hint = f"; did you mean {quote_value(close)}?" if close else f"; {BRACES}" * (flag == "--template")
-                return f"{flag} names the column {quote_value(name)}, but {has}{hint}"
+        flag = "--template" if self.template else "--text-column"
+        if missing := _explain_missing([*((flag, name) for name in self._wanted), *self._roles.values()], names):
+            return missing
+        has = _listed(names)
+        if "choices" in self._roles:
+            return f'{has}, and the choices need a text to follow; make it with --template, as in "Q: {{question}} A:"'
         if "choices" in map(folded, names):
-            return f'{has}, and "choices" goes with "context"; give the question\'s column that name'
+            remedy = "give the question's column that name, or pass --choices-column and --template"
+            return f'{has}, and "choices" goes with "context"; {remedy}'
         return f"{has}, and a row needs {kinds.EXPECTED}; choose one with --text-column, or use --template"
+
+    def explain_missing_copy(self, names: Sequence[str]) -> str | None:
+        """For the columns of the whole file, since a single row may lack a gold or a group."""
+        return _explain_missing(self._copied.values(), names)
 
     def roles(self, names: Sequence[str]) -> dict[str, str]:
         """The field of a request that each column fills, or "place" for one that goes into the template."""
         layout = self.layout(names)
-        used = _used({layout.target} if layout.target else set(layout.names.values())) | {"model"}
+        used = self._used(layout.target, set(layout.names.values())) | {"model"}
         source = "place" if self.template else "messages" if layout.holds_messages else "text"
         return dict.fromkeys(layout.sources, source) | {name: to for name, to in layout.names.items() if to in used}
 
     def layout(self, names: Sequence[str]) -> Layout:
         """For columns among which it finds the input."""
         sources, target = self._input(names)
-        roles = {}
-        if self._options.id_column is not None:
-            roles[_column(self._options.id_column, names, "--id-column")] = "custom_id"
+        roles = {_column(name, names, flag): field for field, (flag, name) in self._roles.items()}
         present = set(map(folded, names))
-        used = _used({target} if target else present)
-        for field in used & present - set(IDS if roles else ()) - {target}:
+        used = self._used(target, present)
+        for field in used & present - set(IDS if "custom_id" in self._roles else ()) - {target, *self._roles}:
             name = _column(field, names, "--id-column" if field in IDS else "--text-column")
             if field in IDS or name not in sources:
                 roles.setdefault(name, field)
         # A carried column gets another name where its own would make it a part of the request.
-        taken = used | set(_competing_kinds(target, present))
+        competing = {"prompt", "messages", "continuation"} if "choices" in self._roles else _competing_kinds(target, present)
+        taken = used | set(competing)
         renamed = {name: roles.get(name) or _unused_name(name, taken, names) for name in names}
         carried = [name for name in names if name not in roles and name not in sources]
-        return Layout(renamed, sources, target, carried, used)
+        copies = {
+            field: _column(name, names, flag) if folded(name) in present else None
+            for field, (flag, name) in self._copied.items()
+        }
+        return Layout(renamed, sources, target, carried, used, copies)
+
+    def _used(self, target: str | None, present: set[str]) -> set[str]:
+        return _used({"context", "choices"} if "choices" in self._roles else {target} if target else present)
 
     def _input(self, names: Sequence[str]) -> tuple[list[str], str | None]:
         if self._wanted:
@@ -134,11 +160,24 @@ class Columns:
             return [], None
         possible = [kind for kind in ("messages", "prompt", "text") if kind in found]
         if not possible or (possible == ["messages"] and self._target != "messages"):
-            flag = {None: "--system", "label": "--question"}.get(self._options.kind, f"--kind {self._options.kind}")
-            raise UsageError(f'{flag} needs a "text" or "prompt" column; name one with --text-column')
+            raise UsageError(f'{self._kind_flag} needs a "text" or "prompt" column; name one with --text-column')
         field = self._target if self._target in possible else next(kind for kind in possible if kind != "messages")
         (name,) = kinds.input_fields(field, present)
         return [_column(name, names, "--text-column")], self._target
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"the columns are {', '.join(map(quote_value, names[:12]))}{', ...' * (len(names) > 12)}"
+
+
+def _explain_missing(named: Iterable[tuple[str, str]], names: Sequence[str]) -> str | None:
+    """`named` has flags, each with the column that it names."""
+    for flag, name in named:
+        if folded(name) not in map(folded, names):
+            close = closest_name(name, names)
+            hint = f"; did you mean {quote_value(close)}?" if close else f"; {BRACES}" * (flag == "--template")
+            return f"{flag} names the column {quote_value(name)}, but {_listed(names)}{hint}"
+    return None
 
 
 def _used(present: set[str]) -> set[str]:

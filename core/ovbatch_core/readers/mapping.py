@@ -27,8 +27,8 @@ class ColumnMapper:
         self._columns = Columns(options)
         self._warn = lru_cache(maxsize=None)(warn)  # says each thing once
         self._layout = lru_cache(maxsize=64)(self._new_layout)
-        self._has_no_column_flags = not (options.text_column or options.id_column or options.template or options.system)
-        self._names: set[str] = set()
+        self._has_no_column_flags = not any((options.text_column, options.id_column, options.choices_column, options.template, options.system))
+        self._names: dict[str, None] = {}  # an ordered set
         self._row_warnings: set[str] = set()
         self._typed: tuple[Any, Any] = (None, None)  # the last batch, and the same with its columns renamed
 
@@ -42,7 +42,7 @@ class ColumnMapper:
                 raise UsageError(f"line {record.line}: {refusal}") from None
             if layout:
                 found = True
-                yield self._with_warnings(self._mapped(record, layout))
+                yield self._with_warnings(self._with_copies(self._mapped(record, layout), record, layout))
                 continue
             if record.error is None and not (self._has_no_column_flags and shapes.shape_of(record.fields)):
                 error = RowError(ErrorCode.INVALID_ROW, self._columns.explain_missing_input(names))
@@ -55,9 +55,11 @@ class ColumnMapper:
             yield record
         if first_error and not found:
             raise UsageError(first_error)
+        if found and (missing := self._columns.explain_missing_copy(list(self._names))):
+            raise UsageError(missing)
 
     def _new_layout(self, names: tuple[str, ...]) -> Layout | None:
-        self._names.update(names)
+        self._names |= dict.fromkeys(names)
         if len(self._names) > MAX_COLUMNS:
             raise UsageError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
         if not self._columns.finds_input_in(names):
@@ -86,6 +88,11 @@ class ColumnMapper:
                 error = RowError(ErrorCode.INVALID_ROW, message)
         typed = record.typed and self._rename_typed(record.typed, layout, consumed)
         return Record(record.line, fields, error, typed, layout.renamed)
+
+    @staticmethod
+    def _with_copies(mapped: Record, given: Record, layout: Layout) -> Record:
+        copies = {field: None if name is None else given.fields[name] for field, name in layout.copies.items()}
+        return mapped._replace(fields=mapped.fields | copies) if copies else mapped
 
     def _input(self, cells: list[Any], layout: Layout) -> Any:
         """A column is checked here, where an error can still give its own name and its own indexes."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ovbatch_core.domain.rows import Fields
+from ovbatch_core.domain.rows import GOLD, Fields
 from ovbatch_core.protocol import messages, sampling, sampling_params, shapes
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.protocol.sampling import OPTIONS
@@ -61,10 +61,10 @@ def column_warnings(layout: Layout) -> Iterator[str]:
             yield f'{carried}; put it into "messages", or pass --system'
         elif meant := _OTHER_NAMES.get(key) or closest_name(name, OPTIONS):
             yield f'{carried}; did you mean the option "{meant}"?'
-    if "gold" in layout.used and "gold" not in map(folded, layout.names):
+    if "gold" in layout.used and GOLD not in layout.copies and "gold" not in map(folded, layout.names):
         for name in layout.carried:
             if folded(name) in ("answer", "label", "target"):
-                yield f'{quote_value(name)} is only carried through; for an accuracy, name it "gold"'
+                yield f'{quote_value(name)} is only carried through; for an accuracy, name it "gold" or pass --gold-column'
 
 
 def row_warnings(fields: Fields) -> Iterator[str]:

@@ -89,6 +89,8 @@ class Planner:
             raise _wrong_model(f"--kind {options.text_kind} cannot be done by {kind} model; name another")
         if options.chunk and not (is_embedder and isinstance(request, TextRequest)):
             raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
+        if options.group_by and is_embedder and isinstance(request, TextRequest):
+            raise _wrong_model("--group-by splits a metric, and embeddings have none; leave it out")
         if not is_embedder and (options.prefix or options.prompt_name):
             raise _wrong_model("--prefix and --prompt-name apply only to an embedding model; use --template")
         if not is_embedder and options.defaults.get("dimensions"):

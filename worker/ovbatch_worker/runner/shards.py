@@ -6,8 +6,8 @@ from functools import partial
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.db.shards import Commit
-from ovbatch_core.domain.counts import row_counts
-from ovbatch_core.domain.jobs import JobCounts, Lease
+from ovbatch_core.jobs.counts import row_counts
+from ovbatch_core.domain.jobs import Job, JobCounts, Lease
 from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Row
@@ -86,25 +86,25 @@ class ActiveShard:
                     raise RowError(ErrorCode.ENGINE_CRASHED, "the engine crashed or hung on this row, twice and alone")
                 request = shapes.parse_request(job.shape, row.fields, job.options)
             except RowError as error:
-                self._add(None, Result.failure(row.number, row.line, error))
+                self._add(row, Result.failure(row.number, row.line, error))
                 continue
             if row.earlier and row.earlier.fingerprint == self._engines.model.fingerprint:
-                self._add(request, replace(row.earlier.result, row=row.number, reused=True))
+                self._add(row, replace(row.earlier.result, row=row.number, reused=True))
             else:
                 groups.setdefault(request.cache_key() or row.number, []).append((row, request))
         return list(groups.values())
 
     def _on_done(self, duplicates: _Duplicates, answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:
-        for index, (row, request) in enumerate(duplicates):
+        for index, (row, _) in enumerate(duplicates):
             if isinstance(answer, RowError):
-                self._add(request, Result.failure(row.number, row.line, answer))
+                self._add(row, Result.failure(row.number, row.line, answer))
             else:
-                self._add(request, replace(answer, row=row.number), () if index else outcomes)
+                self._add(row, replace(answer, row=row.number), () if index else outcomes)
                 self.counts.repeated += index > 0
 
-    def _add(self, request: Request | None, result: Result, outcomes: Sequence[Outcome] = ()) -> None:
+    def _add(self, row: Row, result: Result, outcomes: Sequence[Outcome] = ()) -> None:
         self._results.append(result)
-        self.counts += _counts_of(request, result, outcomes)
+        self.counts += _counts_of(self.lease.job, row, result, outcomes)
         self.is_closed = len(self._results) == len(self._rows)
 
     def _provenance(self) -> dict[str, str]:
@@ -116,9 +116,9 @@ class ActiveShard:
         }
 
 
-def _counts_of(request: Request | None, result: Result, outcomes: Sequence[Outcome] = ()) -> JobCounts:
+def _counts_of(job: Job, row: Row, result: Result, outcomes: Sequence[Outcome] = ()) -> JobCounts:
     """A row that was copied from another has no outcomes, since nothing was computed for it."""
-    counts = row_counts(request, result)
+    counts = row_counts(job, row.fields, result)
     if result.error_code:
         return counts
     return replace(

@@ -1,6 +1,5 @@
 """A job as OpenAI's batch object, with our own fields added. It is all that a client knows of a job."""
 
-import math
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -8,6 +7,7 @@ from pydantic import BaseModel
 from ovbatch_core.constants import Precision
 from ovbatch_core.domain.batch_requests import BatchParams, result_file_ids
 from ovbatch_core.domain.jobs import Job, Status
+from ovbatch_core.protocol.grading.metrics import GroupMetrics, Metrics, group_metrics, metrics_of
 from ovbatch_core.protocol.openai.endpoints import CHAT, COMPLETIONS, EMBEDDINGS, ENDPOINTS
 
 
@@ -45,19 +45,7 @@ class BatchErrors(BaseModel):
     data: list[BatchError]
 
 
-class Estimate(BaseModel):
-    value: float
-    standard_error: float | None  # None for a single row
-
-    @classmethod
-    def of_share(cls, hits: int, rows: int) -> "Estimate | None":
-        if not rows:
-            return None
-        share = hits / rows
-        return cls(value=share, standard_error=math.sqrt(share * (1 - share) / (rows - 1)) if rows > 1 else None)
-
-
-class Batch(BaseModel):
+class OpenAIBatch(BaseModel):
     id: str
     object: Literal["batch"] = "batch"
     endpoint: str
@@ -81,6 +69,8 @@ class Batch(BaseModel):
     request_counts: RequestCounts
     usage: Usage
 
+
+class Batch(Metrics, OpenAIBatch):
     input_name: str
     precision: Precision
     fingerprint: str | None
@@ -91,10 +81,8 @@ class Batch(BaseModel):
     reused_rows: int
     repeated_rows: int
     failures: dict[str, int]
-    graded_rows: int
-    accuracy: Estimate | None
-    normalized_accuracy: Estimate | None
-    perplexity: float | None
+    group_by: str | None = None
+    groups: dict[str, GroupMetrics] = {}
     waiting_reason: str | None
     activity: str | None = None
     progress: float
@@ -129,10 +117,9 @@ class Batch(BaseModel):
             truncated_rows=counts.truncated,
             reused_rows=counts.reused,
             repeated_rows=counts.repeated,
-            graded_rows=counts.graded,
-            accuracy=Estimate.of_share(counts.correct, counts.graded),
-            normalized_accuracy=Estimate.of_share(counts.correct_normalized, counts.graded),
-            perplexity=math.exp(-counts.text_logprob / counts.text_tokens) if counts.text_tokens else None,
+            **dict(metrics_of(job, counts)),
+            group_by=job.options.group_by,
+            groups=group_metrics(job),
             failures=dict(counts.failures.most_common()),
             waiting_reason=waiting_reason,
             progress=counts.finished / job.total if job.total else 0,

@@ -1,0 +1,1 @@
+"""Grades answers against the gold, and counts them into a job's metrics."""
