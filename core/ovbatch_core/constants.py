@@ -5,6 +5,6 @@ from typing import Literal
 Precision = Literal["exact", "half", "int8", "int4"]
 InputKind = Literal["complete", "chat", "embed", "score", "label"]
 Side = Literal["left", "right"]
+GoldForm = Literal["index", "index-from-1", "letter", "text"]
 
 MAX_PRIORITY = 1000
-GoldForm = Literal["index", "index-from-1", "letter", "text"]

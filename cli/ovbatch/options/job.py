@@ -166,7 +166,11 @@ class LabelFlags:
 @dataclass(frozen=True)
 class GradingFlags:
     gold_column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The column with each row's right answer, for an accuracy. With --questions, QUESTION=NAME.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The column with each row's right answer, for an accuracy. With --questions, QUESTION=NAME.",
+        ),
     ] = None
     gold_as: Annotated[
         GoldForm | None, typer.Option(help="How the gold names a choice or a label. Default: its value tells.")

@@ -102,7 +102,9 @@ def _summary_lines(batch: Batch) -> Iterator[tuple[str, str]]:
     if batch.reused_rows or batch.repeated_rows:
         yield "copied", f"{batch.reused_rows:,} rows from an earlier job, {batch.repeated_rows:,} from identical rows"
     for heading, content in metric_lines(batch):
-        yield from zip_longest([heading], [content] if isinstance(content, str) else table(content).split("\n"), fillvalue="")
+        yield from zip_longest(
+            [heading], [content] if isinstance(content, str) else table(content).split("\n"), fillvalue=""
+        )
     if usage.total_tokens:
         yield "tokens", f"{usage.input_tokens:,} in, {usage.output_tokens:,} out"
         about = "about " * batch.computed_tokens_is_estimate

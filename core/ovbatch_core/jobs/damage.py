@@ -7,11 +7,11 @@ from dataclasses import replace
 from ovbatch_core.backend import Backend
 from ovbatch_core.db.jobs import Loss, LostShard
 from ovbatch_core.db.shards import Shard
-from ovbatch_core.jobs.counts import row_counts
 from ovbatch_core.domain.jobs import Job, JobCounts
 from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
 from ovbatch_core.errors import DamagedError, RowError
+from ovbatch_core.jobs.counts import row_counts
 from ovbatch_core.protocol import shapes
 from ovbatch_core.storage.job_files import JobFiles
 

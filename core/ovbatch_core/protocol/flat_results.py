@@ -28,8 +28,10 @@ class FlatRecords:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._columns = {kind: KINDS[kind].columns(job) for kind in job.kinds}
+        self._graders = {kind: KINDS[kind].grader(job.options) for kind in job.kinds}
         each = self._columns.values()
         self.answer_types = {name: kind for columns in each for name, kind in columns.types.items()}
+        self.answer_types |= {name: kind for grader in self._graders.values() for name, kind in grader.types.items()}
         self.optional_types = {name: kind for columns in each for name, kind in columns.optional_types.items()}
         self.result_fields = {*FIRST_FIELDS, *self.answer_types, *self.optional_types, *LAST_FIELDS}
         self.result_fields.update(*(columns.reserved_names for columns in each))
@@ -50,10 +52,12 @@ class FlatRecords:
         }
 
     def answer(self, row: Row, result: Result) -> Fields:
-        columns = self._columns.get(shapes.kind_of(self._job.shape, row.fields) or "")
-        if columns is None:
+        kind = shapes.kind_of(self._job.shape, row.fields) or ""
+        if kind not in self._columns:
             return dict.fromkeys(self.answer_types)
-        return columns.of_failure(row.fields) if result.error_code else columns.of_answer(row.fields, result)
+        columns = self._columns[kind]
+        answer = columns.of_failure(row.fields) if result.error_code else columns.of_answer(row.fields, result)
+        return answer | self._graders[kind].columns(row.fields, result)
 
     def carried(self, row: Row) -> Fields:
         """The input's other columns. One that has a result field's name gets `input_` before it."""

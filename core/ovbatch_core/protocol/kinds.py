@@ -19,8 +19,8 @@ from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_codec import DECODER, escape_surrogates
 from ovbatch_core.protocol import sampling, sampling_params
-from ovbatch_core.protocol.fields import parse_prompt, parse_prompt_list, parse_text, quote_value
 from ovbatch_core.protocol.choices import split_choices, with_space
+from ovbatch_core.protocol.fields import parse_prompt, parse_prompt_list, parse_text, quote_value
 from ovbatch_core.protocol.grading.graders import AnswerGrader, ChoicesGrader, Grader, LabelGrader, PerplexityGrader
 from ovbatch_core.protocol.messages import SHAREGPT
 from ovbatch_core.protocol.openai.responses import chat_logprobs, completion_logprobs
@@ -257,15 +257,30 @@ class _DecisionColumns(ResultColumns):
 # A kind is named after the field that tells it, and jobs store that name. A row is of the first kind that it fits,
 # so beside another kind's input, "text" is only a column.
 KINDS = {
-    "prompt": RowKind(texts=("prompt",), options=sampling.OPTIONS, parse=_parse_prompt_row, columns=_CompletionColumns, grader=AnswerGrader),
+    "prompt": RowKind(
+        texts=("prompt",),
+        options=sampling.OPTIONS,
+        parse=_parse_prompt_row,
+        columns=_CompletionColumns,
+        grader=AnswerGrader,
+    ),
     "messages": RowKind(
-        structures=("messages",), options=sampling.OPTIONS, parse=_parse_chat_row, columns=_ChatColumns, grader=AnswerGrader
+        structures=("messages",),
+        options=sampling.OPTIONS,
+        parse=_parse_chat_row,
+        columns=_ChatColumns,
+        grader=AnswerGrader,
     ),
     "continuation": RowKind(
         texts=("context", "continuation"), parse=_parse_continuation_row, columns=_ContinuationColumns
     ),
     "choices": RowKind(
-        texts=("context",), structures=("choices",), options={"gold"}, parse=_parse_choices_row, columns=_ChoicesColumns, grader=ChoicesGrader
+        texts=("context",),
+        structures=("choices",),
+        options={"gold"},
+        parse=_parse_choices_row,
+        columns=_ChoicesColumns,
+        grader=ChoicesGrader,
     ),
     "text": RowKind(texts=("text",), parse=_parse_text_row, columns=_text_columns, grader=_text_grader),
     "input": RowKind(columns=_InputsColumns),

@@ -73,7 +73,10 @@ class Columns:
             raise UsageError(f"--system makes chats, so it does not go with --kind {options.kind}")
         text_column = [] if options.text_column is None else [options.text_column]
         self._wanted = self.template.names if self.template else text_column
-        roles = {"custom_id": ("--id-column", options.id_column), "choices": ("--choices-column", options.choices_column)}
+        roles = {
+            "custom_id": ("--id-column", options.id_column),
+            "choices": ("--choices-column", options.choices_column),
+        }
         # By the field that it fills, the flag that names a column, and that name.
         self._roles = {field: (flag, name) for field, (flag, name) in roles.items() if name is not None}
         copied = {GOLD: ("--gold-column", options.gold_column), GROUP: ("--group-by", options.group_by)}
@@ -135,7 +138,9 @@ class Columns:
             if field in IDS or name not in sources:
                 roles.setdefault(name, field)
         # A carried column gets another name where its own would make it a part of the request.
-        competing = {"prompt", "messages", "continuation"} if "choices" in self._roles else _competing_kinds(target, present)
+        competing = (
+            {"prompt", "messages", "continuation"} if "choices" in self._roles else _competing_kinds(target, present)
+        )
         taken = used | set(competing)
         renamed = {name: roles.get(name) or _unused_name(name, taken, names) for name in names}
         carried = [name for name in names if name not in roles and name not in sources]

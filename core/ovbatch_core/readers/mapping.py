@@ -27,7 +27,9 @@ class ColumnMapper:
         self._columns = Columns(options)
         self._warn = lru_cache(maxsize=None)(warn)  # says each thing once
         self._layout = lru_cache(maxsize=64)(self._new_layout)
-        self._has_no_column_flags = not any((options.text_column, options.id_column, options.choices_column, options.template, options.system))
+        self._has_no_column_flags = not any(
+            (options.text_column, options.id_column, options.choices_column, options.template, options.system)
+        )
         self._names: dict[str, None] = {}  # an ordered set
         self._row_warnings: set[str] = set()
         self._typed: tuple[Any, Any] = (None, None)  # the last batch, and the same with its columns renamed

@@ -64,7 +64,7 @@ def column_warnings(layout: Layout) -> Iterator[str]:
     if "gold" in layout.used and GOLD not in layout.copies and "gold" not in map(folded, layout.names):
         for name in layout.carried:
             if folded(name) in ("answer", "label", "target"):
-                yield f'{quote_value(name)} is only carried through; for an accuracy, name it "gold" or pass --gold-column'
+                yield f'{quote_value(name)} is only carried through; for an accuracy, name it "gold"'
 
 
 def row_warnings(fields: Fields) -> Iterator[str]:

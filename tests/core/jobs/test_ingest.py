@@ -96,7 +96,9 @@ def test_a_gold_that_names_no_choice_draws_a_warning(job_fixture, caplog):
 
 def test_an_answer_under_another_name_draws_a_warning(job_fixture):
     job_fixture.rows("rows.jsonl", [{"context": "a", "choices": [" b", " c"], "Answer": 1}])
-    assert job_fixture.warnings == ['"Answer" is only carried through; for an accuracy, name it "gold" or pass --gold-column']
+    assert job_fixture.warnings == [
+        '"Answer" is only carried through; for an accuracy, name it "gold"'
+    ]
 
 
 def test_rows_with_long_answers_make_shorter_windows(job_fixture):
@@ -112,7 +114,7 @@ def shards_of(requests, budget):
 TEXTS = st.text("ab ", min_size=1, max_size=4)
 REQUESTS = (
     st.builds(TextRequest, TEXTS, st.none())
-    | st.builds(ScoreRequest, TEXTS, st.tuples(TEXTS), st.none())
+    | st.builds(ScoreRequest, TEXTS, st.tuples(TEXTS))
     | st.builds(CompletionRequest, st.tuples(TEXTS), st.sampled_from([Sampling(max_tokens=2), Sampling(max_tokens=9)]))
 )
 

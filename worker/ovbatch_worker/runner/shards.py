@@ -6,12 +6,12 @@ from functools import partial
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.db.shards import Commit
-from ovbatch_core.jobs.counts import row_counts
 from ovbatch_core.domain.jobs import Job, JobCounts, Lease
 from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Row
 from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_core.jobs.counts import row_counts
 from ovbatch_core.protocol import shapes
 from ovbatch_core.storage.job_files import JobFiles
 from ovbatch_worker.engines.base import Outcome

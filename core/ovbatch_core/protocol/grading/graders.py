@@ -45,6 +45,10 @@ class Grader:
     def grade(self, fields: Fields, result: Result) -> Grade:
         return Grade(MetricCounts())
 
+    def columns(self, fields: Fields, result: Result) -> Fields:
+        values = self.grade(fields, result).columns if self.types and not result.error_code else {}
+        return {name: values.get(name) for name in self.types}
+
     def _doubt(self, gold: Any, readings: Readings, noun: str) -> str | None:
         name, form = f'"{self.options.gold_column or "gold"}"', self.options.gold_as
         if not readings and not is_blank(gold):
@@ -95,7 +99,10 @@ class ChoicesGrader(Grader):
 
     def _read(self, fields: Fields) -> tuple[Any, Readings]:
         choices, own_labels = split_choices(fields["choices"])
-        texts, gold = [str(choice).strip() for choice in choices], fields.get(GOLD if self.options.gold_column else "gold")
+        texts, gold = (
+            [str(choice).strip() for choice in choices],
+            fields.get(GOLD if self.options.gold_column else "gold"),
+        )
         if not self.types:
             return gold, read_gold_field(gold, texts)
         return gold, {} if is_blank(gold) else read_choice(gold, texts, own_labels, self.options.gold_as)

@@ -92,7 +92,7 @@ def _exact(answer: str, golds: list[str], column: str) -> tuple[str, bool]:
 
 def _contains(answer: str, golds: list[str], column: str) -> tuple[str | None, bool]:
     wanted = "|".join(map(regex.escape, golds))
-    found = regex.search(f"(?fi){_WORD_EDGE}(?:{wanted}){_WORD_EDGE}", _stated(answer, column))
+    found = regex.search(f"(?fi){_WORD_EDGE}(?:{wanted}){_WORD_EDGE}", _stated(answer, column)) if golds else None
     return found and found[0], bool(found)
 
 
