@@ -1,13 +1,15 @@
 """Every field and flag, tried on every kind of row and model, against the same row without it.
 
 H: honoured, so the answer differs. R: refused by name. W: named in a warning, with the same answer.
-A dot: it has no bearing on this kind of row, and the answer is the same.
+A dot: it cannot matter to this kind of row, and the answer is the same.
+An answer includes its grade, and what it adds to the job's metrics.
 """
 
 import dataclasses
 import json
 import warnings
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import openvino as ov
@@ -17,6 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
+from ovbatch_core.jobs.counts import row_counts
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.protocol import sampling
 from ovbatch_core.protocol.openai import endpoints
@@ -32,13 +35,13 @@ from tests.worker.engine_fixture import EngineFixture
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "'click", DeprecationWarning)  # typer imports names that Click will remove
-    from ovbatch.options.job import DefaultFlags, EmbeddingFlags, InputFlags, JobFlags
+    from ovbatch.options.job import DefaultFlags, EmbeddingFlags, GradingFlags, InputFlags, JobFlags, LabelFlags
 
 TEMPLATE = (
     "{% for each in messages %}{{ each.role }}: {{ each.content }}.{% endfor %}"
     "{% if add_generation_prompt %}reply{% if enable_thinking %} slowly{% endif %}:{% endif %}"
 )
-OTHER = {"other": "Other words"}
+OTHER = {"other": "Other words", "pair": ["x", "y"], "place": 1}
 EOS, A, B = 1, 66, 67  # the tokens that end a text, and that spell "a" and "b"
 
 
@@ -65,6 +68,7 @@ class Trial:
     value: object
     beside: dict = dataclasses.field(default_factory=dict)  # the job's defaults in both runs, which let it show
     text: str = "Some words to go on"
+    flags: dict = dataclasses.field(default_factory=dict)  # in both runs
 
 
 ONLY_A = {"temperature": 0, "logit_bias": {A: 100}}
@@ -123,6 +127,23 @@ FLAGS = {
     "system": Trial("HH RRHR RRRR", "Be brief"),
     "kind": Trial("HR ...R RRRR", "score"),
     "id_column": Trial(".. .... ....", "other"),
+    "choices_column": Trial("-- HH-- ----", "pair"),
+    "gold_column": Trial("RR RHRR RRRR", "place"),
+    "gold_as": Trial("RR RHRR RRRR", "index-from-1", flags={"gold_column": "place"}),
+    "match": Trial("HH RRRR HHRR", "exact", flags={"gold_column": "place"}),
+    "group_by": Trial("RR RRHR RRRR", "other"),
+    "question": Trial("HR RRH- RRRR", "Is it?"),
+    "questions": Trial("HR RRH- RRRR", [{"instructions": "Is it?"}]),
+    "labels": Trial("RR RRRR RRRR", "a,b"),  # these three without --question
+    "label": Trial("RR RRRR RRRR", ["a", "b"]),
+    "calibrate": Trial("RR RRRR RRRR", True),
+}
+# For a text that gets a label. Nothing is generated, so the flags of generation cannot matter.
+BESIDE_A_QUESTION = {
+    **dict.fromkeys((field.name for field in dataclasses.fields(DefaultFlags)), "."),
+    **dict.fromkeys(("labels", "text_column", "template", "system", "truncate", "gold_column", "group_by"), "H"),
+    **dict.fromkeys(("dimensions", "prefix", "prompt_name", "chunk", "overlap", "kind"), "R"),
+    **dict.fromkeys(("choices_column", "match", "questions"), "R"),
 }
 
 # For JSONL, CSV and Parquet. Each file has two rows, an accent and a quote.
@@ -135,12 +156,30 @@ FILE_FLAGS = {
     "no_quotes": Trial(".H.", True),
 }
 # These choose the model or steer the job, whatever its rows are.
-JOB_FLAGS = {"input_path": "b.jsonl", "model": "other", "precision": "int8", "priority": 1, "reuse": "batch_1"}
-GROUPS = {"reading": InputFlags, "defaults": DefaultFlags, "embedding": EmbeddingFlags}
+JOB_FLAGS = {
+    "input_path": "b.jsonl",
+    "model": "other",
+    "precision": "int8",
+    "priority": 1,
+    "reuse": "batch_1",
+    "flatten": True,
+}
+GROUPS = {
+    "reading": InputFlags,
+    "defaults": DefaultFlags,
+    "embedding": EmbeddingFlags,
+    "labelling": LabelFlags,
+    "grading": GradingFlags,
+}
 
 
 def names_in(flags):
     return {field.name for field in dataclasses.fields(flags)}
+
+
+def flag_of(name):
+    """As errors name it. They say --question for --questions too."""
+    return "--question" if name == "questions" else f"--{name.replace('_', '-')}"
 
 
 def submission_of(path, **flags):
@@ -184,9 +223,9 @@ def run(tmp_path_factory):
         kind, model, row, flags, beside = json.loads(arguments)
         url = kind.split()[0] if kind.startswith("/") else None
         write_json(path := folder / "a.jsonl", ({"method": "POST", "url": url, "body": row} if url else row) | OTHER)
-        if "json_schema" in flags:
-            write_json(folder / "schema.json", flags["json_schema"])
-            flags["json_schema"] = folder / "schema.json"
+        for name in flags.keys() & {"json_schema", "questions"}:
+            write_json(folder / name, flags[name])
+            flags[name] = folder / name
         said = []
         try:
             submission = submission_of(path, **flags)
@@ -196,10 +235,18 @@ def run(tmp_path_factory):
         options = submission.new_job().options
         defaults = {"max_tokens": 8, "temperature": 1, "seed": 1} | beside | options.defaults
         options = options.model_copy(update={"defaults": defaults})
-        answer = RowValidator("model", options).validate(record)
+        validator = RowValidator("model", options)
+        answer = validator.validate(record)
         if not isinstance(answer, RowError):
-            (answer,) = benches[model].answer(answer, **options.model_dump())
-        return answer if isinstance(answer, RowError) else comparable(answer, url, row), said
+            (answer,) = benches[model].answer(answer, **dict(options))
+        if isinstance(answer, RowError):
+            return answer, said
+        try:
+            job = SimpleNamespace(shape=validator.final_shape("a.jsonl", ()), options=options)
+        except UsageError as error:
+            return error, said
+        counts = row_counts(job, record.fields, answer)
+        return (comparable(answer, url, row), counts.graded, counts.correct, list(counts.groups)), said
 
     yield lambda *arguments: run_once(json.dumps(arguments))
     for model in models.values():
@@ -215,17 +262,21 @@ def comparable(result, url, body):
 
 
 def verdict(name, without, tried):
-    """A question mark stands for what must never be."""
+    """A dash: the row is refused, with advice on --template. A question mark stands for what must never be."""
     (before, _), (after, said) = without, tried
     if isinstance(after, Exception):
-        return "R" if name in str(after) else "?"
+        return "R" if name in str(after) else "-" if "--template" in str(after) else "?"
     if after != before:
         return "H"
     return "W" if any(name in warning for warning in said) else "."
 
 
 def test_every_field_and_flag_has_an_entry():
-    fields = set().union(OPTIONS, *(each.known_fields for each in endpoints.ENDPOINTS.values())) - {*INPUTS, "input"}
+    fields = set().union(OPTIONS, *(each.known_fields for each in endpoints.ENDPOINTS.values())) - {
+        *INPUTS,
+        "input",
+        "questions",
+    }
     assert fields - FIELDS.keys() == set()
     flags = set().union(*map(names_in, (JobFlags, *GROUPS.values()))) - GROUPS.keys()
     assert flags == {*FLAGS, *FILE_FLAGS, *JOB_FLAGS, "strict"}
@@ -244,9 +295,23 @@ def test_a_field(run, name):
 def test_a_flag(run, name):
     trial, verdicts = FLAGS[name], ""
     for kind, (model, row) in rows(trial.text).items():
-        without, tried = (run(kind, model, row, flag, trial.beside) for flag in ({}, {name: trial.value}))
-        verdicts += verdict(f"--{name.replace('_', '-')}", without, tried)
+        without, tried = (run(kind, model, row, trial.flags | flag, trial.beside) for flag in ({}, {name: trial.value}))
+        verdicts += verdict(flag_of(name), without, tried)
     assert verdicts == trial.verdicts.replace(" ", "")
+
+
+@pytest.mark.parametrize("name", sorted(BESIDE_A_QUESTION))
+def test_a_flag_beside_a_question(run, name):
+    trial, flags = FLAGS[name], {"question": "Is it?"} | FLAGS[name].flags
+    without, tried = (
+        run("label", "language", {"text": trial.text}, flags | flag, {}) for flag in ({}, {name: trial.value})
+    )
+    assert verdict(flag_of(name), without, tried) == BESIDE_A_QUESTION[name]
+
+
+def test_calibrate_and_each_label_reach_the_job():
+    options = submission_of("a.jsonl", question="Which?", label=["a,b", "c"], calibrate=True).new_job().options
+    assert (options.calibrate, [label.text for label in options.questions[0].labels]) == (True, ["a,b", "c"])
 
 
 def test_a_row_for_the_other_kind_of_model_is_refused(run):

@@ -96,9 +96,7 @@ def test_a_gold_that_names_no_choice_draws_a_warning(job_fixture, caplog):
 
 def test_an_answer_under_another_name_draws_a_warning(job_fixture):
     job_fixture.rows("rows.jsonl", [{"context": "a", "choices": [" b", " c"], "Answer": 1}])
-    assert job_fixture.warnings == [
-        '"Answer" is only carried through; for an accuracy, name it "gold"'
-    ]
+    assert job_fixture.warnings == ['"Answer" is only carried through; for an accuracy, name it "gold"']
 
 
 def test_rows_with_long_answers_make_shorter_windows(job_fixture):

@@ -62,8 +62,10 @@ def _texts(gold: Any) -> list[str]:
     """A list holds several right answers. A table's reader has lost the letter case of a boolean."""
     if isinstance(gold, bool):
         return [str(gold), str(gold).lower(), str(gold).upper()]
-    gold = parse_nested(gold) if isinstance(gold, str) else gold
-    entries = [entry for entry in (gold if isinstance(gold, list) else [gold]) if not is_blank(entry)]
+    listed = parse_nested(gold) if isinstance(gold, str) else gold
+    # A table's cell holds a list as JSON, but a text such as "[0, 1]" is one answer.
+    is_list = isinstance(listed, list) and (listed is gold or all(isinstance(entry, str) for entry in listed))
+    entries = [entry for entry in ([*listed, listed] if is_list else [gold]) if not is_blank(entry)]
     return [text for entry in entries for text in (cell_text(entry), as_text(entry).strip())]
 
 
@@ -84,10 +86,11 @@ def _stated(answer: str, column: str) -> str:
 
 
 def _exact(answer: str, golds: list[str], column: str) -> tuple[str, bool]:
-    if objects := [gold for gold in map(parse_nested, golds) if isinstance(gold, dict)]:
-        return answer.strip(), parse_nested(answer) in objects
+    whole = answer.strip()
+    if isinstance(value := parse_nested(whole), dict | list) and value in map(parse_nested, golds):
+        return whole, True
     stated = _stated(answer, column)
-    return stated, stated in golds or answer.strip() in golds
+    return stated, stated in golds or whole in golds
 
 
 def _contains(answer: str, golds: list[str], column: str) -> tuple[str | None, bool]:
