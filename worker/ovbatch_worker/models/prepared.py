@@ -48,6 +48,8 @@ class PreparedModel:
     """What transformers' pipeline applies to a classifier's logits for one text."""
     pair_activation: Activation = "identity"
     """What sentence-transformers' CrossEncoder applies to them for a query and a document."""
+    state_values: int = 0
+    """The size of the recurrent state that a hybrid keeps for each sequence, besides keys and values."""
 
     @property
     def weight_bytes(self) -> int:

@@ -63,8 +63,17 @@ def positions(config: Config) -> int:
 
 
 def kv_values_per_token(graph: ov.Model) -> int:
-    # The batch and the length are the only axes of a cache that are left open.
+    return _variable_values(graph, is_recurrent=False)
+
+
+def state_values(graph: ov.Model) -> int:
+    return _variable_values(graph, is_recurrent=True)
+
+
+def _variable_values(graph: ov.Model, *, is_recurrent: bool) -> int:
+    # A cache leaves its batch and its length open, and a recurrent state only its batch.
     shapes = [variable.info.data_shape for variable in graph.get_variables()]
+    shapes = [shape for shape in shapes if (sum(axis.is_dynamic for axis in shape) == 1) == is_recurrent]
     return sum(math.prod(axis.get_length() for axis in shape if axis.is_static) for shape in shapes)
 
 

@@ -49,8 +49,9 @@ def _paged_attentions(name: str, graph: ov.Model, config: Config) -> list[ov.Nod
     except RuntimeError as error:
         raise unservable from error
     attentions = [node for node in paged.get_ops() if node.get_type_name() == "PagedAttentionExtension"]
-    # Any state besides keys and values, a recurrent layer's say, would not follow a shared prefix.
-    if len(graph.get_variables()) > 2 * len(attentions):
+    # A recurrent state that the transformation did not turn into a table would be shared by all sequences.
+    tables = [port for port in paged.inputs if "_state_table." in port.any_name]
+    if not attentions or len(graph.get_variables()) > 2 * len(attentions) + len(tables):
         raise unservable
     return attentions
 

@@ -24,6 +24,7 @@ from ovbatch_worker.models.convert.config import (
     load_config,
     parameter_count,
     positions,
+    state_values,
 )
 from ovbatch_worker.models.convert.lora import merge_adapter
 from ovbatch_worker.models.convert.optimum import export
@@ -90,6 +91,7 @@ def convert(
             vocabulary_size=config.vocab_size,
             end_tokens=end_tokens(config, tokenizer, source),
             kv_values_per_token=kv_values_per_token(graph),
+            state_values=state_values(graph),
             parameter_count=parameter_count(graph),
             width=graph.output().partial_shape[1].get_length() if embedding else config.hidden_size,
             prompts=embedding.prompts if embedding else {},
