@@ -23,7 +23,8 @@ CASES = {
     "tied embeddings alone": ("llama", TIED, {"target_modules": ["embed_tokens"]}),
     "whole modules": ("llama", TIED, {"modules_to_save": ["lm_head", "model.norm"]}),
     "transposed layers": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj"]}),
-    "an exported base": ("gpt_neox", {}, {}),
+    "fused queries, keys and values": ("gpt_neox", {}, {}),
+    "an exported base": ("starcoder2", {"num_key_value_heads": 2}, {"target_modules": ["q_proj"]}),
 }
 
 

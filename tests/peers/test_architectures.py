@@ -1,13 +1,20 @@
 """Each architecture and option of the builders, and the route through optimum-intel, against transformers."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ovbatch_core.domain.requests import Sampling
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.engines.base import LanguageTask
+from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.models.cache import prepare
-from tests.peers.tiny_models import assert_agrees, load_reference, save_tiny
+from tests.peers.tiny_models import GEMMA3, assert_agrees, load_reference, logprobs, run, save_tiny
 
 GROUPED = {"num_key_value_heads": 2}
 LLAMA3_ROPE = {
@@ -18,6 +25,15 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.1, 1.3, 1.7, 2.0, 3.0],
+    "long_factor": [5.0] * 6,
+}
+SECOND_SLIDES = {**GROUPED, "sliding_window": 20, "use_sliding_window": True, "max_window_layers": 1}
 BUILT = {
     "llama 2": ("llama", {}),
     "llama 3": ("llama", {**GROUPED, "rope_parameters": LLAMA3_ROPE}),
@@ -39,10 +55,29 @@ BUILT = {
     "gpt2, untied, relu": ("gpt2", {"tie_word_embeddings": False, "activation_function": "relu"}),
     "gpt2, scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "dtype": torch.float16}),
     "gpt2, unscaled": ("gpt2", {"scale_attn_weights": False, "n_inner": 80}),
+    "mistral, sliding window": ("mistral", {**GROUPED, "sliding_window": 16}),
+    "qwen2, one layer slides": ("qwen2", SECOND_SLIDES),
+    "qwen3, one layer slides": ("qwen3", {**SECOND_SLIDES, "head_dim": 32}),
+    "smollm3, one layer slides": ("smollm3", {**SECOND_SLIDES, "no_rope_layer_interval": 2}),
+    "yarn": ("qwen2", {**GROUPED, "rope_parameters": YARN}),
+    "yarn, own ramp": ("llama", {"rope_parameters": YARN | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False}}),
+    "yarn, own amplitude": ("llama", {"rope_parameters": YARN | {"attention_factor": 1.5}}),
+    "yarn, mscale": ("llama", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+    "phi-3": ("phi3", {"sliding_window": 47, "dtype": torch.bfloat16}),
+    "phi-4": ("phi3", GROUPED),
+    "phi-4 mini": ("phi3", {**GROUPED, "rope_parameters": LONGROPE, "original_max_position_embeddings": 128}),
+    "gemma 3": ("gemma3_text", {**GEMMA3, "dtype": torch.bfloat16}),
+    "gemma 3, scaled and capped": (
+        "gemma3_text",
+        {**GEMMA3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 3.0},
+    ),
+    "gpt-neox": ("gpt_neox", {"dtype": torch.float16}),
+    "gpt-neox, in sequence": ("gpt_neox", {"use_parallel_residual": False, "rotary_pct": 1.0, "attention_bias": False}),
+    "gpt-neox, tied": ("gpt_neox", {"tie_word_embeddings": True, "hidden_act": "gelu_fast"}),
 }
 EXPORTED = {
-    "gpt-neox": ("gpt_neox", {"dtype": torch.float16}),
-    "sliding window": ("mistral", {**GROUPED, "sliding_window": 16, "dtype": torch.bfloat16}),
+    "another family": ("starcoder2", {**GROUPED, "dtype": torch.float16}),
+    "sliding window": ("mistral", {**GROUPED, "sliding_window": 16, "hidden_act": "relu2", "dtype": torch.bfloat16}),
 }
 
 
@@ -52,7 +87,59 @@ def test_a_built_graph_agrees_with_transformers(case, tmp_path, capsys):
     source = save_tiny(tmp_path / "model", model_type, **options)
     model, reference = prepare(source, tmp_path / "cache"), load_reference(source)
     assert "optimum" not in capsys.readouterr().err
+    assert model.max_length == options.get("original_max_position_embeddings", 256)
     assert_agrees(model, reference)
+
+
+@pytest.mark.parametrize("window", [5, 32, 75])
+@pytest.mark.parametrize(("model_type", "options"), [("mistral", GROUPED), ("gemma3_text", GEMMA3)])
+@torch.no_grad()
+def test_a_window_holds_over_shared_prefixes_and_long_prompts(model_type, options, window, tmp_path):
+    sizes = {"sliding_window": window, "max_position_embeddings": 4096}
+    source = save_tiny(tmp_path / "model", model_type, **options | sizes)
+    engines, reference = (
+        ModelEngines(prepare(source, tmp_path / "cache"), Device(cache_gb=0.05)),
+        load_reference(source),
+    )
+    first, second = np.random.default_rng(0).integers(2, 258, (2, 1300)).tolist()
+    cuts = [(1300, 0), (3, 1), (64, 40), (100, 1), (100, 2), (130, 90), (1000, 7)]
+    prompts = [(*first[:shared], *second[:own]) for shared, own in cuts]
+    greedy = Sampling(max_tokens=40, temperature=0, seed=0, ignore_eos=True)
+
+    def expected(tokens):
+        return reference(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
+
+    # The later batches find their prefixes in the cache.
+    for batch in (prompts[:1], prompts[1:], prompts):
+        for task, outcome in zip(
+            tasks := [LanguageTask(p, score_from=len(p) - 3) for p in batch], run(engines, tasks), strict=True
+        ):
+            theirs = expected(task.tokens)[[-4, -3, -2], task.tokens[-3:]]
+            np.testing.assert_allclose([score.logprob for score in outcome.scores], theirs, rtol=0, atol=1e-3)
+        for prompt, outcome in zip(batch, run(engines, [LanguageTask(p, sampling=greedy) for p in batch]), strict=True):
+            theirs = expected((*prompt, *outcome.generated))[len(prompt) - 1 : -1]
+            assert list(outcome.generated) == theirs.argmax(-1).tolist()
+
+
+@torch.no_grad()
+def test_pythia_is_as_near_to_float64_as_transformers_float32(tmp_path):
+    name = "EleutherAI/pythia-70m"
+    texts = [
+        "The harbour was quiet before dawn.",
+        "def add(a, b):\n    return a + b\n",
+        Path(__file__).read_text()[:900],
+    ]
+    prompts = [tuple(tokens) for tokens in AutoTokenizer.from_pretrained(name)(texts)["input_ids"]]
+
+    def theirs(dtype):
+        reference = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        every = [reference(torch.tensor([prompt])).logits[0].log_softmax(-1) for prompt in prompts]
+        return np.concatenate([each[range(len(p) - 1), p[1:]] for each, p in zip(every, prompts, strict=True)])
+
+    truth = theirs(torch.float64)
+    ours, noise = abs(logprobs(prepare(name, tmp_path), prompts) - truth), abs(theirs(torch.float32) - truth)
+    print(len(ours), ours.max(), ours.mean(), noise.max(), noise.mean())
+    assert ours.max() < max(1e-3, noise.max())
 
 
 @pytest.mark.parametrize("case", EXPORTED)

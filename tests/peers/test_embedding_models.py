@@ -8,10 +8,11 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.models.prepared import GRAPH_FILE
 from ovbatch_worker.models.tokenizer import Tokenizer
-from tests.peers.tiny_models import embed, randomise, save_tiny
+from tests.peers.tiny_models import ENCODERS, GEMMA3, embed, randomise, save_tiny
 from tests.support.real_models import MINILM
-from tests.support.tiny_models import byte_tokenizer
+from tests.support.tiny_models import byte_tokenizer, compiled
 
 TEXTS = [
     "The harbour was quiet before dawn.",
@@ -33,6 +34,7 @@ def assert_agrees(source, cache):
         assert Tokenizer(model).encode_to_embed(text) == (tuple(expected), text == TEXTS[-1])
     ours, theirs = embed(model, TEXTS), reference.encode(TEXTS, batch_size=1)
     cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
+    print("COS", source, 1 - cosines.min(), abs(ours - theirs).max())
     assert cosines.min() > 0.9999
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
     return model
@@ -45,10 +47,37 @@ def assert_agrees(source, cache):
         "sentence-transformers/all-mpnet-base-v2",
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
         "intfloat/e5-small-v2",
+        "FacebookAI/xlm-roberta-base",
+        "answerdotai/ModernBERT-base",
     ],
 )
-def test_a_published_model_agrees(name, tmp_path):
+def test_a_published_model_agrees(name, tmp_path, capsys):
     assert_agrees(name, tmp_path)
+    assert "optimum" not in capsys.readouterr().err
+
+
+FAMILIES = ENCODERS | {
+    "embeddinggemma": ("gemma3_text", GEMMA3 | {"use_bidirectional_attention": True, "sliding_window": 64}),
+    "gemma 3": ("gemma3_text", GEMMA3),
+    "mistral": ("mistral", {"num_key_value_heads": 2, "sliding_window": 16}),
+    "phi-3": ("phi3", {}),
+    "gpt-neox": ("gpt_neox", {}),
+}
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_each_family_agrees_alone_and_in_a_batch(case, tmp_path, capsys):
+    model_type, options = FAMILIES[case]
+    body = Transformer(save_tiny(tmp_path / "body", model_type, auto_class=AutoModel, **options), max_seq_length=200)
+    SentenceTransformer(modules=[body, Pooling(64, "mean")]).save(str(tmp_path / "model"), create_model_card=False)
+    graph = compiled(assert_agrees(str(tmp_path / "model"), tmp_path / "cache").folder / GRAPH_FILE)
+    assert "optimum" not in capsys.readouterr().err
+    tokens = np.random.default_rng(0).integers(2, 258, (3, 150))
+    lengths = [150, 3, 40]
+    batch = graph([tokens, (np.arange(150) < np.array(lengths)[:, None]).astype(np.int64)])[0]
+    for row, length, vector in zip(tokens, lengths, batch, strict=True):
+        alone = graph([row[None, :length], np.ones((1, length), np.int64)])[0][0]
+        np.testing.assert_allclose(vector, alone, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("mode", [*Pooling.POOLING_MODES, ("max", "cls")], ids=str)

@@ -27,6 +27,23 @@ SIZES = {
     "eos_token_id": 1,
     "pad_token_id": 1,
 }
+GEMMA3 = {
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 16,
+    "sliding_window_pattern": 2,
+}
+ENCODERS = {
+    "bert": ("bert", {}),
+    "distilbert": ("distilbert", {"hidden_dim": 96, "activation": "relu"}),
+    "roberta": ("roberta", {"type_vocab_size": 1, "dtype": torch.float16}),
+    "xlm-roberta": ("xlm-roberta", {}),
+    "camembert": ("camembert", {}),
+    "mpnet": ("mpnet", {}),
+    "modernbert": ("modernbert", {"local_attention": 16, "num_hidden_layers": 4}),
+    "modernbert with biases": ("modernbert", {"norm_bias": True, "attention_bias": True, "mlp_bias": True}),
+}
 # Longer than two cache blocks, and than any window or original context in these tests.
 PROMPTS = [tuple(np.random.default_rng(n).integers(2, 258, n).tolist()) for n in (7, 90)]
 

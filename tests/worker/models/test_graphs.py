@@ -15,9 +15,10 @@ from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.architectures.weights import as_float32
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.convert import prepare as conversion
+from ovbatch_worker.models.convert.paged_attention import put_on_paged_attention
 from ovbatch_worker.models.convert.save import narrow_weights
 from ovbatch_worker.models.prepared import GRAPH_FILE
-from tests.support.tiny_models import compiled, logits, replace_weights, tensors_of, tiny_llama
+from tests.support.tiny_models import TINY_LLAMA, compiled, logits, replace_weights, tensors_of, tiny_llama, write_json
 
 
 def running_layers(model, layer_type):
@@ -143,3 +144,26 @@ def test_a_ready_graph_that_lost_its_models_attention_cap_is_refused(ready, cach
     shutil.copy(tiny_llama(tmp_path / "gemma", model_type="gemma2", sliding_window=None) / "config.json", ready)
     with pytest.raises(ModelError, match=r"cannot cap attention scores .*, a gemma2"):
         prepare(str(ready), cache)
+
+
+def test_a_sliding_window_reaches_paged_attention_in_just_its_layers(cache, tmp_path):
+    settings = {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+    model = prepare(str(tiny_llama(tmp_path / "model", **settings)), cache)
+    put_on_paged_attention(graph := ov.Core().read_model(model.folder / GRAPH_FILE))
+    attentions = [node for node in graph.get_ordered_ops() if node.get_type_name() == "PagedAttentionExtension"]
+    windows = compiled(ov.Model([node.input_value(10) for node in attentions], []))([])
+    assert ([int(window) for window in windows.values()], model.max_length) == ([0, 5], 128)
+
+
+def test_a_decoder_classifies_by_its_last_token_however_it_is_padded(checkpoint, cache):
+    """With three tokens' embeddings for a head, its logits are the language model's for those tokens."""
+    expected, tensors = logits(prepare(str(checkpoint), cache))[:, :3], tensors_of(checkpoint)
+    replace_weights(checkpoint, tensors | {"score.weight": tensors["model.embed_tokens.weight"][:3]})
+    head = {"architectures": ["LlamaForSequenceClassification"], "id2label": {"1": "b", "2": "c", "0": "a"}}
+    write_json(checkpoint / "config.json", TINY_LLAMA | head)
+    model = prepare(str(checkpoint), cache)
+    assert (model.kind, model.labels, model.activation) == ("classifier", ("a", "b", "c"), "softmax")
+    tokens = np.tile(np.arange(10, 50, 3), (2, 1))
+    mask = (np.arange(14) < [[14], [4]]).astype(np.int64)
+    given = compiled(model.folder / GRAPH_FILE)([tokens, mask, np.zeros_like(tokens)])["logits"]
+    np.testing.assert_allclose(given, expected[[13, 3]], atol=1e-5)

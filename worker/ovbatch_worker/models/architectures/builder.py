@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import numpy as np
 import openvino as ov
 import openvino.opset15 as op
 
@@ -45,3 +46,11 @@ class Builder(ABC):
 
     def linear(self, x: Node, *names: str) -> Node:
         return layers.linear(x, self.weights, *names, bias=f"{names[0]}.bias" in self.weights.names)
+
+    def linear_halves(self, x: Node, name: str) -> list[Node]:
+        """A product for each half of the outputs, which is faster than copying one product's result apart."""
+        matrices = np.split(self.weights.read(f"{name}.weight"), 2)
+        biases = (
+            np.split(self.weights.read(f"{name}.bias"), 2) if f"{name}.bias" in self.weights.names else [None, None]
+        )
+        return [layers.affine(x, matrix, bias) for matrix, bias in zip(matrices, biases, strict=True)]

@@ -1,7 +1,6 @@
 """The layers that every architecture is made of, as OpenVINO nodes in the forms that the plugins fuse."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +20,7 @@ _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "relu": op.relu,
     "gelu": lambda x: op.gelu(x, "erf"),
     "gelu_new": lambda x: op.gelu(x, "tanh"),
+    "gelu_fast": lambda x: op.gelu(x, "tanh"),
     "gelu_pytorch_tanh": lambda x: op.gelu(x, "tanh"),
 }
 _ACTIVATION_FLOOR = -128  # from here down, all of them are zero in float32
@@ -75,7 +75,9 @@ def bidirectional_mask(attention_mask: Node, reach: int | None = None) -> Node:
     """What is added to attention scores to hide the padding, and the tokens more than `reach` away on either side."""
     is_hidden = op.equal(op.unsqueeze(attention_mask, integers(1, 2)), integer(0))
     if reach is not None:
-        is_hidden = op.logical_or(is_hidden, op.greater(op.abs(token_offsets(attention_mask)), integer(reach)))
+        distances = op.abs(token_offsets(attention_mask))
+        # Padding still sees itself: a row with nothing to see could give NaN in 16 bits, which would spread.
+        is_hidden = op.greater(distances, op.select(is_hidden, integer(0), integer(reach)))
     return op.select(is_hidden, real(_MASKED), real(0))
 
 
@@ -102,8 +104,13 @@ def look_up(table: Node, indices: Node) -> Node:
 def linear(x: Node, weights: Weights, *names: str, bias: bool, transposed: bool = False) -> Node:
     """Several names are fused into one matrix product, which is faster than one for each."""
     stacked = weights.stacked([f"{name}.weight" for name in names], axis=int(transposed))
-    x = op.matmul(x, matrix(stacked.T if transposed else stacked), False, True)
-    return op.add(x, _along_last_axis(x, weights.stacked([f"{n}.bias" for n in names]))) if bias else x
+    biases = weights.stacked([f"{name}.bias" for name in names]) if bias else None
+    return affine(x, stacked.T if transposed else stacked, biases)
+
+
+def affine(x: Node, weight: Array, bias: Array | None) -> Node:
+    x = op.matmul(x, matrix(weight), False, True)
+    return x if bias is None else op.add(x, _along_last_axis(x, bias))
 
 
 def token_table(config: Config, weights: Weights, name: str) -> Node:
@@ -122,11 +129,12 @@ def rms_norm(x: Node, scale: Array, epsilon: float) -> Node:
     return op.multiply(_along_last_axis(x, scale), op.multiply(x, inverse_root))
 
 
-def layer_norm(x: Node, weights: Weights, name: str, epsilon: float) -> Node:
+def layer_norm(x: Node, weights: Weights, name: str, epsilon: float, *, bias: bool = True) -> Node:
     # Checkpoints that came from TensorFlow keep its names.
-    parts = ("gamma", "beta") if f"{name}.gamma" in weights.names else ("weight", "bias")
-    scale, shift = (_along_last_axis(x, weights.read(f"{name}.{part}")) for part in parts)
-    return op.add(op.multiply(op.mvn(x, integers(-1), True, epsilon, "inside_sqrt"), scale), shift)
+    scale, shift = ("gamma", "beta") if f"{name}.gamma" in weights.names else ("weight", "bias")
+    x = op.mvn(x, integers(-1), True, epsilon, "inside_sqrt")
+    x = op.multiply(x, _along_last_axis(x, weights.read(f"{name}.{scale}")))
+    return op.add(x, _along_last_axis(x, weights.read(f"{name}.{shift}"))) if bias else x
 
 
 def split(x: Node, *widths: int) -> list[Node]:
@@ -146,47 +154,6 @@ def heads_first(x: Node) -> Node:
 def merge_heads(x: Node, width: int) -> Node:
     """From [batch, count, length, size] to [batch, length, width]."""
     return op.reshape(heads_first(x), integers(0, 0, width), True)
-
-
-class RotaryEmbedding:
-    """RoPE, with the scalings that stretch a model's context by a fixed factor."""
-
-    def __init__(self, positions: Node, head_size: int, settings: Mapping[str, Any]) -> None:
-        self._half = head_size // 2
-        inv_freq = real(np.tile(_rope_frequencies(head_size, settings), 2))
-        angles = op.multiply(op.unsqueeze(op.convert(positions, "f32"), integers(-1)), inv_freq)
-        self._cos = op.unsqueeze(op.cos(angles), integers(1))
-        self._sin = op.unsqueeze(op.sin(angles), integers(1))
-
-    def apply(self, x: Node) -> Node:
-        """Rotates each head of [batch, heads, length, head size] by its token's position."""
-        step, axis = integers(1), integers(3)
-        first = op.slice(x, integers(0), integers(self._half), step, axis)
-        second = op.slice(x, integers(self._half), integers(np.iinfo(np.int64).max), step, axis)
-        rotated_half = op.concat([op.multiply(second, real(-1)), first], -1)
-        return op.add(op.multiply(x, self._cos), op.multiply(rotated_half, self._sin))
-
-
-def _rope_frequencies(head_size: int, settings: Mapping[str, Any]) -> Array:
-    """Radians per position, rounded step by step as transformers does: long prompts magnify the last bit."""
-    if settings.get("partial_rotary_factor", 1) != 1:
-        raise Unsupported("RoPE on a part of each head")
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    plain: Array = 1 / (float(settings["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
-    match settings["rope_type"]:
-        case "default":
-            return plain
-        case "linear":
-            return plain / float(settings["factor"])
-        case "llama3":
-            # Low frequencies are scaled, high ones are left alone, and those between are blended.
-            turns = settings["original_max_position_embeddings"] / (2 * math.pi / plain)
-            low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-            kept = np.clip((turns - low) / (high - low), 0, 1)
-            blended: Array = (1 - kept) * plain / settings["factor"] + kept * plain
-            return blended
-        case other:
-            raise Unsupported(f"RoPE of type {other}")
 
 
 def _along_last_axis(x: Node, vector: Array) -> Node:

@@ -12,7 +12,7 @@ import openvino as ov
 import tokenizers
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.architectures import architecture_of
+from ovbatch_worker.models.architectures import builder_for
 from ovbatch_worker.models.architectures.layers import Config
 from ovbatch_worker.models.architectures.pooling import with_pooling
 from ovbatch_worker.models.architectures.weights import Unsupported, Weights, checkpoint_files
@@ -166,18 +166,9 @@ def _load_graph(
 
 
 def _build_graph(source: Path, config: Config, kind: Kind, progress: Progress, trust_remote_code: bool) -> ov.Model:
-    if not (build := architecture_of(config.model_type).build):
-        raise Unsupported(f"the architecture {config.model_type}")
-    if kind == "classifier" and config.model_type != "bert":
-        raise Unsupported("a classification head")
-    if trust_remote_code and getattr(config, "auto_map", None):
-        raise Unsupported("code of its own")
-    if getattr(config, "quantization_config", None):
-        raise Unsupported("quantised weights")
-    if not getattr(config, "is_causal", True):
-        raise Unsupported("attention in both directions")
+    builder = builder_for(config, kind, trust_remote_code=trust_remote_code)
     if not (paths := checkpoint_files(source)):
         raise Unsupported("weights in PyTorch's own format")
     weights = Weights(paths, progress)
     progress.begin("building the graph", weights.byte_count)
-    return build(config, weights, kind)
+    return builder.build(weights)
