@@ -19,10 +19,14 @@ _TASKS = {
 }
 
 
-def export(name: str, reason: str, source: Path, kind: Kind, progress: Progress, *, trust_remote_code: bool) -> Path:
-    """The folder, beside `source`, that the graph was written to."""
+def require_optimum(name: str, reason: str) -> None:
     if not (find_spec("optimum") and find_spec("optimum.intel")):
         raise ModelError(f"{name} uses {reason}, which takes optimum-intel; run pip install 'ovbatch[convert]'")
+
+
+def export(name: str, reason: str, source: Path, kind: Kind, progress: Progress, *, trust_remote_code: bool) -> Path:
+    """The folder, beside `source`, that the graph was written to."""
+    require_optimum(name, reason)
     progress.begin(f"exporting with optimum-intel, because of {reason}")
     target, log = source.with_name("exported"), source.with_name("export.log")
     command = [sys.executable, "-m", __name__, str(source), str(target), _TASKS[kind], str(trust_remote_code)]

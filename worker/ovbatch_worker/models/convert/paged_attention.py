@@ -29,6 +29,17 @@ def servable_length(name: str, graph: ov.Model, config: Config, positions: int) 
     return min(limits)
 
 
+def check_attention(name: str, config: Config) -> None:
+    """Refuses what the configuration alone shows that paged attention cannot serve."""
+    if config.model_type in ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"):
+        raise ModelError(f"{name} is a {config.model_type}, which has no attention; use a transformer or a hybrid")
+    if getattr(config, "attn_logit_softcapping", None):
+        raise ModelError(
+            f"paged attention cannot cap attention scores as {name}, a {config.model_type}, does; to accept "
+            "other answers than the model's own, set attn_logit_softcapping to null in a copy of it"
+        )
+
+
 def _paged_attentions(name: str, graph: ov.Model, config: Config) -> list[ov.Node]:
     if not any("logits" in port.get_names() for port in graph.outputs):
         raise ModelError(
@@ -37,11 +48,7 @@ def _paged_attentions(name: str, graph: ov.Model, config: Config) -> list[ov.Nod
         )
     if not graph.get_variables():
         raise ModelError(f"the graph of {name} keeps no cache of its own; {_EXPORT_AGAIN}")
-    if getattr(config, "attn_logit_softcapping", None):
-        raise ModelError(
-            f"paged attention cannot cap attention scores as {name}, a {config.model_type}, does; to accept "
-            "other answers than the model's own, set attn_logit_softcapping to null in a copy of it"
-        )
+    check_attention(name, config)
     unservable = ModelError(f"paged attention cannot serve {name}, a {config.model_type}; use another model")
     paged = graph.clone()
     try:
