@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ovbatch_core.constants import GoldForm, Precision, Side
 from ovbatch_core.domain.questions import Question
+from ovbatch_core.domain.read_options import ReadOptions
 
 Shape = Literal["openai", "plain"]
 _Counts = TypeVar("_Counts", bound="MetricCounts")
@@ -56,6 +57,7 @@ class JobOptions(BaseModel):
     match: str | None = None  # how a generated answer is compared with the gold
     group_by: str | None = None  # the column by whose values the metrics are split
     flatten: bool = False  # each property of a JSON answer gets a column
+    reading: ReadOptions = ReadOptions()  # for an upload that a server reads after the create call
 
     @model_validator(mode="after")
     def _check_calibration(self) -> "JobOptions":
