@@ -33,7 +33,7 @@ class FlatRecords:
         self.answer_types = {name: kind for columns in each for name, kind in columns.types.items()}
         self.answer_types |= {name: kind for grader in self._graders.values() for name, kind in grader.types.items()}
         self.optional_types = {name: kind for columns in each for name, kind in columns.optional_types.items()}
-        self.result_fields = {*FIRST_FIELDS, *self.answer_types, *self.optional_types, *LAST_FIELDS}
+        self.result_fields = {*FIRST_FIELDS, *map(str.lower, self.answer_types), *self.optional_types, *LAST_FIELDS}
         self.result_fields.update(*(columns.reserved_names for columns in each))
         self.result_fields.update(_RESERVED_BY_OPENAI if job.shape == "openai" else ())
 
@@ -58,6 +58,10 @@ class FlatRecords:
         columns = self._columns[kind]
         answer = columns.of_failure(row.fields) if result.error_code else columns.of_answer(row.fields, result)
         return answer | self._graders[kind].columns(row.fields, result)
+
+    def properties(self, row: Row, result: Result) -> Fields:
+        """Those of the answer's columns that `--flatten` adds."""
+        return {}
 
     def carried(self, row: Row) -> Fields:
         """The input's other columns. One that has a result field's name gets `input_` before it."""

@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.jobs.export import Answered, Export
-from ovbatch_core.protocol.flat_results import FIRST_FIELDS, LAST_FIELDS, FlatRecords, output_line
+from ovbatch_core.protocol.flat_results import FIRST_FIELDS, LAST_FIELDS, output_line
 from ovbatch_core.protocol.kinds import VECTOR
 from ovbatch_core.writers.column_types import ColumnType, coerce_to_type, sample_of_schema, to_columns
+from ovbatch_core.writers.flatten import records_of
 
 VECTOR_FIELDS = ("embedding", "embeddings", "chunks")
 
@@ -23,7 +24,7 @@ class ResultTables:
 
     def __init__(self, export: Export) -> None:
         self._export = export
-        self._flat = FlatRecords(export.job)
+        self._flat = records_of(export)
         self._typed: dict[str, str] = {}  # the input's name for each column that it gave a type
         self.schema = self._infer_schema()
 

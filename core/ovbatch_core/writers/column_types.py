@@ -85,10 +85,14 @@ def sample_of_schema(schema: Any, root: Any = None, depth: int = 0) -> Any:
             target = target.get(step) if isinstance(target, dict) else None
         # A schema that refers to itself has no end, so each reference counts for several levels.
         return sample_of_schema(target, root, depth + 4)
-    if isinstance(options := schema.get("anyOf", schema.get("oneOf")), list):
+    if isinstance(options := schema.get("anyOf", schema.get("oneOf", schema.get("allOf"))), list):
         options = [option for option in options if option != {"type": "null"}]
-        return sample_of_schema(options[0], root, depth + 1) if len(options) == 1 else None
-    stated = schema.get("type")
+        if len(options) == 1 and "properties" not in schema:
+            return sample_of_schema(options[0], root, depth + 1)
+    if "type" not in schema and "properties" not in schema:
+        values = schema["enum"] if isinstance(schema.get("enum"), list) else [schema.get("const")]
+        return next((value for value in values if value is not None), None)
+    stated = schema.get("type", "object")
     match [name for name in stated if name != "null"] if isinstance(stated, list) else [stated]:
         case ["object"] if isinstance(properties := schema.get("properties"), dict):
             return {name: sample_of_schema(part, root, depth + 1) for name, part in properties.items()}
