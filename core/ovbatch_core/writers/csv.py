@@ -15,13 +15,13 @@ _SIGNED_NUMBER = re.compile(r"[+-][0-9]+(\.[0-9]+)?")
 def write_csv(export: Export, stream: BinaryIO) -> None:
     tables = ResultTables(export)
     names = tables.schema.names
-    stream.write(_line(names))
+    stream.write(csv_line(names))
     for window in export.windows():
         for record in tables.records(window):
-            stream.write(_line(map(record.get, names)))
+            stream.write(csv_line(map(record.get, names)))
 
 
-def _line(values: Iterable[Any]) -> bytes:
+def csv_line(values: Iterable[Any]) -> bytes:
     return f"{','.join(map(_cell, values))}\n".encode()
 
 

@@ -18,12 +18,14 @@ from ovbatch_core.jobs.export import Export
 from ovbatch_core.locations import Location, S3Object, locate
 from ovbatch_core.writers.csv import write_csv
 from ovbatch_core.writers.jsonl import write_jsonl
+from ovbatch_core.writers.outcomes import write_outcomes
 from ovbatch_core.writers.parquet import write_parquet
 
 WRITERS: dict[str, Callable[[Export, BinaryIO], None]] = {
     "jsonl": write_jsonl,
     "parquet": write_parquet,
     "csv": write_csv,
+    "outcomes": write_outcomes,
 }
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet", ".csv": "csv"}
 _RESULT_PREFIXES = (b'{"row":', b'{"id":"batch_req_', b'"row","custom_id",')
