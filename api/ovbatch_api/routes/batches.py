@@ -10,14 +10,19 @@ from ovbatch_api.parsing.json_body import JsonBody, described_by
 from ovbatch_api.routes.schemas import Deleted, Page
 from ovbatch_api.services.downloads import Format, attachment, rendered
 from ovbatch_api.state import State
-from ovbatch_core.constants import MAX_PRIORITY, Precision, Side
+from ovbatch_core.constants import MAX_PRIORITY, GoldForm, Precision, Side
 from ovbatch_core.domain.batch_requests import BatchParams
 from ovbatch_core.domain.jobs import JobOptions, NewJob, Status
+from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol import fields
+from ovbatch_core.protocol.arguments import parse_arguments
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.openai.endpoints import ENDPOINTS, find_endpoint
 from ovbatch_core.protocol.sampling import check_defaults
+from ovbatch_core.protocol.submit import check_options, for_input
+from ovbatch_core.readers import READERS
+from ovbatch_core.readers.columns import Columns
 
 router = APIRouter(tags=["batches"])
 
@@ -31,7 +36,28 @@ class Lifetime(BaseModel):
     seconds: int = Field(ge=1, le=10**9)
 
 
-class BatchRequest(BaseModel):
+class JobArguments(ReadOptions):
+    """The flags of `ovbatch run`, as `parse_arguments` takes them."""
+
+    format: Literal[tuple(READERS)] | None = None  # type: ignore[valid-type]
+    prefix: str | None = None
+    prompt_name: str | None = None
+    chunk: int | None = None
+    overlap: int = 0
+    reuse: str | None = None
+    question: str | None = None
+    labels: list[Any] | dict[str, str | None] | None = Field(None, description="Or each label with its description.")
+    questions: list[dict[str, Any]] | None = None
+    calibrate: bool = False
+    gold_as: GoldForm | None = None
+    match: str | None = None
+    flatten: bool = False
+
+    def given_arguments(self) -> dict[str, Any]:
+        return self.model_dump(include=set(JobArguments.model_fields), exclude_defaults=True)
+
+
+class BatchRequest(JobArguments):
     model_config = ConfigDict(extra="forbid")
 
     input_file_id: str
@@ -50,6 +76,18 @@ class BatchRequest(BaseModel):
     defaults: dict[str, Any] = Field({}, description="Request options for the rows that do not give them.")
     truncate: Side | None = None
 
+    def digest(self) -> str:
+        """Without the arguments that were not given, so that a new one leaves the stored digests valid."""
+        absent = JobArguments.model_fields.keys() - self.given_arguments().keys()
+        return hashlib.sha256(self.model_dump_json(exclude=absent).encode()).hexdigest()
+
+    def job_options(self) -> JobOptions:
+        check_defaults(self.defaults)
+        options, reading = parse_arguments(self.defaults | self.given_arguments() | {"truncate": self.truncate})
+        check_options(options)
+        Columns(reading)  # refuses a bad template
+        return for_input(options, reading).model_copy(update={"reading": reading})
+
 
 class RetryRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -63,17 +101,17 @@ def create_batch(
 ) -> Batch:
     """The batch is `validating` until its input has been read."""
     asked, key = fields.validated(BatchRequest, body), idempotency_key or None
-    digest = hashlib.sha256(asked.model_dump_json().encode()).hexdigest()
+    digest = asked.digest()
     if earlier := server.ingester.find_repeated(key, digest):
         return server.jobs.status(earlier)
-    check_defaults(asked.defaults)
+    options = asked.job_options()
     file = server.uploads.get(asked.input_file_id)
     served = server.served_models().find(asked.model, asked.precision) if asked.model else None
     new = NewJob(
         input_name=file.name,
         model=served.model if served else None,
         precision=served.precision if served else asked.precision or "exact",
-        options=JobOptions(defaults=asked.defaults, truncate=asked.truncate),
+        options=options,
         priority=asked.priority,
     )
     params = BatchParams(

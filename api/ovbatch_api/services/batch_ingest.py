@@ -10,7 +10,6 @@ from ovbatch_api.services.uploads import Uploads
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.batch_requests import BatchParams
 from ovbatch_core.domain.jobs import Job, NewJob
-from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import NotFoundError, OvbatchError, UnavailableError
 from ovbatch_core.jobs.ingest import ingest
 from ovbatch_core.jobs.service import JobService
@@ -73,7 +72,7 @@ class BatchIngester:
             log.warning("%s: %s", job.id, text)
 
         file = self._backend.files.get(params.input_file_id, even_deleted=True)
-        records = self._uploads.records(file, ReadOptions(), warn)
+        records = self._uploads.records(file, job.options.reading, warn)
         records = with_served_models(records, self._served_models(), params.model, params.precision, use_precision)
         return ingest(self._backend, job, records, fatal=MALFORMED if params.strict else (), warn=warn)
 

@@ -5,6 +5,7 @@ from pydantic import BaseModel, Field, model_validator
 from ovbatch_core.constants import MAX_PRIORITY, Precision
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.read_options import ReadOptions
+from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol.arguments import JOB_AND_FILE_ARGUMENTS
 from ovbatch_core.protocol.openai.batch import Batch
 
@@ -31,3 +32,16 @@ class SubmitRequest(BaseModel):
 class SubmitResponse(BaseModel):
     batch: Batch
     warnings: list[str]  # what the command would have logged, had it read the file itself
+
+
+def check_options(options: JobOptions) -> None:
+    if options.prefix is not None and options.prompt_name is not None:
+        raise UsageError("--prefix and --prompt-name both set the prefix; give one of them")
+    if options.overlap >= (options.chunk or 1):
+        raise UsageError(f"--overlap {options.overlap} needs a --chunk that is larger")
+
+
+def for_input(options: JobOptions, reading: ReadOptions) -> JobOptions:
+    """With what the workers must know of how the input was read."""
+    chosen = {"text_kind": reading.kind} if reading.kind in ("embed", "score") else {}
+    return options.model_copy(update=chosen | {"text_column": reading.text_column})
