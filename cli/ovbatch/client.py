@@ -1,14 +1,16 @@
 """The Python client: rows or a frame in, their results out, on this machine or through a server."""
 
+import json
 import os
 import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,9 +19,11 @@ from pydantic import BaseModel, Field, SecretStr
 from ovbatch import frames
 from ovbatch.connections import connect
 from ovbatch.connections.base import JobProgress, WorkerOptions
+from ovbatch.connections.estimate import JobEstimate, estimate_job
 from ovbatch.connections.submission import Submission
 from ovbatch.options.keywords import job_arguments, row_fields
 from ovbatch.terminal.notebook import cell_or_terminal_display
+from ovbatch.terminal.preview import estimate_report, terminal_width
 from ovbatch.terminal.reports import summary
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import OvbatchError, RowError, UsageError
@@ -69,20 +73,29 @@ class Client:
         """Also ends the worker that `wait` keeps loaded from job to job."""
         self._resources.close()
 
-    def map(self, frame: AnyFrame, *, model: str | None = None, progress: bool = True, **options: Any) -> AnyFrame:
+    @overload
+    def map(self, frame: Any, *, estimate: Literal[True], **options: Any) -> JobEstimate: ...
+
+    @overload
+    def map(self, frame: AnyFrame, *, estimate: Literal[False] = False, **options: Any) -> AnyFrame: ...
+
+    def map(self, frame: Any, *, estimate: bool = False, progress: bool = True, **options: Any) -> Any:
         """A copy of a pandas or Polars frame, an Arrow table or a Hugging Face dataset, with the result columns added.
 
         `options` are those of `submit`. After an interrupt, the same call goes on where it stopped.
         """
         worker = self._take_worker_options(options)
-        submission = _submission(model=model, **options)
+        submission = _submission(**options)
         source = frames.frame_of(frame, submission.reading.limit)
-        if not len(source.data):
-            return _join(source, frames.no_results(source.names, submission))  # type: ignore[no-any-return]
+        if not len(source.data) and not estimate:
+            return _join(source, frames.no_results(source.names, submission))
         read = frames.columns_to_read(source.names, submission)
         self._use_worker(worker)
         with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            batch = self._jobs.submit_or_resume(replace(submission, path=_as_file(source.select(read), Path(folder))))
+            submission = replace(submission, path=_as_file(source.select(read), Path(folder)))
+            if estimate:
+                return self._estimate(submission)
+            batch = self._jobs.submit_or_resume(submission)
         batch = self._finish_with_progress(batch) if progress else self._jobs.finish(batch.id, lambda _: None)
         if batch.status != "completed":
             cause = f" ({batch.errors.data[0].message})" if batch.errors else ""
@@ -94,16 +107,26 @@ class Client:
             first = results["error_message"].drop_null()[0]
             counted = f"{failed:,} of {len(results):,} rows of {batch.id} failed"
             warnings.warn(f"{counted}, and have an error_code; the first is {first}", stacklevel=2)
-        joined: AnyFrame = _join(source, results)
+        joined = _join(source, results)
         self._jobs.mark_delivered(batch.id)
         return joined
 
-    def submit(self, rows: Rows, *, model: str | None = None, **options: Any) -> Batch:
+    @overload
+    def submit(self, rows: Rows, *, estimate: Literal[True], **options: Any) -> JobEstimate: ...
+
+    @overload
+    def submit(self, rows: Rows, *, estimate: Literal[False] = False, **options: Any) -> Batch: ...
+
+    def submit(self, rows: Rows, *, estimate: bool = False, **options: Any) -> Batch | JobEstimate:
         """`rows` is a path, an Arrow table or dicts. `options` are the flags of `ovbatch run`, such as max_tokens."""
         worker = self._take_worker_options(options)
-        submission = _submission(model=model, **options)
+        submission = _submission(**options)
         with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            batch = self._jobs.submit(replace(submission, path=_as_file(rows, Path(folder))))
+            submission = replace(submission, path=_as_file(rows, Path(folder)))
+            if estimate:
+                self._use_worker(worker)
+                return self._estimate(submission)
+            batch = self._jobs.submit(submission)
         self._workers[batch.id] = worker
         return batch
 
@@ -132,6 +155,11 @@ class Client:
             self._jobs.write_results(batch.id, Output(path := Path(folder, "results.parquet")))
             return pq.read_table(path)
 
+    def follow(self, job: Batch | str) -> Iterator[dict[str, Any]]:
+        """Each result once, as it is recorded, until the job ends. A worker or a server must run the job."""
+        for lines in self._jobs.follow(_id_of(job)):
+            yield from map(json.loads, lines.encode().splitlines())  # str would also split at U+2028
+
     def cancel(self, job: Batch | str) -> Batch:
         return self._jobs.cancel(_id_of(job))
 
@@ -157,6 +185,12 @@ class Client:
             self._resources.close()
             self._jobs, self._worker = self._resources.enter_context(connect(self._settings, worker)), worker
 
+    def _estimate(self, submission: Submission) -> JobEstimate:
+        with cell_or_terminal_display() as display:
+            estimate = estimate_job(self._jobs, submission, on_progress=display.update)
+        print(estimate_report(estimate, terminal_width(sys.stderr)), file=sys.stderr)
+        return estimate
+
     def _finish_with_progress(self, batch: Batch) -> Batch:
         with cell_or_terminal_display() as display:
             batch = self._jobs.finish(batch.id, display.update)
@@ -165,7 +199,12 @@ class Client:
 
 
 def _submission(
-    *, model: str | None, precision: Precision = "exact", priority: int = 0, strict: bool = False, **keywords: Any
+    *,
+    model: str | None = None,
+    precision: Precision = "exact",
+    priority: int = 0,
+    strict: bool = False,
+    **keywords: Any,
 ) -> Submission:
     """Of no file yet, so that a mistake shows before the rows are written."""
     options, reading = parse_arguments(job_arguments(keywords))

@@ -114,6 +114,15 @@ def test_failed_rows_are_warned_of_and_a_second_map_overwrites_nothing(client, t
     pd.testing.assert_frame_equal(second[first.columns], first.iloc[[0, 3]])
 
 
+def test_an_estimate_and_a_followed_job(client, tiny_model):
+    rows = [{"prompt": f"row\u2028{number}", "note": f"a\u2028{number}"} for number in range(6)]
+    options = {"model": tiny_model, "max_tokens": 2, "ignore_eos": True}
+    estimate = client.map(pd.DataFrame(rows), **options, estimate=True)
+    assert (estimate.rows, estimate.output_tokens) == (6, 12)
+    followed = client.follow(client.wait(client.submit(rows, **options)))
+    assert sorted(row["note"] for row in followed) == [row["note"] for row in rows]
+
+
 def test_openai_lines_get_their_response(client, tiny_model):
     body = {"model": tiny_model, "prompt": "a", "max_tokens": 1}
     frame = pd.DataFrame([{"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": body}])
