@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from tests.api.serving import Server
 from tests.support.command_line import parse_jsonl
 from tests.support.damage import flipped
 
@@ -59,8 +60,11 @@ def test_calibrated_labels_are_counted_as_they_are_exported(cli, tiny_model):
     assert all(part in done.stderr for part in ("95% interval", "macro F1", "gold \\ answer", "█", "(none)"))
 
 
-def test_perplexity_by_group(cli, tiny_model):
+def test_perplexity_by_group_through_a_server(cli, tiny_model):
     rows = [{"text": text, "part": part} for text, part in (("abc", "x"), ("defg", "y"), ("hi", "x"))]
-    first, _, last = parse_jsonl(cli("run", cli.write(rows), "-m", tiny_model, "--group-by=part").stdout)
+    with Server(cli, f"--model=tiny={tiny_model}") as server:
+        cli.environment["OVBATCH_URL"] = server.url
+        first, _, last = parse_jsonl(cli("run", cli.write(rows), "-m", "tiny", "--group-by=part").stdout)
+        (job,) = cli.jobs()
     mean = (first["logprob"] + last["logprob"]) / (first["scored_tokens"] + last["scored_tokens"])
-    assert cli.jobs()[0]["groups"]["x"]["perplexity"] == pytest.approx(math.exp(-mean))
+    assert job["groups"]["x"]["perplexity"] == pytest.approx(math.exp(-mean))

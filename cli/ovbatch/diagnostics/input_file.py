@@ -7,7 +7,7 @@ from itertools import chain, repeat
 from ovbatch.connections.submission import Submission
 from ovbatch.terminal.reports import table
 from ovbatch_core.domain.requests import DecisionRequest, Request
-from ovbatch_core.domain.rows import Record
+from ovbatch_core.domain.rows import GOLD, GROUP, Record
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import as_text
@@ -96,7 +96,7 @@ class InputCheck:
             yield "rows", ", ".join(f'{count:,} with "{kind}"' for kind, count in self._kinds.most_common())
             fields = self._example.fields
             carried = shapes.other_columns(self.validator.shape, fields)
-            text = as_text({name: value for name, value in fields.items() if name not in carried})
+            text = as_text({name: value for name, value in fields.items() if name not in (*carried, GOLD, GROUP)})
             yield f"line {self._example.line}", text[:_EXAMPLE_CHARACTERS] + "..." * (len(text) > _EXAMPLE_CHARACTERS)
         generates = self.validator.shape == "plain" and self._kinds.keys() & {"prompt", "messages"}
         if options := [name for name in self._carried if generates and name in OPTIONS]:
