@@ -21,9 +21,11 @@ from benchmarks.roster import OVBATCH, ROSTER, Entrant
 from benchmarks.workloads import WORKLOADS, Arithmetic, Workload
 from ovbatch_worker.engines.device import Device
 from tests.reference import TOLERANCE
-from tests.support.real_models import MINILM, SMOLLM
+from tests.support.real_models import MINILM, MS_MARCO, SMOLLM, SST2
 
-_TRIAL_SHARE = {"score": 3, "generate": 1, "embed": 4}  # a batch size is tried on one in so many of its rows
+_MODELS = {"score": SMOLLM, "generate": SMOLLM, "embed": MINILM, "rerank": MS_MARCO, "classify": SST2}
+# A batch size is tried on one in so many of its rows.
+_TRIAL_SHARE = {"score": 3, "generate": 1, "embed": 4, "rerank": 4, "classify": 4}
 
 
 def matrix_peak() -> float:
@@ -48,6 +50,9 @@ def disagreement(
     if kind == "embed":
         cosine = (ours * theirs).sum(axis=1).min()
         return None if cosine > (0.99 if is_half else 0.9999) else f"a cosine is {cosine:.5f}"
+    if kind in ("rerank", "classify"):
+        gap = np.abs(ours - theirs).max()
+        return None if gap < (0.5 if is_half else TOLERANCE) else f"a score is off by {gap:.2g}"
     # At a near tie, rounding decides a token and with it all that follow.
     same = (ours == theirs).mean()
     return None if same >= (0.1 if is_half else 0.9) else f"{same:.0%} of the texts are the same"
@@ -96,7 +101,9 @@ class Contest:
         return Request(self._rows[::step], size, self._last_seconds.get(entrant, guess))
 
     def _fault(self, ours: Turn, theirs: Turn, step: int) -> str | None:
-        owners = [index for index, row in enumerate(self._rows) for _ in row.get("choices", [row])]
+        owners = [
+            index for index, row in enumerate(self._rows) for _ in row.get("choices") or row.get("documents") or [row]
+        ]
         sampled = [result for owner, result in zip(owners, ours.results, strict=True) if owner % step == 0]
         tokens = self._arithmetic.scored_tokens(self._rows[::step])
         return disagreement(self._workload.kind, sampled, theirs.results, tokens, is_half=self._is_half)
@@ -105,7 +112,7 @@ class Contest:
 def rounds(
     kind: Kind, workloads: Sequence[Workload], options: argparse.Namespace, *, is_half: bool
 ) -> Iterator[Measurement]:
-    model = MINILM if kind == "embed" else SMOLLM
+    model = _MODELS[kind]
     contests = [Contest(each, model, each.rows(options.data), is_half=is_half) for each in workloads]
     entrants = [each for each in ROSTER[kind] if each == OVBATCH or each.name in (options.entrants or [each.name])]
     entrants = [entrant for entrant in entrants if entrant.has_half or not is_half]

@@ -21,6 +21,11 @@ OVBATCH = Entrant("ovbatch", ".venv", "whole_job", is_ours=True)
 _EACH_CHOICE = {"HellaSwag": 2, "ARC-Easy": 3, "MMLU 5-shot": 29}
 _EACH_QUESTION = {"MMLU 5-shot": 8}  # for those that score a question's four letters in one pass
 _HARNESS = _EACH_CHOICE | _EACH_QUESTION
+_ENCODERS = (
+    OVBATCH,
+    Entrant("ONNX Runtime", ".peers/onnx", "onnx_runtime", sizes=(256, 512, 1024, 2048), has_half=False),
+    Entrant("sentence-transformers", ".venv-peers", "sentence_encoder", sizes=(8, 32, 128)),
+)
 
 ROSTER: dict[Kind, tuple[Entrant, ...]] = {
     "score": (
@@ -39,10 +44,7 @@ ROSTER: dict[Kind, tuple[Entrant, ...]] = {
         Entrant("openvino-genai", ".venv-peers", "stock_genai", sizes=(1,)),
         Entrant("llama.cpp", ".peers/llama.cpp", "llama_cpp", sizes=(32,)),
     ),
-    "embed": (
-        OVBATCH,
-        Entrant("ONNX Runtime", ".peers/onnx", "onnx_runtime", sizes=(256, 512, 1024, 2048), has_half=False),
-        Entrant("sentence-transformers", ".venv-peers", "sentence_encoder", sizes=(8, 32, 128)),
-        Entrant("openvino-genai", ".venv-peers", "stock_genai", sizes=(4, 16, 64)),
-    ),
+    "embed": (*_ENCODERS, Entrant("openvino-genai", ".venv-peers", "stock_genai", sizes=(4, 16, 64))),
+    "rerank": _ENCODERS,
+    "classify": _ENCODERS,
 }

@@ -1,17 +1,21 @@
 """The standard workloads, and the arithmetic that no way of running one can avoid."""
 
+import csv
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoTokenizer
 
-from benchmarks.contenders import GENERATED_TOKENS, Kind, Row
+from benchmarks.contenders import GENERATED_TOKENS, MAX_CLASSIFIER_TOKENS, Kind, Row, pairs
 from benchmarks.timing import first_rows
+
+_DOCUMENTS = 10
+_QUERY_WORDS = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,13 @@ class Workload:
         return replace(self, row_count=max(1, round(self.row_count * scale)))
 
     def rows(self, data: Path) -> list[Row]:
+        if self.kind == "classify":
+            with (data / f"{self.file}.csv").open(encoding="utf-8", newline="") as file:
+                return [{"text": row["text"]} for row in islice(csv.DictReader(file), self.row_count)]
+        if self.kind == "rerank":
+            texts = [row["text"] for row in first_rows(data / f"{self.file}.jsonl", self.row_count * _DOCUMENTS)]
+            lists = (texts[start : start + _DOCUMENTS] for start in range(0, len(texts), _DOCUMENTS))
+            return [{"query": " ".join(each[0].split()[:_QUERY_WORDS]), "documents": each} for each in lists]
         return first_rows(data / f"{self.file}.jsonl", self.row_count)
 
 
@@ -40,25 +51,30 @@ WORKLOADS = (
     Workload("GSM8K 5-shot", "generate-gsm8k-5shot", "generate", 32),
     Workload("STS-B", "embed-stsb", "embed", 2758, passes=2),
     Workload("WikiText", "embed-wikitext", "embed", 700),
+    Workload("WikiText reranking", "embed-wikitext", "rerank", 60),
+    Workload("SST-2", "label-sst2", "classify", 872),
 )
 
 
 class Arithmetic:
-    """Counts for a model of the Llama family, or for BERT."""
+    """Counts for a model of the Llama family, or of BERT's."""
 
     def __init__(self, model: str, kind: Kind) -> None:
         self._kind = kind
-        self._tokenizer = Tokenizer.from_file(str(_file(model, "tokenizer.json")))
+        self._is_encoder = kind not in ("score", "generate")
+        self._tokenizer = AutoTokenizer.from_pretrained(model).backend_tokenizer
         self._tokenizer.no_padding()
-        config = _json(model, "config.json")
-        width, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
-        kv_width = width * config.get("num_key_value_heads", heads) // heads
-        inner = (2 if kind == "embed" else 3) * config["intermediate_size"]
+        config = AutoConfig.from_pretrained(model)
+        width, layers, heads = config.hidden_size, config.num_hidden_layers, config.num_attention_heads
+        kv_width = width * getattr(config, "num_key_value_heads", heads) // heads
+        inner = (2 if self._is_encoder else 3) * (getattr(config, "hidden_dim", 0) or config.intermediate_size)
         self._per_token = 2 * layers * width * (2 * width + 2 * kv_width + inner)
         self._per_pair = 4 * layers * width
-        self._per_prediction = 2 * width * config["vocab_size"]
+        self._per_prediction = 2 * width * config.vocab_size
         if kind == "embed":
             self._tokenizer.enable_truncation(_json(model, "sentence_bert_config.json")["max_seq_length"])
+        elif self._is_encoder:
+            self._tokenizer.enable_truncation(MAX_CLASSIFIER_TOKENS)
 
     def tokens(self, rows: Sequence[Row]) -> int:
         """As they are sent, with nothing shared."""
@@ -69,7 +85,7 @@ class Arithmetic:
 
     def flops(self, rows: Sequence[Row]) -> float:
         """Each distinct prefix or text once, no padding, and the output head only where a token is predicted."""
-        if self._kind == "embed":
+        if self._is_encoder:
             lengths = map(len, {tuple(tokens) for tokens, _ in self._sequences(rows)})
             return sum(length * (self._per_token + length * self._per_pair) for length in lengths)
         seen: dict[int, int] = {}
@@ -83,6 +99,9 @@ class Arithmetic:
 
     def _sequences(self, rows: Sequence[Row]) -> Iterable[tuple[list[int], int]]:
         """Each one's tokens, and how many of them are given and not predicted."""
+        if self._kind == "rerank":
+            yield from ((pair.ids, len(pair)) for pair in self._tokenizer.encode_batch(pairs(list(rows))))
+            return
         for number, row in enumerate(rows):
             given = self._tokenizer.encode(row.get("context") or row.get("prompt") or row["text"]).ids
             if self._kind == "score":
@@ -91,9 +110,5 @@ class Arithmetic:
                 yield given + [-2 - number] * GENERATED_TOKENS * (self._kind == "generate"), len(given)
 
 
-def _file(model: str, name: str) -> Path:
-    return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
-
-
 def _json(model: str, name: str) -> Any:
-    return json.loads(_file(model, name).read_bytes())
+    return json.loads(Path(hf_hub_download(model, name)).read_bytes())

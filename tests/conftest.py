@@ -10,7 +10,7 @@ from ovbatch_core.settings import read_settings
 from ovbatch_worker.models.cache import remove_prepared
 from tests.support import servers
 from tests.support.command_line import CommandLine
-from tests.support.real_models import MINILM, SMOLLM
+from tests.support.real_models import MINILM, MS_MARCO, SMOLLM
 from tests.worker.engine_fixture import EngineFixture
 
 settings.register_profile(
@@ -26,7 +26,7 @@ os.environ.update(servers.S3_CLIENT_ENVIRONMENT)
 # Tests that share a server or a loaded model go to one process of `make test`, so that it starts only once.
 _GROUPS = {"server": "api", "guarded": "api", "smollm": "smollm", "s3": "s3"}
 # These start the command, a server or a browser, or download a model.
-_SLOW_FIXTURES = {"cli", "postgres", "redis", "s3", "server", "guarded", "browser", "smollm", "minilm"}
+_SLOW_FIXTURES = {"cli", "postgres", "redis", "s3", "server", "guarded", "browser", "smollm", "minilm", "ms_marco"}
 
 
 def pytest_configure(config):
@@ -126,6 +126,11 @@ def smollm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def minilm(tmp_path_factory):
     return EngineFixture(MINILM, tmp_path_factory.mktemp("minilm"))
+
+
+@pytest.fixture(scope="session")
+def ms_marco(tmp_path_factory):
+    return EngineFixture(MS_MARCO, tmp_path_factory.mktemp("ms_marco"))
 
 
 @pytest.fixture(scope="session")

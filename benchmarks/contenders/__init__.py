@@ -5,6 +5,8 @@ A module's `Contender(setup)` loads the model. It has a `version`, and of these 
     score(rows, size)     the logprobs of all rows' choices, in one list
     generate(rows, size)  each row's text
     embed(rows, size)     each row's vector
+    rerank(rows, size)    the scores of all rows' documents, in one list
+    classify(rows, size)  each row's probabilities
 
 `size` is the batch size in the program's own terms, where it has one to choose.
 """
@@ -14,10 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-Kind = Literal["score", "generate", "embed"]
+Kind = Literal["score", "generate", "embed", "rerank", "classify"]
 Row = dict[str, Any]
 
 GENERATED_TOKENS = 64
+MAX_CLASSIFIER_TOKENS = 512
 CORES = len(os.sched_getaffinity(0))
 PEERS = Path(__file__).parents[2] / ".peers"
 
@@ -34,6 +37,10 @@ class Setup:
         folder = PEERS / "models" / self.model.strip("/").replace("/", "--")
         folder.mkdir(parents=True, exist_ok=True)
         return folder / form
+
+
+def pairs(rows: list[Row]) -> list[tuple[str, str]]:
+    return [(row["query"], document) for row in rows for document in row["documents"]]
 
 
 def sequences(rows: list[Row], encode: Any) -> list[tuple[list[int], int]]:

@@ -32,6 +32,12 @@ class Contender(ExitStack):
     def embed(self, rows: list[Row], size: None) -> np.ndarray:
         return self._run(rows, "embedding").flatten().to_numpy().reshape(len(rows), -1)
 
+    def rerank(self, rows: list[Row], size: None) -> list[float]:
+        return self._run(rows, "scores").flatten().to_pylist()
+
+    def classify(self, rows: list[Row], size: None) -> list[list[float]]:
+        return [list(each.values()) for each in self._run(rows, "probabilities").to_pylist()]
+
     def _start_cluster(self) -> None:
         from tests.support.servers import Postgres, Redis
 

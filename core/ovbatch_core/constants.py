@@ -4,6 +4,7 @@ from typing import Literal
 
 Precision = Literal["exact", "half", "int8", "int4"]
 InputKind = Literal["complete", "chat", "embed", "score", "label"]
+Activation = Literal["softmax", "sigmoid", "identity"]
 Side = Literal["left", "right"]
 GoldForm = Literal["index", "index-from-1", "letter", "text"]
 

@@ -1,11 +1,11 @@
-"""Takes the base URLs that people really configure: with no /v1, with /v1 twice, with /v3, or as Azure has them."""
+"""Takes the base URLs that people configure: with no /v1, with /v1 twice, with /v2 or /v3, or as Azure has them."""
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ovbatch_core.protocol.openai.endpoints import ENDPOINTS
 
-# OpenVINO Model Server has these endpoints under /v3.
-_VERSIONS = ("v1", "v3")
+# OpenVINO Model Server has these endpoints under /v3, and Cohere reranks under /v2.
+_VERSIONS = ("v1", "v2", "v3")
 _VERSIONED = {"batches", "files", "models", *(url.split("/")[2] for url in ENDPOINTS)}
 
 

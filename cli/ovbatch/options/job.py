@@ -35,6 +35,10 @@ class InputFlags:
     choices_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="The column of choices to score after each row's input.")
     ] = None
+    query_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column of queries to rerank by.")] = None
+    document_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column with each query's document, or its list of them.")
+    ] = None
     kind: Annotated[
         InputKind | None,
         typer.Option(help="What to do with each text, where its column's name does not tell."),
@@ -91,6 +95,9 @@ class DefaultFlags:
     ] = None
     thinking: Annotated[
         Literal["on", "off"] | None, typer.Option(help="Whether a reasoning model thinks first. Default: off.")
+    ] = None
+    instruction: Annotated[
+        str | None, typer.Option(help="What makes a document relevant, for a language model that reranks.")
     ] = None
 
     def row_fields(self) -> dict[str, Any]:

@@ -24,6 +24,8 @@ def metric_lines(batch: Batch) -> Iterator[tuple[str, str | Table]]:
         yield "accuracy", f"{_estimate(batch.accuracy)}{normalised}, over {_rows(batch.graded_rows)}"
     if batch.accuracy_interval:
         yield "95% interval", _interval(batch)
+    if batch.mrr:
+        yield "ranking", f"nDCG@10 {batch.ndcg_at_10:.4f}, MRR {batch.mrr:.4f}, over {_rows(batch.graded_rows)}"
     if batch.ungraded_rows:
         yield "not graded", ", ".join(f"{_rows(n)} {_REASONS.get(why, why)}" for why, n in batch.ungraded_rows.items())
     if batch.macro_f1 is not None:
@@ -82,6 +84,8 @@ def _group_cells(group: GroupMetrics) -> dict[str, str]:
         cells["normalised"] = f"{group.normalized_accuracy.value:.4f}"
     if group.macro_f1 is not None:
         cells["macro F1"] = f"{group.macro_f1:.4f}"
+    if group.mrr:
+        cells |= {"nDCG@10": f"{group.ndcg_at_10:.4f}", "MRR": f"{group.mrr:.4f}"}
     if group.perplexity:
         cells["perplexity"] = f"{group.perplexity:,.3f}"
     is_wide = sum(map(len, group.label_counts.values())) > _MAX_COLUMNS

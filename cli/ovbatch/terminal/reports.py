@@ -8,7 +8,7 @@ from ovbatch.terminal.metrics import metric_lines
 from ovbatch.terminal.progress import Speed, duration
 from ovbatch_core.domain.workers import WorkerStatus
 from ovbatch_core.protocol.openai.batch import Batch
-from ovbatch_core.protocol.openai.endpoints import EMBEDDINGS
+from ovbatch_core.protocol.openai.endpoints import CLASSIFY, EMBEDDINGS, RERANK, SCORE
 
 
 def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None = None) -> str:
@@ -80,7 +80,9 @@ def _token_balance(batch: Batch, rest: int) -> tuple[str, str]:
     if rest < 0:
         return "repeated", f"{-rest:,} of these count again, as for each of a prompt's n choices"
     copies = ", and the rows that were copied" if batch.reused_rows or batch.repeated_rows else ""
-    if batch.endpoint == EMBEDDINGS.url:
+    # A language model that reranks always shares a prefix, and a cross-encoder never does.
+    is_cross_encoder = batch.endpoint in (RERANK.url, SCORE.url) and not batch.usage.input_tokens_details.cached_tokens
+    if is_cross_encoder or batch.endpoint in (EMBEDDINGS.url, CLASSIFY.url):
         return "skipped", f"{rest:,} tokens of the rows that were copied"
     return "skipped", f"{rest:,} tokens: each sequence's last, which is only predicted{copies}"
 

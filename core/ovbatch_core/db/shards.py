@@ -168,6 +168,9 @@ class Shards(Repository):
         shard = connection.execute(claiming.values(values).returning(shards)).first()
         if shard is None:
             return None
+        if job.options.classifier != version.classifier:
+            options = job.options.model_copy(update={"classifier": version.classifier})
+            update_job(connection, job.id, options=options.model_dump(mode="json"))
         job = update_job(
             connection,
             job.id,

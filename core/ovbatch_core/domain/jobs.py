@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ovbatch_core.constants import GoldForm, Precision, Side
-from ovbatch_core.domain.questions import Question
+from ovbatch_core.domain.questions import Classifier, Question
 from ovbatch_core.domain.read_options import ReadOptions
 
 Shape = Literal["openai", "plain"]
@@ -50,6 +50,7 @@ class JobOptions(BaseModel):
     system: str | None = None  # the system message before those questions
     calibrate: bool = False
     label_bias: tuple[float, ...] | None = None  # what calibration measured; the first worker to finish it sets it
+    classifier: Classifier | None = None  # the model's head, if it has one; the first claim sets it
     choices_column: str | None = None  # with it, choices may have labels, and get the space before them
     gold_column: str | None = None
     gold_as: GoldForm | None = None  # how the gold names a choice or a label; else each row's value tells
@@ -58,6 +59,12 @@ class JobOptions(BaseModel):
     group_by: str | None = None  # the column by whose values the metrics are split
     flatten: bool = False  # each property of a JSON answer gets a column
     reading: ReadOptions = ReadOptions()  # for an upload that a server reads after the create call
+
+    @property
+    def label_questions(self) -> tuple[Question, ...]:
+        """Those that were asked, or the one that a classifier answers."""
+        own = self.classifier and self.classifier.question
+        return self.questions or ((own,) if own else ())
 
     @model_validator(mode="after")
     def _check_calibration(self) -> "JobOptions":
@@ -80,6 +87,9 @@ class MetricCounts:
     correct_normalized: int = 0  # by logprob per character
     labels: Counter[str] = field(default_factory=Counter)  # rows by "question/label", as indexes
     confusion: Counter[str] = field(default_factory=Counter)  # rows by "gold label/chosen label", as indexes
+    ranked: int = 0  # rows of documents with a usable gold
+    ndcg: float = 0.0
+    reciprocal_rank: float = 0.0
     text_tokens: int = 0  # of whole texts that were scored
     text_logprob: float = 0.0
 
@@ -150,6 +160,7 @@ class ModelVersion:
     precision: Precision
     fingerprint: str
     embedding_width: int | None
+    classifier: Classifier | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
+from ovbatch_core.constants import Activation
 from ovbatch_core.domain.results import Result
 
 
@@ -48,6 +49,29 @@ class Decision:
     def mean(self, values: Iterable[float]) -> float:
         """The expected value, where each label stands for one of `values`."""
         return sum(value * probability for value, probability in zip(values, self.probabilities, strict=True))
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """What the outputs of a model's classification head mean."""
+
+    labels: tuple[str, ...]
+    activation: Activation
+
+    @property
+    def question(self) -> Question | None:
+        """None for a head that gives scores, as a regression or a reward model does."""
+        has_labels = len(self.labels) > 1 and self.activation != "identity"
+        return Question("choice", "", tuple(map(Label, self.labels))) if has_labels else None
+
+    @property
+    def is_multi_label(self) -> bool:
+        return len(self.labels) > 1 and self.activation == "sigmoid"
+
+    def chosen(self, scores: Sequence[float]) -> list[int]:
+        if self.is_multi_label:
+            return [index for index, probability in enumerate(scores) if probability >= 0.5]
+        return [scores.index(max(scores))]
 
 
 def decide(questions: Sequence[Question], result: Result, bias: Sequence[float] | None = None) -> list[Decision]:

@@ -22,6 +22,8 @@ class ReadOptions(BaseModel):
     text_column: str | None = None
     id_column: str | None = None
     choices_column: str | None = None
+    query_column: str | None = None
+    document_column: str | None = None
     gold_column: str | None = None
     group_by: str | None = None
     kind: InputKind | None = None

@@ -146,7 +146,7 @@ class EmbeddingRequest(Request):
 
 @dataclass(frozen=True)
 class TextRequest(Request):
-    """A bare text: an embedding model embeds it, and a language model scores it whole."""
+    """A bare text: an embedding model embeds it, a classifier labels it, and a language model scores it whole."""
 
     text: str
     dimensions: int | None = None
@@ -171,6 +171,36 @@ class DecisionRequest(Request):
         # A question is asked, and repeated to begin the reply. Each label counts as a token.
         asked = (2 * estimate_tokens(question.instructions) + len(question.labels) for question in self.questions)
         return Cost.after(self.text, sum(asked))
+
+
+@dataclass(frozen=True)
+class RerankRequest(Request):
+    """Give the relevance of each document: to one query, or to a query of its own."""
+
+    queries: tuple[str, ...]
+    documents: tuple[str, ...]
+    instruction: str | None = None
+    use_activation: bool = True
+    max_length: int | None = None  # of a pair, where that is below the model's
+    max_document_tokens: int | None = None
+
+    def cost(self, options: JobOptions) -> Cost:
+        # A cross-encoder shares nothing: it reads the query again with each document.
+        queries = sum(map(estimate_tokens, self.queries)) * len(self.documents) / len(self.queries)
+        tokens = queries + sum(map(estimate_tokens, self.documents))
+        return Cost(self.queries[0], 0, _EMBEDDING_COST * tokens, _TOKEN_BYTES * tokens)
+
+
+@dataclass(frozen=True)
+class ClassifyRequest(Request):
+    """Give a classifier's score for each of its labels, for each input."""
+
+    inputs: tuple[Prompt, ...]
+    use_activation: bool = True
+    max_length: int | None = None
+
+    def cost(self, options: JobOptions) -> Cost:
+        return EmbeddingRequest(self.inputs).cost(options)
 
 
 def estimate_tokens(prompt: Prompt) -> float:

@@ -41,21 +41,34 @@ class Likelihood:
     tokens: int
 
 
+@dataclass(frozen=True)
+class Classification:
+    label: str  # the one with the highest score
+    scores: tuple[float, ...]  # in the order of the model's labels
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """One row's answer or error. Of the three kinds of answer, at most one is filled."""
+    """One row's answer or error. Of the kinds of answer, at most one is filled."""
 
     row: int
     generations: tuple[Generation, ...] = ()
     likelihoods: tuple[Likelihood, ...] = ()
     vectors: tuple[bytes, ...] = ()  # little-endian float32
     spans: tuple[tuple[int, int], ...] = ()  # for a text embedded in chunks, the characters behind each vector
+    relevances: tuple[float, ...] = ()  # of each document
+    classifications: tuple[Classification, ...] = ()
     truncated: bool = False
     reused: bool = False  # copied from an earlier job
     prompt_tokens: int = 0
     completion_tokens: int = 0
     error_code: str | None = None
     error_message: str | None = None
+
+    @property
+    def ranking(self) -> list[int]:
+        """The documents' indexes from best to worst. Equal scores keep their order."""
+        return sorted(range(len(self.relevances)), key=lambda index: -self.relevances[index])
 
     @classmethod
     def failure(cls, row: int, line: int | None, error: RowError) -> "Result":

@@ -18,7 +18,7 @@ MAX_GROUP_CHARACTERS = 200
 _APPLIES_TO = {
     "match": "generated answers",
     "gold_as": "the gold of choices and labels",
-    "gold_column": "choices (--choices-column), labels (--question) and generated answers (--match)",
+    "gold_column": "choices (--choices-column), labels (--question), lists of documents and answers (--match)",
     "group_by": "rows with a metric: a gold, labels or a perplexity",
 }
 

@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -87,10 +87,21 @@ def parse_prompt(name: str, value: Any) -> Prompt:
 def parse_prompt_list(name: str, value: Any) -> tuple[Prompt, ...]:
     if not isinstance(required(name, value), list):
         raise invalid_value(name, value, "a list")
+    return tuple(parse_prompt(place, entry) for place, entry in _entries(name, value))
+
+
+def parse_texts(name: str, value: Any) -> tuple[str, ...]:
+    """One text or a list of them. An empty one in a list is kept, so that it does not cost the others."""
+    if not isinstance(required(name, value), list):
+        return (parse_text(name, value),)
+    return tuple(entry if entry == "" else parse_text(place, entry) for place, entry in _entries(name, value))
+
+
+def _entries(name: str, value: list[Any]) -> Iterator[tuple[str, Any]]:
     if len(value) > MAX_PROMPTS:
         message = f'"{name}" has {len(value):,} entries and the limit is {MAX_PROMPTS:,}; split the row'
         raise RowError(ErrorCode.INVALID_VALUE, message)
-    return tuple(parse_prompt(f"{name}[{index}]", entry) for index, entry in enumerate(value))
+    return ((f"{name}[{index}]", entry) for index, entry in enumerate(value))
 
 
 def parse_prompts(name: str, value: Any) -> tuple[Prompt, ...]:

@@ -12,21 +12,29 @@ import numpy as np
 import pyarrow as pa
 
 from ovbatch_core.domain.jobs import Job, JobOptions
-from ovbatch_core.domain.questions import decide
-from ovbatch_core.domain.requests import DecisionRequest, Prompt, Request, ScoreRequest, TextRequest
+from ovbatch_core.domain.questions import Classifier, decide
+from ovbatch_core.domain.requests import DecisionRequest, Prompt, Request, RerankRequest, ScoreRequest, TextRequest
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_codec import DECODER, escape_surrogates
 from ovbatch_core.protocol import sampling, sampling_params
 from ovbatch_core.protocol.choices import split_choices, with_space
-from ovbatch_core.protocol.fields import parse_prompt, parse_prompt_list, parse_text, quote_value
-from ovbatch_core.protocol.grading.graders import AnswerGrader, ChoicesGrader, Grader, LabelGrader, PerplexityGrader
+from ovbatch_core.protocol.fields import parse_prompt, parse_prompt_list, parse_text, parse_texts, quote_value
+from ovbatch_core.protocol.grading.graders import (
+    AnswerGrader,
+    ChoicesGrader,
+    Grader,
+    LabelGrader,
+    MultiLabelGrader,
+    PerplexityGrader,
+)
+from ovbatch_core.protocol.grading.ranking import RankingGrader
 from ovbatch_core.protocol.messages import SHAREGPT
 from ovbatch_core.protocol.openai.responses import chat_logprobs, completion_logprobs
 from ovbatch_core.protocol.questions import column_names
 
-EXPECTED = '"prompt", "messages", "text", or "context" with "continuation" or "choices"'
+EXPECTED = '"prompt", "messages", "text", "context" with "continuation" or "choices", or "query" with "documents"'
 VECTOR = pa.list_(pa.float32())  # a writer fixes the length, where all of a job's vectors have the same
 INFERRED = pa.null()  # a writer takes the type from the values
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
@@ -176,12 +184,16 @@ def _parse_text_row(fields: Fields, job: JobOptions) -> Request:
 
 
 def _text_grader(job: JobOptions) -> Grader:
-    return LabelGrader(job) if job.questions else PerplexityGrader(job)
+    if job.classifier and job.classifier.is_multi_label:
+        return MultiLabelGrader(job)
+    return LabelGrader(job) if job.label_questions else PerplexityGrader(job)
 
 
 def _text_columns(job: Job) -> ResultColumns:
     if job.options.questions:
         return _LabelColumns(job)
+    if job.options.classifier:
+        return _ClassifierColumns(job, job.options.classifier)
     if job.options.chunk:
         return _ChunkColumns(job)
     return (
@@ -245,8 +257,56 @@ class _LabelColumns(ResultColumns):
         return values
 
 
-class _DecisionColumns(ResultColumns):
-    """Each batch line has questions of its own, so its answers stay in its `response`."""
+class _ClassifierColumns(ResultColumns):
+    def __init__(self, job: Job, classifier: Classifier) -> None:
+        super().__init__(job)
+        self._classifier = classifier
+
+    @cached_property
+    def types(self) -> Mapping[str, pa.DataType]:  # type: ignore[override]
+        classifier = self._classifier
+        by_label = pa.struct(dict.fromkeys(classifier.labels, pa.float64()))
+        if not classifier.question:
+            return {"score": pa.float64()} if len(classifier.labels) == 1 else {"label_scores": by_label}
+        types = {"label": pa.string(), "confidence": pa.float64(), "probabilities": by_label}
+        return types | ({"labels": pa.list_(pa.string())} if classifier.is_multi_label else {})
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        (answer,), labels = result.classifications, self._classifier.labels
+        highest, by_label = max(answer.scores), dict(zip(labels, answer.scores, strict=True))
+        chosen = [labels[index] for index in self._classifier.chosen(answer.scores)]
+        values: Fields = {"label": answer.label, "confidence": highest, "probabilities": by_label, "labels": chosen}
+        values |= {"score": highest, "label_scores": by_label}
+        return {name: values[name] for name in self.types}
+
+
+def _parse_pair_row(fields: Fields, job: JobOptions) -> Request:
+    query = parse_text("query", fields["query"])
+    if kind_of(fields) == "document":
+        _refuse_both(fields, "document", "documents")
+        documents: tuple[str, ...] = (parse_text("document", fields["document"]),)
+    else:
+        documents = parse_texts("documents", fields["documents"])
+    instruction = job.overrides.get("instruction") or fields.get("instruction") or job.defaults.get("instruction")
+    return RerankRequest((query,), documents, parse_text("instruction", instruction) if instruction else None)
+
+
+class _ScoreColumns(ResultColumns):
+    types: ClassVar = {"score": pa.float64()}
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        return {"score": result.relevances[0]}
+
+
+class _RankingColumns(ResultColumns):
+    types: ClassVar = {"scores": pa.list_(pa.float64()), "ranking": pa.list_(pa.int64())}
+
+    def of_answer(self, fields: Fields, result: Result) -> Fields:
+        return {"scores": list(result.relevances), "ranking": result.ranking}
+
+
+class _ResponseColumns(ResultColumns):
+    """Each batch line has its own number of questions or inputs, so its answers stay in its `response`."""
 
     types: ClassVar = {}
 
@@ -284,26 +344,48 @@ KINDS = {
     ),
     "text": RowKind(texts=("text",), parse=_parse_text_row, columns=_text_columns, grader=_text_grader),
     "input": RowKind(columns=_InputsColumns),
-    "questions": RowKind(columns=_DecisionColumns),
+    "questions": RowKind(columns=_ResponseColumns),
+    "document": RowKind(
+        texts=("query", "document"), options={"instruction"}, parse=_parse_pair_row, columns=_ScoreColumns
+    ),
+    "documents": RowKind(
+        texts=("query",),
+        structures=("documents",),
+        options={"instruction"},
+        parse=_parse_pair_row,
+        columns=_RankingColumns,
+        grader=RankingGrader,
+    ),
+    "queries": RowKind(columns=_RankingColumns),
+    "classify": RowKind(columns=_ResponseColumns),
 }
-PLAIN_INPUTS = {name: frozenset(kind.inputs) for name, kind in KINDS.items() if kind.inputs}
+# Many files have these columns beside their input, so they count only in a row that has no other.
+PAIR_INPUTS = {name: frozenset(KINDS[name].inputs) for name in ("document", "documents")}
+PLAIN_INPUTS = {name: frozenset(kind.inputs) for name, kind in KINDS.items() if kind.inputs and name not in PAIR_INPUTS}
 
 
 def kind_of(fields: Fields) -> str | None:
+    # Beside any other kind, ShareGPT's column is only data.
+    kind = _kind_among(PLAIN_INPUTS, fields) or ("messages" if SHAREGPT in fields else None)
+    return kind or (None if isinstance(fields.get("body"), dict) else _kind_among(PAIR_INPUTS, fields))
+
+
+def _kind_among(kinds: Mapping[str, frozenset[str]], fields: Fields) -> str | None:
     """A table that mixes kinds has nulls in the other kinds' columns, so a filled field outranks a null one."""
     first = None
-    for name, inputs in PLAIN_INPUTS.items():
+    for name, inputs in kinds.items():
         if name in fields and fields.keys() >= inputs:
             if fields[name] is not None:
                 return name
             first = first or name
-    # Beside any other kind, ShareGPT's column is only data.
-    return first or ("messages" if SHAREGPT in fields else None)
+    return first
 
 
 def input_fields(kind: str | None, names: Container[str]) -> Collection[str]:
     """Those of a row's fields that its input is made of."""
-    return (SHAREGPT,) if kind == "messages" and kind not in names else PLAIN_INPUTS.get(kind or "", ())
+    if kind == "messages" and kind not in names:
+        return (SHAREGPT,)
+    return KINDS[kind].inputs if kind else ()
 
 
 def parse_row(fields: Fields, job: JobOptions) -> Request:

@@ -102,6 +102,7 @@ class ChatOptions(Options):
 
 
 class _Defaults(Options):
+    instruction: str | None = None
     dimensions: int | None = Field(None, ge=1, strict=True)
     chat_template_kwargs: dict[str, Any] = {}
 

@@ -76,6 +76,8 @@ class Columns:
         roles = {
             "custom_id": ("--id-column", options.id_column),
             "choices": ("--choices-column", options.choices_column),
+            "query": ("--query-column", options.query_column),
+            "document": ("--document-column", options.document_column),
         }
         # By the field that it fills, the flag that names a column, and that name.
         self._roles = {field: (flag, name) for field, (flag, name) in roles.items() if name is not None}
@@ -86,6 +88,9 @@ class Columns:
             if options.system is not None or options.kind not in (None, "score"):
                 raise UsageError(f"--choices-column scores choices, so it does not go with {self._kind_flag}")
             self._target = "context" if self._wanted else None
+        self._reranks = bool(self._roles.keys() & {"query", "document"})
+        if self._reranks and (self._wanted or self.template or self._target or "choices" in self._roles):
+            raise UsageError("--query-column and --document-column say what the input is; give no other flag that does")
         self._named = self._wanted + [name for _, name in self._roles.values()]
         self._known = {*IDS, *INPUTS, *map(folded, self._named), *(folded(name) for _, name in self._copied.values())}
 
@@ -99,6 +104,8 @@ class Columns:
     def finds_input_in(self, names: Sequence[str]) -> bool:
         present = set(map(folded, names))
         has_named = all(folded(name) in present for name in self._named)
+        if self._reranks:
+            return has_named and bool(_kinds(self._pair_fields(present)))
         if "choices" in self._roles:
             return has_named and bool(self._wanted or "context" in present)
         return has_named and bool(self._wanted or _kinds(present) or present.issuperset(OPENAI))
@@ -109,6 +116,9 @@ class Columns:
         if missing := _explain_missing([*((flag, name) for name in self._wanted), *self._roles.values()], names):
             return missing
         has = _listed(names)
+        if self._reranks:
+            lacking = "--document-column" if "query" in self._roles else "--query-column"
+            return f"{has}, and reranking needs a query and a document; name the other with {lacking}"
         if "choices" in self._roles:
             return f'{has}, and the choices need a text to follow; make it with --template, as in "Q: {{question}} A:"'
         if "choices" in map(folded, names):
@@ -138,10 +148,7 @@ class Columns:
             if field in IDS or name not in sources:
                 roles.setdefault(name, field)
         # A carried column gets another name where its own would make it a part of the request.
-        competing = (
-            {"prompt", "messages", "continuation"} if "choices" in self._roles else _competing_kinds(target, present)
-        )
-        taken = used | set(competing)
+        taken = used | set(self._competing(target, present))
         renamed = {name: roles.get(name) or _unused_name(name, taken, names) for name in names}
         carried = [name for name in names if name not in roles and name not in sources]
         copies = {
@@ -150,7 +157,23 @@ class Columns:
         }
         return Layout(renamed, sources, target, carried, used, copies)
 
+    def _competing(self, target: str | None, present: set[str]) -> Collection[str]:
+        """The kinds that a row would be taken for instead of the target, or refused for beside it."""
+        if self._reranks:
+            return {*kinds.PAIR_INPUTS, messages.SHAREGPT, *_kinds(present)}
+        if "choices" in self._roles:
+            return {"prompt", "messages", "continuation"}
+        found = [kind for kind in _kinds(present) if target and kind in kinds.PLAIN_INPUTS]
+        return [kind for kind in found if target == "text" or kind in ("prompt", "messages")]
+
+    def _pair_fields(self, present: set[str]) -> set[str]:
+        """Those that the flags name, and those that the other columns' own names give."""
+        unnamed = {"query"} if "document" in self._roles else set(kinds.PAIR_INPUTS)
+        return (present & unnamed) | (self._roles.keys() & {"query", "document"})
+
     def _used(self, target: str | None, present: set[str]) -> set[str]:
+        if self._reranks:
+            return _used(self._pair_fields(present))
         return _used({"context", "choices"} if "choices" in self._roles else {target} if target else present)
 
     def _input(self, names: Sequence[str]) -> tuple[list[str], str | None]:
@@ -194,14 +217,11 @@ def _used(present: set[str]) -> set[str]:
 
 def _kinds(present: set[str]) -> list[str]:
     found = [kind for kind, inputs in kinds.PLAIN_INPUTS.items() if present >= inputs]
-    return found or (["messages"] if messages.SHAREGPT in present and not present.issuperset(OPENAI) else [])
-
-
-def _competing_kinds(target: str | None, present: set[str]) -> list[str]:
-    """The kinds that a row would be taken for instead of the target, or refused for beside it."""
-    if target is None:
-        return []
-    return [kind for kind in _kinds(present) if target == "text" or kind in ("prompt", "messages")]
+    if found or present.issuperset(OPENAI):
+        return found
+    if messages.SHAREGPT in present:
+        return ["messages"]
+    return [kind for kind, inputs in kinds.PAIR_INPUTS.items() if present >= inputs]
 
 
 def _column(wanted: str, names: Sequence[str], flag: str) -> str:

@@ -27,9 +27,9 @@ class ColumnMapper:
         self._columns = Columns(options)
         self._warn = lru_cache(maxsize=None)(warn)  # says each thing once
         self._layout = lru_cache(maxsize=64)(self._new_layout)
-        self._has_no_column_flags = not any(
-            (options.text_column, options.id_column, options.choices_column, options.template, options.system)
-        )
+        named = (options.text_column, options.id_column, options.choices_column, options.query_column)
+        self._has_no_column_flags = not any((*named, options.document_column, options.template, options.system))
+        self._has_document_lists = False
         self._names: dict[str, None] = {}  # an ordered set
         self._row_warnings: set[str] = set()
         self._typed: tuple[Any, Any] = (None, None)  # the last batch, and the same with its columns renamed
@@ -72,7 +72,7 @@ class ColumnMapper:
         return layout
 
     def _mapped(self, record: Record, layout: Layout) -> Record:
-        if layout.target is None and not layout.renamed:
+        if layout.target is None and not layout.renamed and self._options.document_column is None:
             return record
         error, given = record.error, record.fields
         # Like `prompt`, a column that is itself the input is not carried through. A template's columns are.
@@ -89,7 +89,21 @@ class ColumnMapper:
                 message = f'{flag} makes plain rows, and this is OpenAI\'s batch line, whose input is in "body"'
                 error = RowError(ErrorCode.INVALID_ROW, message)
         typed = record.typed and self._rename_typed(record.typed, layout, consumed)
-        return Record(record.line, fields, error, typed, layout.renamed)
+        mapped = Record(record.line, fields, error, typed, layout.renamed)
+        return mapped if self._options.document_column is None else self._with_document_list(mapped)
+
+    def _with_document_list(self, record: Record) -> Record:
+        """The cell tells whether it is one document or a list. An empty one is of the same kind as the row before."""
+        cell = record.fields["document"]
+        parsed = messages.listed(cell)
+        if cell is not None:
+            is_list_of_texts = isinstance(parsed, list) and all(isinstance(each, str) for each in parsed)
+            self._has_document_lists = is_list_of_texts or isinstance(cell, list)
+        if not self._has_document_lists:
+            return record
+        fields = {name: value for name, value in record.fields.items() if name != "document"} | {"documents": parsed}
+        renamed = {**record.renamed, "documents": record.renamed.get("document", "document")}
+        return record._replace(fields=fields, renamed=renamed)
 
     @staticmethod
     def _with_copies(mapped: Record, given: Record, layout: Layout) -> Record:

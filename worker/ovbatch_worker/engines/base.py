@@ -32,8 +32,11 @@ class LanguageTask:
 
 @dataclass(frozen=True, eq=False)
 class EmbeddingTask:
+    """Give one vector for a sequence: its embedding, or a classifier's logits."""
+
     tokens: Tokens
     dimensions: int | None = None
+    token_types: Tokens = ()  # which text of a pair each token belongs to; none stands for zeros
     is_urgent: bool = False
 
 

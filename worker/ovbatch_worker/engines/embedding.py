@@ -1,4 +1,4 @@
-"""The engine for embeddings: batches of texts of about one length, on parallel streams."""
+"""The engine for embeddings and classifiers: batches of texts of about one length, on parallel streams."""
 
 from collections import OrderedDict, defaultdict, deque
 
@@ -20,6 +20,7 @@ class EmbeddingEngine:
     def __init__(self, model: PreparedModel, device: Device) -> None:
         graph = ov.Core().read_model(model.folder / GRAPH_FILE)
         compiled = device.compile(graph, device.embedding_properties(model.precision))
+        self._takes_token_types = model.kind == "classifier"
         # Twice the streams, so that each finds its next batch queued while the runner tokenises or writes.
         count: int = 2 * compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
         self._idle = [compiled.create_infer_request() for _ in range(count)]
@@ -85,11 +86,13 @@ class EmbeddingEngine:
 
     def _start(self, request: ov.InferRequest, tasks: list[EmbeddingTask]) -> None:
         ids = np.zeros((len(tasks), max(len(task.tokens) for task in tasks)), np.int64)
-        mask = np.zeros_like(ids)
+        mask, types = np.zeros_like(ids), np.zeros_like(ids)
         for index, task in enumerate(tasks):
             ids[index, : len(task.tokens)] = task.tokens
             mask[index, : len(task.tokens)] = 1
-        request.start_async({"input_ids": ids, "attention_mask": mask})
+            types[index, : len(task.token_types)] = task.token_types
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        request.start_async(inputs | {"token_type_ids": types} if self._takes_token_types else inputs)
         self._running.update(tasks)
         self._started.append((request, tasks))
 

@@ -7,6 +7,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ovbatch_core.constants import Activation
 from ovbatch_core.domain.requests import (
     ChatRequest,
     CompletionRequest,
@@ -15,7 +19,7 @@ from ovbatch_core.domain.requests import (
     Sampling,
     Tokens,
 )
-from ovbatch_core.domain.results import Alternative, Generation, Likelihood, Position, Result
+from ovbatch_core.domain.results import Alternative, Classification, Generation, Likelihood, Position, Result
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_schemas import check_answer
 from ovbatch_worker.engines.base import Outcome, Task, TokenScore
@@ -24,6 +28,11 @@ from ovbatch_worker.inference.reasoning import drops_leading_space, split_reason
 from ovbatch_worker.models.tokenizer import Tokenizer
 
 _MIN_SHARE = 1e-7  # float32 cannot tell a smaller difference from none
+_ACTIVATIONS: dict[Activation, Callable[[NDArray[np.float64]], NDArray[np.float64]]] = {
+    "softmax": lambda logits: np.exp(logits - np.logaddexp.reduce(logits)),
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "identity": lambda logits: logits,
+}
 
 
 def summed(plan: Plan, outcome: Outcome) -> Outcome:
@@ -47,6 +56,29 @@ def assemble(plan: Plan, outcomes: Mapping[Task, Outcome]) -> Result:
 def vectors(answered: Answered) -> Result:
     spans = tuple(part.span for part, _ in answered if part.span)
     return Result(row=0, vectors=tuple(outcomes[0].vector for _, outcomes in answered), spans=spans)
+
+
+def classifications(labels: Sequence[str], activation: Activation, answered: Answered) -> Result:
+    each = _head_outputs(activation, answered)
+    return Result(row=0, classifications=tuple(Classification(labels[one.index(max(one))], one) for one in each))
+
+
+def cross_encoder_relevances(activation: Activation, answered: Answered) -> Result:
+    return Result(row=0, relevances=tuple(score for (score,) in _head_outputs(activation, answered)))
+
+
+def yes_or_no_relevances(activation: Activation, answered: Answered) -> Result:
+    """The sigmoid of the difference is the probability of "yes" among the two."""
+    logprobs = np.array([each.logprob for each in likelihoods(answered).likelihoods])
+    return Result(row=0, relevances=_activated(activation, logprobs[::2] - logprobs[1::2]))
+
+
+def _head_outputs(activation: Activation, answered: Answered) -> Iterator[tuple[float, ...]]:
+    return (_activated(activation, np.frombuffer(outcome.vector, "<f4")) for _, (outcome,) in answered)
+
+
+def _activated(activation: Activation, logits: ArrayLike) -> tuple[float, ...]:
+    return tuple(_ACTIVATIONS[activation](np.asarray(logits, np.float64)).tolist())
 
 
 def likelihoods(answered: Answered) -> Result:

@@ -6,14 +6,17 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 
+from ovbatch_core.constants import Activation
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.requests import (
     ChatRequest,
+    ClassifyRequest,
     CompletionRequest,
     DecisionRequest,
     EmbeddingRequest,
     Prompt,
     Request,
+    RerankRequest,
     Sampling,
     ScoreRequest,
     TextRequest,
@@ -21,7 +24,7 @@ from ovbatch_core.domain.requests import (
 )
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.base import EmbeddingTask, LanguageTask, Preamble
-from ovbatch_worker.inference import assembler, limits
+from ovbatch_worker.inference import assembler, limits, pairs
 from ovbatch_worker.inference.chunking import chunk_spans
 from ovbatch_worker.inference.labels import LabelPlanner
 from ovbatch_worker.inference.plan import Assembler, Part, Plan
@@ -29,6 +32,8 @@ from ovbatch_worker.inference.reasoning import preamble_of
 from ovbatch_worker.models.embedding_tokenizer import EmbeddingTokenizer
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Excerpt, Side, Tokenizer
+
+_TEXT_KINDS = {"embedding": "embed", "language": "score"}
 
 
 class Planner:
@@ -63,7 +68,19 @@ class Planner:
             case "embedding", TextRequest(text, dimensions, name):
                 return [self._to_embed(name, text, dimensions)], assembler.vectors
             case "embedding", EmbeddingRequest(inputs, dimensions):
-                return self._inputs(inputs, dimensions), assembler.vectors
+                return self._inputs("input", inputs, dimensions), assembler.vectors
+            case "classifier", TextRequest(text, _, name):
+                return self._classification(name, ClassifyRequest((text,)))
+            case "classifier", ClassifyRequest() as classify:
+                return self._classification("input", classify)
+            case "classifier", RerankRequest() as rerank:
+                return self._cross_encoding(rerank)
+            case "classifier", _:
+                raise _wrong_model('the model is a classifier or a reranker; send "text", or "query" with "documents"')
+            case _, ClassifyRequest():
+                raise _wrong_model("the model has no classification head; name a classifier, or use /v1/decisions")
+            case "embedding", RerankRequest():
+                raise _wrong_model("the model gives embeddings only; to rerank, name a cross-encoder")
             case "embedding", _:
                 rows = '"text" rows (--template makes them with --kind embed, and --system never)'
                 raise _wrong_model(f"the model gives embeddings only; send {rows}, or use /v1/embeddings")
@@ -73,6 +90,9 @@ class Planner:
                 return self._continuations(context, continuations), assembler.likelihoods
             case _, DecisionRequest() as decision:
                 return self._label_planner.parts(decision), partial(assembler.label_likelihoods, decision)
+            case _, RerankRequest() as rerank:
+                parts = pairs.yes_or_no_parts(rerank, self._tokenizer, self._max_length(rerank), self._side)
+                return parts, partial(assembler.yes_or_no_relevances, _activation(rerank, "sigmoid"))
             case _, CompletionRequest() as completion:
                 return self._completions(completion, row_key), partial(
                     assembler.completions, completion, self._tokenizer
@@ -84,23 +104,56 @@ class Planner:
     def _check_options(self, request: Request) -> None:
         """Refuses the job's options that this model cannot honour for this request."""
         options, is_embedder = self._options, self._model.kind == "embedding"
-        if isinstance(request, TextRequest) and options.text_kind == ("score" if is_embedder else "embed"):
-            kind = "an embedding" if is_embedder else "a language"
+        if isinstance(request, TextRequest) and options.text_kind not in (None, _TEXT_KINDS.get(self._model.kind)):
+            kind = f"{'an' if is_embedder else 'a'} {self._model.kind}"
             raise _wrong_model(f"--kind {options.text_kind} cannot be done by {kind} model; name another")
+        if isinstance(request, TextRequest) and (options.gold_column or options.group_by):
+            self._check_grading()
         if options.chunk and not (is_embedder and isinstance(request, TextRequest)):
             raise _wrong_model('--chunk applies only to plain "text" rows and an embedding model')
-        if options.group_by and is_embedder and isinstance(request, TextRequest):
-            raise _wrong_model("--group-by splits a metric, and embeddings have none; leave it out")
-        if not is_embedder and (options.prefix or options.prompt_name):
-            raise _wrong_model("--prefix and --prompt-name apply only to an embedding model; use --template")
+        if self._model.kind == "language" and (options.prefix or options.prompt_name):
+            raise _wrong_model("--prefix and --prompt-name do not apply to a language model; use --template")
         if not is_embedder and options.defaults.get("dimensions"):
             raise _wrong_model("--dimensions applies only to an embedding model; name one, or leave it out")
 
-    def _inputs(self, inputs: Sequence[Prompt], dimensions: int | None) -> list[Part]:
+    def _check_grading(self) -> None:
+        """Which metric a bare text has depends on the model, so the file's validation cannot tell."""
+        classifier = self._model.classifier
+        if classifier and classifier.question:
+            return
+        if self._options.gold_column:
+            raise _wrong_model(
+                "--gold-column needs labels for a text; name a classifier with labels, or ask a --question"
+            )
+        if self._model.kind != "language":
+            raise _wrong_model("--group-by splits a metric, and this model's answers have none; leave it out")
+
+    def _inputs(
+        self, name: str, inputs: Sequence[Prompt], dimensions: int | None, max_length: int | None = None
+    ) -> list[Part]:
         if (self._options.prefix or self._options.prompt_name) and tuple in map(type, inputs):
             message = '"input" has token ids, and --prefix and --prompt-name go only before text; send text'
             raise RowError(ErrorCode.UNSUPPORTED_FIELD, message)
-        return [self._to_embed("input", source, dimensions) for source in inputs]
+        return [self._to_embed(name, source, dimensions, max_length) for source in inputs]
+
+    def _classification(self, name: str, request: ClassifyRequest) -> tuple[list[Part], Assembler]:
+        model, parts = self._model, self._inputs(name, request.inputs, None, self._max_length(request))
+        if len(set(model.labels)) < len(model.labels):
+            raise _wrong_model("two of the model's labels have one name; mend id2label in its config.json")
+        return parts, partial(assembler.classifications, model.labels, _activation(request, model.activation))
+
+    def _cross_encoding(self, request: RerankRequest) -> tuple[Iterable[Part], Assembler]:
+        model, side = self._model, self._truncate or self._tokenizer.truncation_side
+        if len(model.labels) != 1:
+            message = f"the model gives {len(model.labels):,} labels, and a reranker gives one score"
+            raise _wrong_model(f'{message}; name a cross-encoder, or send "text" rows to classify')
+        if request.instruction:
+            raise _wrong_model('a cross-encoder reads no "instruction"; remove it, or put it into the query')
+        parts = pairs.cross_encoder_parts(request, self._tokenizer, self._max_length(request), side, self._prefix())
+        return parts, partial(assembler.cross_encoder_relevances, _activation(request, model.pair_activation))
+
+    def _max_length(self, request: ClassifyRequest | RerankRequest) -> int:
+        return min(request.max_length or self._model.max_length, self._model.max_length)
 
     def _chunks(self, text: str, dimensions: int | None) -> Iterator[Part]:
         most = min(limits.MAX_CHUNKS, limits.MAX_CHUNK_VALUES // (dimensions or self._model.width))
@@ -129,15 +182,15 @@ class Planner:
                 limits.check_size(logprobs, limits.MAX_ECHOED_LOGPROBS, "echoed logprobs")
             yield part
 
-    def _to_embed(self, name: str, source: Prompt, dimensions: int | None) -> Part:
+    def _to_embed(self, name: str, source: Prompt, dimensions: int | None, max_length: int | None = None) -> Part:
         if dimensions and dimensions > self._model.width:
             message = f'"dimensions" is {dimensions:,} and the model\'s vectors have {self._model.width:,}'
             raise RowError(ErrorCode.INVALID_VALUE, message)
         if isinstance(source, str):
-            tokens, is_cut = self._text_encoder.encode(source, self._truncate)
+            tokens, is_cut = self._text_encoder.encode(source, self._truncate, max_length)
             _check_not_empty(name, tokens)
         else:
-            tokens = self._truncated(name, self._encode(name, source, self._side), self._model.max_length)
+            tokens = self._truncated(name, self._encode(name, source, self._side), max_length or self._model.max_length)
             is_cut = len(tokens) < len(source)
         return Part(source, tokens, (EmbeddingTask(tokens, dimensions),), is_cut)
 
@@ -289,6 +342,10 @@ class Planner:
 def _check_not_empty(name: str, tokens: Tokens) -> None:
     if not tokens:
         raise RowError(ErrorCode.EMPTY_INPUT, f'"{name}" has no tokens')
+
+
+def _activation(request: ClassifyRequest | RerankRequest, usual: Activation) -> Activation:
+    return usual if request.use_activation else "identity"
 
 
 def _wrong_model(message: str) -> RowError:

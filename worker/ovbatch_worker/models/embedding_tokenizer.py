@@ -18,13 +18,14 @@ class EmbeddingTokenizer:
         self._task = _TASKS.get(prompt_name or "")
         self.max_length = model.task_lengths.get(self._task or "", model.max_length)
 
-    def encode(self, text: str, side: Side | None = None) -> tuple[Tokens, bool]:
+    def encode(self, text: str, side: Side | None = None, max_length: int | None = None) -> tuple[Tokens, bool]:
         """The tokens, and whether the text was cut."""
+        max_length = max_length or self.max_length
         if not self._chat:
-            return self._tokenizer.encode_to_embed(self._prompt + text, self.max_length, side)
+            return self._tokenizer.encode_to_embed(self._prompt + text, max_length, side)
         side = side or self._tokenizer.truncation_side
-        whole = self._tokenizer.excerpt(self._render(self._chat, text), self.max_length, side, special_tokens=False)
-        tokens = whole.cut_to(self.max_length, side)
+        whole = self._tokenizer.excerpt(self._render(self._chat, text), max_length, side, special_tokens=False)
+        tokens = whole.cut_to(max_length, side)
         is_cut = len(tokens) < len(whole.tokens)
         if is_cut and self._chat["restore_suffix"] and (suffix := self._suffix(self._chat)[-len(tokens) :]):
             tokens = tokens[: -len(suffix)] + suffix

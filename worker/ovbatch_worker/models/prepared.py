@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ovbatch_core.constants import Precision
+from ovbatch_core.constants import Activation, Precision
+from ovbatch_core.domain.questions import Classifier
 
 Kind = Literal["language", "embedding", "classifier"]
-Activation = Literal["softmax", "sigmoid", "identity"]
 
 GRAPH_FILE = "openvino_model.xml"
 _METADATA_FILE = "prepared.json"
@@ -50,6 +50,10 @@ class PreparedModel:
     """What sentence-transformers' CrossEncoder applies to them for a query and a document."""
     state_values: int = 0
     """The size of the recurrent state that a hybrid keeps for each sequence, besides keys and values."""
+
+    @property
+    def classifier(self) -> Classifier | None:
+        return Classifier(self.labels, self.activation) if self.kind == "classifier" else None
 
     @property
     def weight_bytes(self) -> int:

@@ -115,6 +115,22 @@ class Tokenizer:
         excerpt = self.excerpt(text, room, side, special_tokens=False)
         return self._special_before + excerpt.cut_to(room, side) + self._special_after, len(excerpt.tokens) > room
 
+    def join_pair(self, first: Tokens, second: Tokens) -> tuple[Tokens, Tokens]:
+        """Two texts' tokens with the special ones around them, and the type of each token."""
+        tokens, types = list[int](), list[int]()
+        for sequence, token, token_type in self._pair_template:
+            run = (token,) if sequence is None else (first, second)[sequence]
+            tokens += run
+            types += [token_type] * len(run)
+        return tuple(tokens), tuple(types)
+
+    @cached_property
+    def _pair_template(self) -> list[tuple[int | None, int, int]]:
+        """Each special token of a pair, and one entry for each of the two texts."""
+        probe = self._backend.encode("a", "b")
+        entries = enumerate(zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True))
+        return [entry for at, entry in entries if entry[0] is None or probe.sequence_ids.index(entry[0]) == at]
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_arguments: Any) -> str:
         if not self.has_chat_template:
             raise RowError(

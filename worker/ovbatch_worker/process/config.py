@@ -26,7 +26,7 @@ class ServedModel:
     def version(self) -> ModelVersion:
         model = self.prepared
         width = model.width if model.kind == "embedding" else None
-        return ModelVersion(self.name, model.precision, model.fingerprint, width)
+        return ModelVersion(self.name, model.precision, model.fingerprint, width, model.classifier)
 
 
 class WorkerConfig(BaseModel):

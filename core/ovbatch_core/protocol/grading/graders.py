@@ -13,6 +13,7 @@ from ovbatch_core.domain.rows import GOLD, Fields
 from ovbatch_core.protocol.choices import split_choices
 from ovbatch_core.protocol.grading.gold import Readings, is_blank, read_choice, read_gold_field, read_label
 from ovbatch_core.protocol.grading.matching import parse_match
+from ovbatch_core.protocol.messages import listed
 
 _CORRECT = {"correct": pa.bool_()}
 _LEFT_OUT = "so the accuracy leaves out this row and any like it"
@@ -150,7 +151,7 @@ class LabelGrader(Grader):
 
     def grade(self, fields: Fields, result: Result) -> Grade:
         options, gold = self.options, fields.get(GOLD)
-        chosen = [decision.best for decision in decide(options.questions, result, options.label_bias)]
+        chosen = self._chosen(result)
         best, right = chosen[options.gold_question], next(iter(self._read(gold).values()), None)
         correct = None if right is None else best == right
         counts = _verdict(correct, gold) if options.gold_column else MetricCounts()
@@ -158,13 +159,33 @@ class LabelGrader(Grader):
         counts.confusion.update([] if right is None else [f"{right}/{best}"])
         return Grade(counts, {"correct": correct})
 
+    def _chosen(self, result: Result) -> list[int]:
+        """The index of each question's label."""
+        if self.options.classifier:
+            return self.options.classifier.chosen(result.classifications[0].scores)
+        return [decision.best for decision in decide(self.options.questions, result, self.options.label_bias)]
+
     def _read(self, gold: Any) -> Readings:
-        question = self.options.questions[self.options.gold_question]
+        question = self.options.label_questions[self.options.gold_question]
         return {} if is_blank(gold) else read_label(gold, question, self.options.gold_as)
+
+
+class MultiLabelGrader(LabelGrader):
+    """A row is correct if it gets all of the gold's labels and no other."""
+
+    def grade(self, fields: Fields, result: Result) -> Grade:
+        gold, chosen = listed(fields.get(GOLD)), self._chosen(result)
+        right = {next(iter(self._read(each).values()), None) for each in (gold if isinstance(gold, list) else [gold])}
+        correct = None if None in right else right == set(chosen)
+        counts = _verdict(correct, gold) if self.options.gold_column else MetricCounts()
+        counts.labels.update(f"0/{label}" for label in chosen)
+        return Grade(counts, {"correct": correct})
 
 
 class PerplexityGrader(Grader):
     def honours(self, fields: Fields) -> Collection[str]:
+        if self.options.text_kind is None:  # the model may turn out to be a classifier
+            return ("gold_column", "gold_as", "group_by")
         return () if self.options.text_kind == "embed" else ("group_by",)
 
     def grade(self, fields: Fields, result: Result) -> Grade:

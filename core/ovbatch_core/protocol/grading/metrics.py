@@ -31,6 +31,8 @@ class Metrics(BaseModel):
     macro_f1: float | None = None
     confusion: dict[str, dict[str, int]] | None = None  # rows by gold label, then by the model's; no zeros
     label_counts: dict[str, dict[str, int]] = {}  # rows by question, then by label
+    ndcg_at_10: float | None = None
+    mrr: float | None = None  # the mean reciprocal rank of the first relevant document
     perplexity: float | None
 
 
@@ -42,7 +44,7 @@ def metrics_of(job: Job, counts: MetricCounts) -> Metrics:
     has_lengths = "choices" in job.kinds and not job.options.match
     confusion = _confusion(job, counts) if counts.confusion else None
     return Metrics(
-        graded_rows=counts.graded,
+        graded_rows=counts.graded + counts.ranked,
         ungraded_rows=dict(counts.ungraded.most_common()),
         accuracy=Estimate.of_share(counts.correct, counts.graded),
         accuracy_interval=wilson_interval(counts.correct, counts.graded) if counts.graded else None,
@@ -53,8 +55,10 @@ def metrics_of(job: Job, counts: MetricCounts) -> Metrics:
             question.name or "label": {
                 label.text: counts.labels[f"{number}/{index}"] for index, label in enumerate(question.labels)
             }
-            for number, question in enumerate(job.options.questions)
+            for number, question in enumerate(job.options.label_questions)
         },
+        ndcg_at_10=counts.ndcg / counts.ranked if counts.ranked else None,
+        mrr=counts.reciprocal_rank / counts.ranked if counts.ranked else None,
         perplexity=math.exp(-counts.text_logprob / counts.text_tokens) if counts.text_tokens else None,
     )
 
@@ -80,7 +84,7 @@ def macro_f1(confusion: dict[str, dict[str, int]]) -> float:
 
 
 def _confusion(job: Job, counts: MetricCounts) -> dict[str, dict[str, int]]:
-    labels = job.options.questions[job.options.gold_question].labels
+    labels = job.options.label_questions[job.options.gold_question].labels
     table: dict[str, dict[str, int]] = {}
     for gold, chosen in sorted(tuple(map(int, key.split("/"))) for key in counts.confusion):
         table.setdefault(labels[gold].text, {})[labels[chosen].text] = counts.confusion[f"{gold}/{chosen}"]

@@ -1,4 +1,4 @@
-"""The table of OpenAI's inference endpoints. The routes, the batch lines and the aliases of paths all read it."""
+"""The table of the inference endpoints. The routes, the batch lines and the aliases of paths all read it."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -21,7 +21,7 @@ from ovbatch_core.protocol.fields import (
     validated,
     without_nulls,
 )
-from ovbatch_core.protocol.openai import decisions, responses
+from ovbatch_core.protocol.openai import decisions, pooling, responses
 
 # These cannot change an answer.
 IGNORED = {
@@ -38,9 +38,9 @@ IGNORED = {
     "stream_options",
     "user",
 }
-# Azure has no /v1, or /openai and a deployment's name in its place. OpenVINO Model Server has /v3.
+# Azure has no /v1, or /openai and a deployment's name in its place. OpenVINO Model Server has /v3, and Cohere /v2.
 _URL = re.compile(
-    r"(?:https?://[^/]+)?/*(?:openai/)?(?:deployments/[^/]+/)?(?:v[13]/)*(\w+(?:/\w+)?)/*(?:\?api-version=[^&]*)?"
+    r"(?:https?://[^/]+)?/*(?:openai/)?(?:deployments/[^/]+/)?(?:v[123]/)*(\w+(?:/\w+)?)/*(?:\?api-version=[^&]*)?"
 )
 
 _Prompts = str | list[str] | list[int] | list[list[int]]
@@ -52,14 +52,14 @@ class Endpoint:
     operation: str  # its name in the OpenAPI document
     kind: str  # the kind of row whose result columns its batch lines get
     body: type[BaseModel]  # its docstring describes the route
-    refused: Collection[str] = ()  # fields that the parser knows, and refuses unless they ask for nothing
+    other_fields: Collection[str] = ()  # those that the parser knows, and that the OpenAPI document leaves out
     parser: Callable[[Fields, JobOptions], Request]
     render: Callable[[responses.Reply], Fields]
     stream: Callable[[Fields, bool], Iterable[Fields]] | None = None  # a rendered body as the events of a stream
 
     @cached_property
     def known_fields(self) -> set[str]:
-        return {*self.body.model_fields, *self.refused, *IGNORED}
+        return {*self.body.model_fields, *self.other_fields, *IGNORED}
 
     def parse(self, body: Fields, job: JobOptions) -> Request:
         for name, value in body.items():
@@ -125,7 +125,7 @@ COMPLETIONS = Endpoint(
     operation="create_completion",
     kind="prompt",
     body=CompletionBody,
-    refused=sampling.REFUSED,
+    other_fields=sampling.REFUSED,
     parser=_parse_completion,
     render=responses.completion_body,
     stream=responses.completion_events,
@@ -135,7 +135,7 @@ CHAT = Endpoint(
     operation="create_chat_completion",
     kind="messages",
     body=ChatBody,
-    refused=sampling.REFUSED,
+    other_fields=sampling.REFUSED,
     parser=_parse_chat,
     render=responses.chat_body,
     stream=responses.chat_events,
@@ -156,7 +156,34 @@ DECISIONS = Endpoint(
     parser=decisions.parse_decision,
     render=decisions.decision_body,
 )
-ENDPOINTS = {endpoint.url: endpoint for endpoint in (COMPLETIONS, CHAT, EMBEDDINGS, DECISIONS)}
+RERANK = Endpoint(
+    url="/v1/rerank",
+    operation="rerank",
+    kind="documents",
+    body=pooling.RerankBody,
+    other_fields=pooling.OTHER_FIELDS,
+    parser=pooling.parse_rerank,
+    render=pooling.rerank_body,
+)
+SCORE = Endpoint(
+    url="/v1/score",
+    operation="score_pairs",
+    kind="queries",
+    body=pooling.ScoreBody,
+    other_fields=pooling.SCORE_FIELDS,
+    parser=pooling.parse_score,
+    render=pooling.score_body,
+)
+CLASSIFY = Endpoint(
+    url="/v1/classify",
+    operation="classify",
+    kind="classify",
+    body=pooling.ClassifyBody,
+    other_fields=pooling.OTHER_FIELDS,
+    parser=pooling.parse_classify,
+    render=pooling.classify_body,
+)
+ENDPOINTS = {each.url: each for each in (COMPLETIONS, CHAT, EMBEDDINGS, DECISIONS, RERANK, SCORE, CLASSIFY)}
 
 
 def find_endpoint(url: Any) -> Endpoint | None:

@@ -44,7 +44,7 @@ def embeddings_body(reply: Reply) -> Fields:
     """The vectors in it are NumPy arrays."""
     as_base64 = reply.request_body.get("encoding_format") == "base64"
     data = [_embedding(index, vector, as_base64) for index, vector in enumerate(reply.result.vectors)]
-    return {"object": "list", "data": data, "model": reply.model, **_usage(reply.result)}
+    return {"object": "list", "data": data, "model": reply.model, **usage_fields(reply.result)}
 
 
 def completion_events(body: Fields, include_usage: bool) -> Iterator[Fields]:
@@ -82,11 +82,11 @@ def _generation_body(reply: Reply, id_prefix: str, kind: str, choice: Callable[[
             {"index": index, **choice(generation), "finish_reason": generation.finish_reason}
             for index, generation in enumerate(reply.result.generations)
         ],
-        **_usage(reply.result, completion_tokens=reply.result.completion_tokens),
+        **usage_fields(reply.result, completion_tokens=reply.result.completion_tokens),
     }
 
 
-def _usage(result: Result, **more: int) -> Fields:
+def usage_fields(result: Result, **more: int) -> Fields:
     counts = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens + result.completion_tokens}
     return {"usage": counts | more} | ({"truncated": True} if result.truncated else {})
 

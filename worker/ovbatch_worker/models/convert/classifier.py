@@ -8,12 +8,12 @@ import numpy as np
 import openvino as ov
 import openvino.opset15 as op
 
+from ovbatch_core.constants import Activation
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.architectures.layers import Config, integer
 from ovbatch_worker.models.architectures.pooling import rewire
 from ovbatch_worker.models.convert.sentence_transformers import read_cross_encoder_config
-from ovbatch_worker.models.prepared import Activation
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _ACTIVATIONS: dict[str, Activation] = {"Identity": "identity", "Sigmoid": "sigmoid", "Softmax": "softmax"}
