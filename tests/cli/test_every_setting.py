@@ -22,7 +22,7 @@ from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs.counts import row_counts
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.protocol import sampling
-from ovbatch_core.protocol.openai import endpoints
+from ovbatch_core.protocol.openai import endpoints, pooling
 from ovbatch_core.protocol.openai.responses import Reply
 from ovbatch_core.protocol.sampling import OPTIONS
 from ovbatch_core.readers.columns import INPUTS
@@ -59,6 +59,21 @@ def rows(text):
         "/v1/chat/completions": ("language", {"messages": chat}),
         "/v1/embeddings": ("embedding", {"input": text}),
         "/v1/embeddings of ids": ("embedding", {"input": list(text.encode())}),
+    }
+
+
+def search_rows(text):
+    """The same for the rows that are reranked or classified."""
+    listed = {"query": text[:9], "documents": [text, "a", "b"]}
+    return {
+        "document": ("cross-encoder", {"query": text[:9], "document": text}),
+        "documents": ("cross-encoder", listed),
+        "documents for a language model": ("yes or no", listed),
+        "text to classify": ("classifier", {"text": text}),
+        "/v1/rerank": ("cross-encoder", listed),
+        "/v1/rerank by a language model": ("yes or no", listed),
+        "/v1/score": ("cross-encoder", {"queries": text[:9], "documents": [text, "a"]}),
+        "/v1/classify": ("classifier", {"input": text}),
     }
 
 
@@ -126,6 +141,9 @@ FLAGS = {
     "template": Trial("HH HHHR RRRR", "Say {other}"),
     "system": Trial("HH RRHR RRRR", "Be brief"),
     "kind": Trial("HR ...R RRRR", "score"),
+    "query_column": Trial("RR RRRR RRRR", "other"),
+    "document_column": Trial("RR RRRR RRRR", "other"),
+    "instruction": Trial(".. .... ....", "Find words"),
     "id_column": Trial(".. .... ....", "other"),
     "choices_column": Trial("-- HH-- ----", "pair"),
     "gold_column": Trial("RR RHRR RRRR", "place"),
@@ -143,7 +161,31 @@ BESIDE_A_QUESTION = {
     **dict.fromkeys((field.name for field in dataclasses.fields(DefaultFlags)), "."),
     **dict.fromkeys(("labels", "text_column", "template", "system", "truncate", "gold_column", "group_by"), "H"),
     **dict.fromkeys(("dimensions", "prefix", "prompt_name", "chunk", "overlap", "kind"), "R"),
-    **dict.fromkeys(("choices_column", "match", "questions"), "R"),
+    **dict.fromkeys(("choices_column", "match", "questions", "query_column", "document_column"), "R"),
+}
+# For `search_rows`: a document, documents for each kind of reranker, a text; the same two rerankers, score, classify.
+SEARCH_FIELDS = {
+    "instruction": Trial("RRH. RHRR", "Find words"),
+    "top_n": Trial(".... HHRR", 1),
+    "return_documents": Trial(".... HHRR", False),
+    "max_tokens_per_doc": Trial(".... HHHR", 3),
+    "truncate_prompt_tokens": Trial("WWWW HHHH", 310, text="Some words " * 40),
+    **dict.fromkeys(("use_activation", "activation"), Trial(".... HHHH", False)),
+    **dict.fromkeys(("priority", "request_id", "cache_salt"), Trial(".... ....", 1)),
+    "temperature": Trial(".... RRRR", 0),
+}
+SEARCH_FLAGS = {
+    **dict.fromkeys((field.name for field in dataclasses.fields(DefaultFlags)), ".... ...."),
+    **dict.fromkeys(("dimensions", "prompt_name", "chunk", "overlap", "match"), "RRRR RRRR"),
+    "instruction": "RRH. RHR.",
+    "prefix": "HHRH HRHH",
+    "truncate": "HHHH HHHH",
+    "query_column": "HHHR RRRR",
+    "document_column": "HHHR RRRR",
+    "gold_column": "RHHH RRRR",
+    "gold_as": "RHHH RRRR",
+    "group_by": "RRRH RRRR",  # without --gold-column
+    "id_column": ".... ....",
 }
 
 # For JSONL, CSV and Parquet. Each file has two rows, an accent and a quote.
@@ -208,6 +250,27 @@ def tiny_embedder(folder):
     return folder
 
 
+def tiny_classifier(folder, labels):
+    """Its logits are the mean of a random table's rows."""
+    ids, mask = map(layers.token_input, ("input_ids", "attention_mask"))
+    table = np.random.default_rng(0).standard_normal((VOCABULARY_SIZE, labels), np.float32)
+    table[:, 0] += 1  # so that the first label wins
+    weights = op.unsqueeze(op.convert(mask, "f32"), 2)
+    total = op.reduce_sum(op.gather(op.constant(table), ids, 0) * weights, 1)
+    graph = ov.Model([layers.named(total / op.reduce_sum(weights, 1), "logits")], [ids, mask])
+    config = {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "vocab_size": VOCABULARY_SIZE}
+    write_json(folder / "config.json", config | {"max_position_embeddings": 400, "num_labels": labels})
+    ov.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def tiny_language_reranker(folder):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "yes", "no"])
+    return tiny_llama(folder, tokenizer=tokenizer, max_position_embeddings=400)
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Takes one row from its file to its answer. Gives that or the error, and the warnings."""
@@ -215,6 +278,9 @@ def run(tmp_path_factory):
     models = {
         "language": tiny_llama(folder / "language", tokenizer=byte_tokenizer(chat_template=TEMPLATE)),
         "embedding": tiny_embedder(folder / "embedding"),
+        "classifier": tiny_classifier(folder / "classifier", 2),
+        "cross-encoder": tiny_classifier(folder / "cross-encoder", 1),
+        "yes or no": tiny_language_reranker(folder / "yes-or-no"),
     }
     benches = {kind: EngineFixture(str(model), folder, cache_gb=0.01) for kind, model in models.items()}
 
@@ -241,12 +307,13 @@ def run(tmp_path_factory):
             (answer,) = benches[model].answer(answer, **dict(options))
         if isinstance(answer, RowError):
             return answer, said
+        options = options.model_copy(update={"classifier": benches[model].engines.model.classifier})
         try:
             job = SimpleNamespace(shape=validator.final_shape("a.jsonl", ()), options=options)
         except UsageError as error:
             return error, said
         counts = row_counts(job, record.fields, answer)
-        return (comparable(answer, url, row), counts.graded, counts.correct, list(counts.groups)), said
+        return (comparable(answer, url, row), counts.graded, counts.correct, counts.ndcg, list(counts.groups)), said
 
     yield lambda *arguments: run_once(json.dumps(arguments))
     for model in models.values():
@@ -256,7 +323,8 @@ def run(tmp_path_factory):
 def comparable(result, url, body):
     """Scores are rounded, since one that comes from the cache can differ in its last bits."""
     scores = tuple(dataclasses.replace(each, logprob=round(each.logprob, 3)) for each in result.likelihoods)
-    is_encoded = url and result.vectors
+    result = dataclasses.replace(result, relevances=tuple(round(each, 5) for each in result.relevances))
+    is_encoded = url and (result.vectors or result.relevances)
     reply = endpoints.ENDPOINTS[url].render(Reply(body, result, "1", "m", 0)) if is_encoded else None
     return dataclasses.replace(result, likelihoods=scores), repr(reply)
 
@@ -277,7 +345,7 @@ def test_every_field_and_flag_has_an_entry():
         "input",
         "questions",
     }
-    assert fields - FIELDS.keys() == set()
+    assert fields - FIELDS.keys() - SEARCH_FIELDS.keys() == {"query", *pooling.QUERIES, *pooling.DOCUMENTS}
     flags = set().union(*map(names_in, (JobFlags, *GROUPS.values()))) - GROUPS.keys()
     assert flags == {*FLAGS, *FILE_FLAGS, *JOB_FLAGS, "strict"}
 
@@ -307,6 +375,24 @@ def test_a_flag_beside_a_question(run, name):
         run("label", "language", {"text": trial.text}, flags | flag, {}) for flag in ({}, {name: trial.value})
     )
     assert verdict(flag_of(name), without, tried) == BESIDE_A_QUESTION[name]
+
+
+@pytest.mark.parametrize("name", sorted(SEARCH_FIELDS))
+def test_a_field_of_a_row_to_rerank_or_classify(run, name):
+    trial, verdicts = SEARCH_FIELDS[name], ""
+    for kind, (model, row) in search_rows(trial.text).items():
+        without, tried = (run(kind, model, row | field, {}, {}) for field in ({}, {name: trial.value}))
+        verdicts += verdict(f'"{name}"', without, tried)
+    assert verdicts == trial.verdicts.replace(" ", "")
+
+
+@pytest.mark.parametrize("name", sorted(SEARCH_FLAGS))
+def test_a_flag_on_a_row_to_rerank_or_classify(run, name):
+    trial, verdicts = FLAGS[name], ""
+    for kind, (model, row) in search_rows(trial.text * 3).items():
+        without, tried = (run(kind, model, row, trial.flags | flag, {}) for flag in ({}, {name: trial.value}))
+        verdicts += verdict(flag_of(name), without, tried)
+    assert verdicts == SEARCH_FLAGS[name].replace(" ", "")
 
 
 def test_calibrate_and_each_label_reach_the_job():

@@ -1,6 +1,5 @@
 """Reranking and classifying, from a file to its results and its summary."""
 
-import json
 import math
 
 import pyarrow.parquet as pq
@@ -61,6 +60,6 @@ def test_texts_get_the_labels_and_probabilities_of_transformers(cli):
         assert (result["label"], result["confidence"]) == max(result["probabilities"].items(), key=lambda one: one[1])
     assert [result["correct"] for result in results] == [True, True, False, True]
     assert [result["truncated"] for result in results] == [False, False, False, True]
-    (job,) = json.loads(cli("list", "--json").stdout)
+    (job,) = cli.jobs()
     assert (job["endpoint"], job["accuracy"]["value"]) == ("/v1/classify", 0.75)
     assert job["confusion"] == {"NEGATIVE": {"NEGATIVE": 2, "POSITIVE": 1}, "POSITIVE": {"POSITIVE": 1}}

@@ -117,8 +117,7 @@ class Columns:
             return missing
         has = _listed(names)
         if self._reranks:
-            lacking = "--document-column" if "query" in self._roles else "--query-column"
-            return f"{has}, and reranking needs a query and a document; name the other with {lacking}"
+            return f"{has}, and reranking needs a query and a document; pass both --query-column and --document-column"
         if "choices" in self._roles:
             return f'{has}, and the choices need a text to follow; make it with --template, as in "Q: {{question}} A:"'
         if "choices" in map(folded, names):

@@ -59,7 +59,7 @@ def test_beside_another_input_they_are_carried_as_they_are(tmp_path, name, optio
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"query_column": "q"}, "name the other with --document-column"),
+        ({"query_column": "q"}, "pass both --query-column and --document-column"),
         ({"query_column": "q", "document_column": "passage"}, 'did you mean "passages"'),
         ({"query_column": "q", "text_column": "passages"}, "give no other flag"),
     ],

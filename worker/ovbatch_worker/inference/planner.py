@@ -122,9 +122,8 @@ class Planner:
         if classifier and classifier.question:
             return
         if self._options.gold_column:
-            raise _wrong_model(
-                "--gold-column needs labels for a text; name a classifier with labels, or ask a --question"
-            )
+            message = "this model gives a text no label, so --gold-column, --gold-as and --match do not apply"
+            raise _wrong_model(f"{message}; name a classifier, or ask a --question")
         if self._model.kind != "language":
             raise _wrong_model("--group-by splits a metric, and this model's answers have none; leave it out")
 
@@ -148,7 +147,7 @@ class Planner:
             message = f"the model gives {len(model.labels):,} labels, and a reranker gives one score"
             raise _wrong_model(f'{message}; name a cross-encoder, or send "text" rows to classify')
         if request.instruction:
-            raise _wrong_model('a cross-encoder reads no "instruction"; remove it, or put it into the query')
+            raise _wrong_model('a cross-encoder reads no "instruction" or --instruction; put it into the query')
         parts = pairs.cross_encoder_parts(request, self._tokenizer, self._max_length(request), side, self._prefix())
         return parts, partial(assembler.cross_encoder_relevances, _activation(request, model.pair_activation))
 
@@ -208,7 +207,7 @@ class Planner:
             return self._model.default_prompt if self._options.prefix is None else self._options.prefix
         if name not in prompts:
             has = f"it has {', '.join(prompts)}" if prompts else "give the text itself with --prefix"
-            raise _wrong_model(f"the model has no prompt named {name!r}; {has}")
+            raise _wrong_model(f"the model has no prompt named {name!r} for --prompt-name; {has}")
         return prompts[name]
 
     def _chunk_tokens(self) -> int:

@@ -12,11 +12,11 @@ from ovbatch_core.protocol.fields import parse_prompts, parse_text, parse_texts,
 from ovbatch_core.protocol.openai.responses import Reply, usage_fields
 
 # vLLM has had each of these names for the two sides of /v1/score.
-_QUERIES = ("queries", "text_1", "data_1")
-_DOCUMENTS = ("documents", "text_2", "data_2", "items")
+QUERIES = ("queries", "text_1", "data_1")
+DOCUMENTS = ("documents", "text_2", "data_2", "items")
 _ACTIVATION = ("use_activation", "activation")
 OTHER_FIELDS = (*_ACTIVATION, "priority", "request_id", "cache_salt")  # the last three cannot change an answer
-SCORE_FIELDS = (*OTHER_FIELDS, *_QUERIES, *_DOCUMENTS)
+SCORE_FIELDS = (*OTHER_FIELDS, *QUERIES, *DOCUMENTS)
 
 
 class _Options(BaseModel):
@@ -65,7 +65,7 @@ def parse_rerank(body: Fields, job: JobOptions) -> RerankRequest:
 
 
 def parse_score(body: Fields, job: JobOptions) -> RerankRequest:
-    first, second = _name_in(body, _QUERIES), _name_in(body, _DOCUMENTS)
+    first, second = _name_in(body, QUERIES), _name_in(body, DOCUMENTS)
     queries, documents = parse_texts(first, body.get(first)), parse_texts(second, body.get(second))
     if len(queries) not in (1, len(documents)):
         message = f'"{first}" has {len(queries):,} entries and "{second}" has {len(documents):,}'
