@@ -116,3 +116,15 @@ def test_a_wrong_key_is_named_and_not_shown(cli, guarded):
 def test_importing_the_package_loads_nothing_heavy():
     script = "import sys, ovbatch; print(sorted({'pyarrow', 'pydantic', 'sqlalchemy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_an_estimate_and_the_results_that_end_a_run_come_through_the_server(remote_cli):
+    rows, jobs = remote_cli.write([{"body": "first"}, {"body": "second"}]), remote_cli.jobs()
+    command = ("run", rows, "--text-column", "body", "--model", MINILM, "--dimensions", 2)
+    estimate = remote_cli(*command, "--estimate").stdout
+    assert "about 6 in, 0 out" in estimate
+    assert [job["id"] for job in remote_cli.jobs()] == [job["id"] for job in jobs]
+    done = remote_cli(*command)
+    shown = "second  [{:.3f}, {:.3f}]".format(*parse_jsonl(done.stdout)[1]["embedding"])
+    assert shown in estimate
+    assert shown in done.stderr
