@@ -128,3 +128,10 @@ def test_an_estimate_and_the_results_that_end_a_run_come_through_the_server(remo
     shown = "second  [{:.3f}, {:.3f}]".format(*parse_jsonl(done.stdout)[1]["embedding"])
     assert shown in estimate
     assert shown in done.stderr
+
+
+def test_an_estimate_of_graded_choices_comes_through_the_server(remote_cli):
+    (remote_cli.folder / "rows.csv").write_text('q,options,key\nThe sky is,"[""blue"", ""xqz""]",A\n')
+    flags = ("--template", "{q}", "--choices-column", "options", "--gold-column", "key", "--model", "gpt2")
+    last_line = remote_cli("run", "rows.csv", *flags, "--estimate").stdout.splitlines()[-1]
+    assert last_line.split() == ["The", "sky", "is", "|", "[blue,", "xqz]", "0", "blue", "True"]

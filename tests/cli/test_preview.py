@@ -55,6 +55,13 @@ def test_an_estimate_takes_the_flags_of_a_run_and_leaves_nothing(cli, tiny_model
     assert "is refused" in cli("run", "rows.csv", *flags, "--strict", status=2).stderr
 
 
+def test_an_estimate_takes_the_same_column_for_the_input_as_the_run(cli, tiny_model):
+    (cli.folder / "rows.csv").write_bytes("Body,Prompt\ncafé,other\n".encode("cp1252"))
+    flags = ("--text-column", "Body", "--kind", "score", "--encoding", "cp1252", "-m", tiny_model)
+    shown = cli("run", "rows.csv", *flags, "--estimate").stdout.splitlines()[-2:]
+    assert shown == cli("run", "rows.csv", *flags).stderr.splitlines()[-2:]
+
+
 def submit(service, path):
     submission = Submission(path, model="model")
     return service.submit(submission.new_job(), submission.records(path))

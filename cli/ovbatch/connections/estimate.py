@@ -11,7 +11,6 @@ from pathlib import Path
 
 from ovbatch.connections.base import Connection, OnProgress
 from ovbatch.connections.submission import Submission
-from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import ErrorCode, NotFoundError, OvbatchError, UsageError
@@ -20,6 +19,8 @@ from ovbatch_core.jobs.preview.sample import Workload, draw_sample
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import dump_json
 from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.readers.detect import read_rows
+from ovbatch_core.readers.mapping import ColumnMapper
 from ovbatch_core.writers.destination import Output
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,9 @@ def estimate_job(
     options, start = submission.new_job().options, time.monotonic()
     validator = RowValidator(submission.model, options)
     with submission.as_file() as file:
-        sample, whole = draw_sample(submission.records(file), validator, options, sum(_SAMPLES) + _WARM_UP_ROWS)
+        records = read_rows(file, submission.reading, name=submission.name, raw=True)
+        mapper = ColumnMapper(submission.reading, log.warning)
+        sample, whole = draw_sample(records, mapper, validator, options, sum(_SAMPLES) + _WARM_UP_ROWS)
     reading_seconds = time.monotonic() - start
     validator.final_shape(submission.name, tuple(ErrorCode) if submission.strict or not sample else ())
     if validator.model is None:
@@ -70,8 +73,8 @@ def estimate_job(
         log.warning("%s", warning)
     log.info("Running samples of %s.", submission.name)
 
-    # The sample's rows have been through the flags for columns already.
-    trial = replace(submission, model=validator.model, options=options, reading=ReadOptions(format="jsonl"))
+    as_jsonl = submission.reading.model_copy(update={"format": "jsonl", "encoding": None})
+    trial = replace(submission, model=validator.model, reading=as_jsonl)
     one_token = replace(trial, options=options.model_copy(update={"overrides": {"max_tokens": 1}}))
     warm_up = _try(jobs, one_token, sample[-_WARM_UP_ROWS:], output_format, on_progress)
     trials, used = list[_Trial](), 0

@@ -38,9 +38,17 @@ _OBJECT = re.compile(r'\{\s*"')
 
 
 def read_rows(
-    path: Path, options: ReadOptions | None = None, *, name: str | None = None, warn: Warn = log.warning
+    path: Path,
+    options: ReadOptions | None = None,
+    *,
+    name: str | None = None,
+    warn: Warn = log.warning,
+    raw: bool = False,
 ) -> Iterator[Record]:
-    """`name` is the original file's, if `path` is a copy. Raises UsageError for a file that cannot be read at all."""
+    """`name` is the original file's, if `path` is a copy. Raises UsageError for a file that cannot be read at all.
+
+    With `raw`, the columns stay as the file has them, for the caller's own ColumnMapper.
+    """
     options, name = options or ReadOptions(), name or path.name
     if options.format is not None and options.format not in READERS:
         *others, last = map(repr, READERS)
@@ -53,7 +61,8 @@ def read_rows(
         chosen = options.format or by_magic or _guess_format(path, name, options)
         read = resolve_name(f"{__package__}.{READERS[chosen].reader}")
         limit = min(options.limit or sys.maxsize, sys.maxsize)
-        yield from mapper.map_records(islice(read(path, options, warn), limit))
+        records = islice(read(path, options, warn), limit)
+        yield from records if raw else mapper.map_records(records)
     except UsageError as error:
         raise UsageError(escape_surrogates(f"cannot read {name}: {error}")) from None
     except OSError as error:

@@ -28,7 +28,8 @@ def _inputs(job: Job, fields: Fields) -> list[Any]:
         body = fields.get("body")
         return [body[name] for name in body if name in ("input", kind)] if isinstance(body, dict) else []
     names = kinds.input_fields(kind, fields)
-    return [value for name, value in fields.items() if name in names]
+    values = (value for name, value in fields.items() if name in names)
+    return sorted(values, key=lambda value: not isinstance(value, str))  # a question before its choices
 
 
 def _answer(job: Job, row: Row, result: Result) -> Fields:

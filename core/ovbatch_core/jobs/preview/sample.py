@@ -4,6 +4,7 @@ import heapq
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import tee
 
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.requests import GenerationRequest, Request
@@ -12,6 +13,7 @@ from ovbatch_core.errors import RowError
 from ovbatch_core.jobs.ingest import WINDOW_BYTES, WINDOW_ROWS
 from ovbatch_core.jobs.sharding import distinct_tokens
 from ovbatch_core.jobs.validation import RowValidator
+from ovbatch_core.readers.mapping import ColumnMapper
 
 
 @dataclass
@@ -36,16 +38,17 @@ class Workload:
 
 
 def draw_sample(
-    records: Iterable[Record], validator: RowValidator, options: JobOptions, size: int
+    records: Iterable[Record], mapper: ColumnMapper, validator: RowValidator, options: JobOptions, size: int
 ) -> tuple[list[tuple[Fields, Request]], Workload]:
-    """Valid rows in random order, so that any run of them is a sample too; and the workload of all valid rows."""
+    """Valid rows as the file has them, in random order so that any run of them is a sample; and the whole workload."""
     workload = Workload()
 
     def valid_rows() -> Iterator[tuple[Fields, Request]]:
         window, characters = list[Request](), 0
-        for record in records:
+        to_map, as_given = tee(records)
+        for record, given in zip(mapper.map_records(to_map), as_given, strict=False):
             if not isinstance(request := validator.validate(record), RowError):
-                yield record.fields, request
+                yield given.fields, request
                 window.append(request)
                 characters += len(str(record.fields))
             if len(window) >= WINDOW_ROWS or characters >= WINDOW_BYTES:
