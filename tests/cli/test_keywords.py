@@ -37,6 +37,7 @@ CALLS = [
     {"questions": "questions.json", "prompt_name": "query"},
     {"template": "{a}", "choices_column": "b", "gold_column": "c", "gold_as": "letter", "group_by": "d"},
     {"gold_column": "c", "match": "number"},
+    {"query_column": "a", "document_column": "b", "instruction": "Find it"},
     {"estimate": True, "max_tokens": 3},
     {"device": "gpu", "threads": 1, "cache_gb": 0.5, "base": "a", "trust_remote_code": True},
 ]
@@ -87,7 +88,7 @@ def test_no_flag_is_left_out():
 
 def test_each_flag_of_a_job_is_a_field_of_a_batch_or_of_its_defaults():
     of_the_caller = {*CALLS[-1], "estimate"}
-    otherwise = {"input_format", "no_quotes", "label", "json_schema", "thinking", "dimensions"}
+    otherwise = {"input_format", "no_quotes", "label", "json_schema", "thinking", "dimensions", "instruction"}
     assert flag_names() - BatchRequest.model_fields.keys() - Options.model_fields.keys() == of_the_caller | otherwise
 
 

@@ -17,7 +17,7 @@ def job_arguments(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """In the form that `parse_arguments` takes."""
     arguments = row_fields(keywords)
     # pandas allows any value as a column's name.
-    for name in ("text_column", "id_column", "choices_column", "gold_column", "group_by"):
+    for name in [name for name in arguments if name.endswith("_column") or name == "group_by"]:
         if isinstance(arguments.get(name), int | float | tuple):
             arguments[name] = str(arguments[name])
     if name := arguments.pop("input_format", None):

@@ -67,6 +67,8 @@ def _answer(job: Job, row: Row, result: Result, flat: FlatRecords) -> Fields:
     if isinstance(request := shapes.parse_request(job.shape, row.fields, job.options), DecisionRequest):
         labels = [decision.label for decision in decide(request.questions, result, job.options.label_bias)]
         return {"kind": "labels", "answer": labels if len(labels) > 1 else labels[0]}
+    if "label" in columns:
+        return {"kind": "labels", "answer": columns.get("labels", columns["label"])}
     if "best" in columns:
         return {"kind": "choices", "answer": _choice_text(row, columns["best"])}
     if "logprob" in columns:
