@@ -7,7 +7,7 @@ import pytest
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import list_prepared, prepare
 from ovbatch_worker.models.convert import optimum, quantize
-from tests.support.tiny_models import TINY_LLAMA, write_json
+from tests.support.tiny_models import TINY_LLAMA, byte_tokenizer, write_json
 
 PART = "model-00002-of-00003.safetensors"
 
@@ -101,3 +101,14 @@ def test_a_models_own_code_does_not_run_unasked(checkpoint, cache, tmp_path):
     write_json(checkpoint / "config.json", TINY_LLAMA | own)
     assert "--trust-remote-code" in refusal(checkpoint, cache)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_saved_reranker_is_a_language_model_only_if_it_compares_yes_and_no(checkpoint, cache):
+    (tokenizer := byte_tokenizer()).add_tokens(["yes", "no"])
+    tokenizer.save_pretrained(checkpoint)
+    yes, no = tokenizer.convert_tokens_to_ids(["yes", "no"])
+    write_json(checkpoint / "modules.json", [{"path": "1_LogitScore", "type": "sentence_transformers.LogitScore"}])
+    write_json(checkpoint / "1_LogitScore" / "config.json", {"true_token_id": yes, "false_token_id": no})
+    assert prepare(str(checkpoint), cache).kind == "language"
+    write_json(checkpoint / "1_LogitScore" / "config.json", {"true_token_id": 5, "false_token_id": no})
+    assert 'other tokens than "yes" and "no"' in refusal(checkpoint, cache)

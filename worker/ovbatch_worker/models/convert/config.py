@@ -10,6 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.architectures import architecture_of
 from ovbatch_worker.models.architectures.layers import Config
+from ovbatch_worker.models.convert.sentence_transformers import logit_score_folder
 from ovbatch_worker.models.prepared import Kind
 from ovbatch_worker.models.sources.files import read_json
 
@@ -36,6 +37,8 @@ def kind_of(name: str, config: Config, source: Path) -> Kind:
     if not config.is_encoder_decoder and hasattr(config, "vocab_size"):
         if architecture.endswith("ForSequenceClassification"):
             return "classifier"
+        if architecture.endswith("ForCausalLM") and logit_score_folder(source):
+            return "language"
         if (source / "modules.json").exists() and not architecture.endswith("Classification"):
             return "embedding"
         if architecture.endswith(("ForCausalLM", "LMHeadModel")):

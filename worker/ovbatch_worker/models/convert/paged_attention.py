@@ -33,6 +33,8 @@ def check_attention(name: str, config: Config) -> None:
     """Refuses what the configuration alone shows that paged attention cannot serve."""
     if config.model_type in ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"):
         raise ModelError(f"{name} is a {config.model_type}, which has no attention; use a transformer or a hybrid")
+    if getattr(config, "use_bidirectional_attention", None) is True:
+        raise ModelError(f"{name} attends in both directions; to embed with it, add its sentence-transformers files")
     if getattr(config, "attn_logit_softcapping", None):
         raise ModelError(
             f"paged attention cannot cap attention scores as {name}, a {config.model_type}, does; to accept "

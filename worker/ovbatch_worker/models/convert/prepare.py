@@ -30,7 +30,11 @@ from ovbatch_worker.models.convert.lora import merge_adapter
 from ovbatch_worker.models.convert.optimum import export
 from ovbatch_worker.models.convert.paged_attention import servable_length
 from ovbatch_worker.models.convert.save import narrow_weights, save_graph
-from ovbatch_worker.models.convert.sentence_transformers import EmbeddingConfig, read_embedding_config
+from ovbatch_worker.models.convert.sentence_transformers import (
+    EmbeddingConfig,
+    check_logit_score,
+    read_embedding_config,
+)
 from ovbatch_worker.models.convert.tokenizer import read_tokenizer, same_tokens, write_tokenizer
 from ovbatch_worker.models.prepared import GRAPH_FILE, LARGE_PARAMETER_COUNT, Kind, PreparedModel
 from ovbatch_worker.models.progress import Progress
@@ -136,6 +140,7 @@ def _read_settings(name: str, source: Path, progress: Progress, trust_remote_cod
     if embedding and not (source / "modules.json").exists():
         progress.note("it has no sentence-transformers files, so an embedding is the mean of its tokens")
     tokenizer, is_corrected = read_tokenizer(name, source, progress.note, trust_remote_code=trust_remote_code)
+    check_logit_score(source, tokenizer)
     if embedding and embedding.chat and not tokenizer.chat_template:
         raise ModelError(f"{name} has message in its modality_config and no chat template; download it again")
     return _Settings(config, kind, embedding, tokenizer, is_corrected)

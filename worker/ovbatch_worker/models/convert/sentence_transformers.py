@@ -155,6 +155,21 @@ def read_cross_encoder_config(folder: Path, warn: Callable[[str], None]) -> Cros
     )
 
 
+def logit_score_folder(folder: Path) -> Path | None:
+    """A language model that reranks is saved with a module that names the two tokens to compare."""
+    modules = read_json(folder / "modules.json", missing_ok=True)
+    return next((folder / module["path"] for module in modules if module["type"].endswith(".LogitScore")), None)
+
+
+def check_logit_score(folder: Path, tokenizer: Any) -> None:
+    if place := logit_score_folder(folder):
+        settings = read_json(place / "config.json")
+        if [settings.get(f"{key}_token_id") for key in ("true", "false")] != tokenizer.convert_tokens_to_ids(
+            ["yes", "no"]
+        ):
+            raise ModelError('the model reranks by other tokens than "yes" and "no", which ovbatch cannot; use another')
+
+
 def _body_file(folder: Path) -> Path:
     return next(folder.glob("sentence_*_config.json"), folder / "sentence_bert_config.json")
 
