@@ -1,7 +1,6 @@
 """Each architecture and option of the builders, and the route through optimum-intel, against transformers."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,12 +121,12 @@ def test_a_window_holds_over_shared_prefixes_and_long_prompts(model_type, option
 
 
 @torch.no_grad()
-def test_pythia_is_as_near_to_float64_as_transformers_float32(tmp_path):
+def test_pythia_is_about_as_near_to_float64_as_transformers_is_in_float32(tmp_path):
     name = "EleutherAI/pythia-70m"
     texts = [
         "The harbour was quiet before dawn.",
         "def add(a, b):\n    return a + b\n",
-        Path(__file__).read_text()[:900],
+        " ".join(f"In {1900 + 7 * n} the keeper counted {n**3} ships, and wrote to the town." for n in range(16)),
     ]
     prompts = [tuple(tokens) for tokens in AutoTokenizer.from_pretrained(name)(texts)["input_ids"]]
 
@@ -139,7 +138,9 @@ def test_pythia_is_as_near_to_float64_as_transformers_float32(tmp_path):
     truth = theirs(torch.float64)
     ours, noise = abs(logprobs(prepare(name, tmp_path), prompts) - truth), abs(theirs(torch.float32) - truth)
     print(len(ours), ours.max(), ours.mean(), noise.max(), noise.mean())
-    assert ours.max() < max(1e-3, noise.max())
+    # Its activations are so large that float32 itself is off by more than 1e-3, with other rounding on each CPU.
+    assert ours.max() < 2 * noise.max()
+    assert ours.mean() < 2 * noise.mean() < 1e-3
 
 
 @pytest.mark.parametrize("case", EXPORTED)

@@ -31,7 +31,7 @@ def assert_agrees(source, cache):
     assert (model.max_length, model.width) == (reference.max_seq_length, reference.get_embedding_dimension())
     for text in TEXTS:
         expected = reference.preprocess([text])["input_ids"][0].tolist()
-        assert Tokenizer(model).encode_to_embed(text) == (tuple(expected), text == TEXTS[-1])
+        assert Tokenizer(model).encode_to_embed(text) == (tuple(expected), len(expected) == model.max_length)
     ours, theirs = embed(model, TEXTS), reference.encode(TEXTS, batch_size=1)
     cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
     print("COS", source, 1 - cosines.min(), abs(ours - theirs).max())
