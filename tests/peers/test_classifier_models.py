@@ -97,6 +97,7 @@ SENTENCES = ["How many live in Berlin?", "A dull, slow film.", "It goes on and o
 @pytest.mark.parametrize(
     "name", ["cross-encoder/ms-marco-MiniLM-L6-v2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
 )
+@pytest.mark.filterwarnings("ignore:.*WordPiece.__init__")  # from transformers, for a model with only a vocab.txt
 def test_a_published_model_agrees(name, tmp_path):
     assert_scores_agree(name, tmp_path, SENTENCES)
 

@@ -32,9 +32,15 @@ def servable_length(name: str, graph: ov.Model, config: Config, positions: int) 
 def check_attention(name: str, config: Config) -> None:
     """Refuses what the configuration alone shows that paged attention cannot serve."""
     if config.model_type in ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm"):
-        raise ModelError(f"{name} is a {config.model_type}, which has no attention; use a transformer or a hybrid")
+        raise ModelError(f"{name} is a {config.model_type}, which has no attention; use a transformer")
     if getattr(config, "use_bidirectional_attention", None) is True:
         raise ModelError(f"{name} attends in both directions; to embed with it, add its sentence-transformers files")
+    # Their kernel saves its state only with prefix caching on, which is not known to be safe for a hybrid.
+    if "mamba" in (getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()):
+        raise ModelError(
+            f"{name} has Mamba layers, which openvino-genai computes wrongly; "
+            "use a transformer, or a hybrid of the LFM2 or Qwen3-Next family"
+        )
     if getattr(config, "attn_logit_softcapping", None):
         raise ModelError(
             f"paged attention cannot cap attention scores as {name}, a {config.model_type}, does; to accept "

@@ -26,6 +26,7 @@ from ovbatch_worker.models.convert.config import (
     positions,
     state_values,
 )
+from ovbatch_worker.models.convert.hybrid import add_position_ids, check_pipeline
 from ovbatch_worker.models.convert.lora import merge_adapter
 from ovbatch_worker.models.convert.optimum import export
 from ovbatch_worker.models.convert.paged_attention import servable_length
@@ -62,7 +63,7 @@ def convert(
 ) -> None:
     """A model that the cache's format 1 got wrong gets a new fingerprint, so that the wrong answers are not reused."""
     with TemporaryDirectory(dir=folder) as scratch:
-        source = _link_into(files, Path(scratch) / "source")
+        source = link_into(files, Path(scratch) / "source")
         if ADAPTER_CONFIG in files:
             merge_adapter(name, source, progress)
         config, kind, embedding, tokenizer, is_corrected = _read_settings(name, source, progress, trust_remote_code)
@@ -83,6 +84,8 @@ def convert(
                 check_padding(name, graph)
             max_length = classifier.max_length or int(tokenizer.model_max_length)
         else:
+            if state_values(graph):
+                add_position_ids(graph)
             max_length = servable_length(name, graph, config, positions(config))
 
         model = PreparedModel(
@@ -119,12 +122,15 @@ def convert(
             # openvino-genai would take the model's own sampling settings for defaults, so they are left out.
             generation = {"eos_token_id": sorted(model.end_tokens)} if model.end_tokens else {}
             (folder / "generation_config.json").write_text(json.dumps(generation))
+        if model.state_values:
+            progress.begin("checking the recurrent state")
+            check_pipeline(name, model.architecture, folder)
 
 
 def is_correct(name: str, files: dict[str, Path], folder: Path, progress: Progress, *, trust_remote_code: bool) -> bool:
     """Whether a `folder` of format 1 matches `files`. That format kept transformers' tokenizer and ignored settings."""
     with TemporaryDirectory() as scratch:
-        settings = _read_settings(name, _link_into(files, Path(scratch)), progress, trust_remote_code)
+        settings = _read_settings(name, link_into(files, Path(scratch)), progress, trust_remote_code)
         if settings.embedding and not settings.embedding.fits_format_1:
             return False
         lower_case = bool(settings.embedding and settings.embedding.lower_case)
@@ -146,7 +152,7 @@ def _read_settings(name: str, source: Path, progress: Progress, trust_remote_cod
     return _Settings(config, kind, embedding, tokenizer, is_corrected)
 
 
-def _link_into(files: dict[str, Path], folder: Path) -> Path:
+def link_into(files: dict[str, Path], folder: Path) -> Path:
     """The libraries want one folder, and the files may lie in several."""
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
