@@ -46,7 +46,7 @@ def test_check_shows_the_prompt(cli, tiny_model):
 def test_calibration_divides_by_each_labels_mean_probability_and_computes_nothing_twice(cli, tiny_model):
     rows = [{"text": f"text {number}"} for number in range(20)]
     raw, calibrated = (matrix(cli.run(rows, tiny_model, *ASKED, *flag)) for flag in ((), ("--calibrate",)))
-    expected = raw / raw.mean(axis=0)
+    expected = raw / np.vstack([raw, [1 / 3] * 3]).mean(axis=0)
     assert calibrated == pytest.approx(expected / expected.sum(axis=1, keepdims=True), abs=1e-5)
     with_it, without = cli.jobs()
     assert with_it["computed_tokens"] == without["computed_tokens"]

@@ -82,9 +82,13 @@ def decide(questions: Sequence[Question], result: Result, bias: Sequence[float] 
 
 
 def measure_bias(questions: Sequence[Question], sample: Sequence[Result]) -> tuple[float, ...]:
-    """The log of each label's mean probability. Dividing by that mean is batch calibration (Zhou et al., 2023)."""
+    """The log of each label's mean probability. Dividing by that mean is batch calibration (Zhou et al., 2023).
+
+    One row of equal probabilities joins the sample, so that a few rows, or identical ones, keep their clear answers.
+    """
     rows = [[p for decision in decide(questions, result) for p in decision.probabilities] for result in sample]
-    return tuple(math.log(max(sum(column) / len(column), math.ulp(0))) for column in zip(*rows, strict=True))
+    rows.append([1 / len(question.labels) for question in questions for _ in question.labels])
+    return tuple(math.log(sum(column) / len(column)) for column in zip(*rows, strict=True))
 
 
 def _softmax(scores: Sequence[float]) -> list[float]:

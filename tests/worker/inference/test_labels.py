@@ -5,13 +5,19 @@ import math
 import pytest
 from openai.types import Decision
 
-from ovbatch_core.domain.questions import decide
+from ovbatch_core.domain.jobs import JobOptions
+from ovbatch_core.domain.questions import decide, measure_bias
 from ovbatch_core.domain.requests import DecisionRequest, ScoreRequest
+from ovbatch_core.domain.results import Likelihood, Result
 from ovbatch_core.errors import ErrorCode
 from ovbatch_core.protocol.openai.endpoints import DECISIONS
 from ovbatch_core.protocol.questions import job_questions
 from ovbatch_worker.inference.labels import label_prompt, reply_start
+from ovbatch_worker.inference.planner import Planner
+from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.models.tokenizer import Tokenizer
 from tests.reference import label_cases, stored_reference
+from tests.support.tiny_models import sentencepiece_tokenizer, tiny_llama
 
 
 def probabilities(engines, text, questions, **options):
@@ -52,6 +58,20 @@ def test_only_the_text_is_cut_and_only_when_asked(tiny, side, kept):
     assert (yes.is_truncated, len(yes.tokens)) == (True, 128)
     spelt = b"".join(map(tiny.tokenizer.token_bytes, yes.tokens)).decode()
     assert spelt == f'"{kept * 96}"\n\nIs it long?\nIn one word: yes'
+
+
+def test_cutting_ends_though_sentencepiece_puts_a_space_first(tmp_path):
+    model = prepare(str(tiny_llama(tmp_path / "tiny", tokenizer=sentencepiece_tokenizer())), tmp_path / "cache")
+    planner = Planner(model, Tokenizer(model), JobOptions(truncate="left"))
+    yes, _ = planner.plan(DecisionRequest("a" * 300, job_questions("Is it long?", None, None)), "").parts
+    assert (yes.is_truncated, len(yes.tokens)) == (True, 128)
+
+
+def test_calibration_leaves_a_single_clear_answer_alone():
+    questions = job_questions("Which?", ["a", "b"], None)
+    result = Result(row=0, likelihoods=(Likelihood(-9, False, 1), Likelihood(-0.1, True, 1)))
+    (decision,) = decide(questions, result, measure_bias(questions, [result]))
+    assert (decision.label, decision.confidence > 0.99) == ("b", True)
 
 
 @pytest.mark.parametrize(

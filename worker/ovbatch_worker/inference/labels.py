@@ -56,11 +56,10 @@ class LabelPlanner:
         whole = self._tokenizer.excerpt(text, self._max_length, self._truncate, special_tokens=False)
         # Past the model's length the excess may be a guess, so it is measured again.
         count = self._max_length - 1 if len(whole.tokens) >= self._max_length else max(len(whole.tokens) - excess, 0)
-        return (
-            b"".join(map(self._tokenizer.token_bytes, whole.cut_to(count, self._truncate)))
-            .decode(errors="ignore")
-            .strip()
-        )
+        # SentencePiece puts a space of its own first, and cutting only that would leave the text as it was.
+        cuts = (whole.cut_to(fewer, self._truncate) for fewer in range(count, -1, -1))
+        texts = (b"".join(map(self._tokenizer.token_bytes, cut)).decode(errors="ignore").strip() for cut in cuts)
+        return next(shorter for shorter in texts if shorter != text)
 
     def _encode_labels(self, question: Question) -> list[Tokens]:
         """As they are tokenised after the start of the reply."""

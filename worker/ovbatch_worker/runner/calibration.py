@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from ovbatch_core.domain.jobs import Job
+from ovbatch_core.domain.jobs import Job, Lease
 from ovbatch_core.domain.questions import measure_bias
 from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
@@ -18,14 +18,17 @@ from ovbatch_worker.engines.base import Outcome
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.inference.executor import ActiveRequest, Executor
 from ovbatch_worker.inference.planner import Planner
+from ovbatch_worker.runner.shards import MAX_CRASHES_ALONE
 
 _MIN_SAMPLE_ROWS = 128
 _SAMPLE_ROWS_PER_LABEL = 16
 _MAX_WINDOWS_READ = 16
 
 
-def needs_calibration(job: Job) -> bool:
-    return job.options.calibrate and job.options.label_bias is None
+def needs_calibration(lease: Lease) -> bool:
+    """Not for a row that is about to fail for its crashes: the sample may be their cause, and the job must end."""
+    options = lease.job.options
+    return options.calibrate and options.label_bias is None and lease.crashes < MAX_CRASHES_ALONE
 
 
 def read_sample(files: JobFiles, job: Job) -> list[Request]:

@@ -161,7 +161,7 @@ class Runner:
         try:
             files = JobFiles(self._backend.storage, lease.job.id)
             rows = files.read_shard(lease)
-            sample = read_sample(files, lease.job) if needs_calibration(lease.job) else None
+            sample = read_sample(files, lease.job) if needs_calibration(lease) else None
         except DamagedError as error:
             log.error("%s has failed: %s", lease.job.id, error)
             self._backend.jobs.fail(lease.job.id, str(error))

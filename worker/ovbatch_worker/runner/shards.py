@@ -19,7 +19,7 @@ from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.inference.executor import ActiveRequest, Executor
 from ovbatch_worker.inference.planner import Planner
 
-_MAX_CRASHES_ALONE = 2
+MAX_CRASHES_ALONE = 2
 
 _Duplicates = list[tuple[Row, Request]]
 """Rows with identical requests, which are computed once."""
@@ -82,7 +82,7 @@ class ActiveShard:
         job, groups = self.lease.job, dict[bytes | int, _Duplicates]()
         for row in self._rows:
             try:
-                if self.lease.crashes >= _MAX_CRASHES_ALONE:
+                if self.lease.crashes >= MAX_CRASHES_ALONE:
                     raise RowError(ErrorCode.ENGINE_CRASHED, "the engine crashed or hung on this row, twice and alone")
                 request = shapes.parse_request(job.shape, row.fields, job.options)
             except RowError as error:
