@@ -17,9 +17,9 @@ def job_arguments(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """In the form that `parse_arguments` takes."""
     arguments = row_fields(keywords)
     # pandas allows any value as a column's name.
-    for name in [name for name in arguments if name.endswith("_column") or name == "group_by"]:
-        if isinstance(arguments.get(name), int | float | tuple):
-            arguments[name] = str(arguments[name])
+    for name, value in keywords.items():
+        if name.endswith(("_column", "group_by")) and value is not None:
+            arguments[name] = str(value)
     if name := arguments.pop("input_format", None):
         arguments["format"] = name
     if arguments.pop("no_quotes", False):
