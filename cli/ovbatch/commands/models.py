@@ -14,20 +14,40 @@ models = typer.Typer(no_args_is_help=True, help="Prepare, list, check and remove
 app.add_typer(models, name="models")
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, with @REVISION if wanted, or a folder.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A Hugging Face id, with @REVISION or :FILE.gguf if wanted, a folder, or a GGUF file."
+    ),
 ]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only describe the model: download no weights.")]
 
 _CHECK_REPEATS = 4
 
 
 @models.command()
 @with_groups
-def add(model: Model, source: SourceFlags, precision: PrecisionFlag = "exact") -> None:
-    """Download and prepare a model now, so that its first job starts at once."""
-    from ovbatch_core.settings import read_settings
-    from ovbatch_worker.models.cache import prepare
+def add(model: Model, source: SourceFlags, precision: PrecisionFlag = "exact", dry_run: DryRun = False) -> None:
+    """Download and prepare a model now, so that its first job starts at once.
 
-    ready = prepare(model, read_settings().model_cache, precision=precision, **vars(source))
+    Before the download, it says what the model can do, how it will be prepared and how much memory it needs.
+    """
+    from ovbatch.diagnostics.model import model_report
+    from ovbatch_core.settings import read_settings
+    from ovbatch_worker.models.cache import describe, prepare
+    from ovbatch_worker.models.overview import Overview
+
+    cache, announced = read_settings().model_cache, []
+
+    def announce(overview: Overview) -> None:
+        announced.append(overview)
+        typer.echo(model_report(model, overview))
+
+    if dry_run:
+        announce(describe(model, cache, precision=precision, **vars(source)))
+        return
+    ready = prepare(model, cache, precision=precision, announce=announce, **vars(source))
+    if not announced:
+        announce(Overview.of(ready))
     typer.echo(
         f"{model} is ready: {ready.architecture} {ready.kind} model, {ready.parameter_count / 1e6:,.0f}M parameters, "
         f"{ready.max_length:,} tokens, {precision}, fingerprint {ready.fingerprint[:12]}."
@@ -96,10 +116,11 @@ def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: D
     other, exact = (prepare(model, cache, precision=each, **vars(source)) for each in (precision, "exact"))
     expected, sample = (take_sample(ModelEngines(each, chosen), _CHECK_REPEATS) for each in (exact, other))
     drift = sample.drift_from(expected)
-    measure = (
-        f"logprob, over {len(drift):,} tokens" if exact.kind == "language" else f"1 - cosine, over {len(drift)} texts"
-    )
-    work = "scoring" if exact.kind == "language" else "embedding"
+    work, measure = {
+        "language": ("scoring", f"logprob, over {len(drift):,} tokens"),
+        "embedding": ("embedding", f"1 - cosine, over {len(drift)} texts"),
+        "classifier": ("classifying", f"logit, over {len(drift):,} logits"),
+    }[exact.kind]
     typer.echo(f"{model} at {precision} against exact, on {chosen.name}")
     lines = [
         ("arithmetic", chosen.arithmetic(precision)),

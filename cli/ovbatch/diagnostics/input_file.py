@@ -1,10 +1,12 @@
 """The report of `ovbatch check`: it validates rows and counts their tokens, with no job and no engine."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, repeat
 
 from ovbatch.connections.submission import Submission
+from ovbatch.diagnostics.model import model_lines, model_report
 from ovbatch.terminal.reports import table
 from ovbatch_core.domain.requests import DecisionRequest, Request
 from ovbatch_core.domain.rows import GOLD, GROUP, Record
@@ -15,8 +17,10 @@ from ovbatch_core.protocol import shapes
 from ovbatch_core.protocol.sampling import OPTIONS
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.base import LanguageTask
+from ovbatch_worker.engines.genai.support import check_supported
 from ovbatch_worker.inference.planner import Planner
 from ovbatch_worker.models.cache import prepare
+from ovbatch_worker.models.overview import Overview
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Tokenizer
 
@@ -35,6 +39,9 @@ class TokenCount:
 
     def add(self, request: Request) -> None:
         plan = self._planner.plan(request, "")
+        tasks = [task for task in plan.tasks if isinstance(task, LanguageTask)]
+        for task in tasks:
+            check_supported(self.model, task)
         if isinstance(request, DecisionRequest) and not self._prompts:
             self._prompts = list(dict.fromkeys(str(part.source) for part in plan.parts))
         lengths = [len(part.tokens) for part in plan.parts]
@@ -42,8 +49,7 @@ class TokenCount:
         self.longest = max(self.longest, *lengths)
         self.truncated += any(part.is_truncated for part in plan.parts)
         self.chunks += sum(part.span is not None for part in plan.parts)
-        samplings = (task.sampling for task in plan.tasks if isinstance(task, LanguageTask))
-        self.most_generated += sum(sampling.max_tokens for sampling in samplings if sampling)
+        self.most_generated += sum(task.sampling.max_tokens for task in tasks if task.sampling)
 
     def report_lines(self) -> Iterator[tuple[str, str]]:
         for prompt in self._prompts:
@@ -56,6 +62,7 @@ class TokenCount:
         if self.truncated:
             remedy = "; --chunk embeds all of a text" if self.model.kind == "embedding" else ""
             yield "truncated", f"{self.truncated:,} rows will be cut to fit{remedy}"
+        yield from model_lines(Overview.of(self.model))
 
 
 class InputCheck:
@@ -111,7 +118,13 @@ class InputCheck:
 def check_rows(submission: Submission, *, base: str | None = None, trust_remote_code: bool = False) -> InputCheck:
     with submission.as_file() as file:
         name, cache = submission.model, read_settings().model_cache
-        model = prepare(name, cache, base=base, trust_remote_code=trust_remote_code) if name else None
+
+        def announce(overview: Overview) -> None:
+            print(model_report(str(name), overview), file=sys.stderr)
+
+        model = (
+            prepare(name, cache, base=base, trust_remote_code=trust_remote_code, announce=announce) if name else None
+        )
         checked = InputCheck(submission, model)
         for record in submission.records(file):
             checked.add(record)

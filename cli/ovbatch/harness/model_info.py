@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,10 @@ from lm_eval.models.utils import resolve_max_length
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import prepare, record_of
+from ovbatch_worker.models.gguf.reader import GgufFile
+from ovbatch_worker.models.gguf.unpack import write_settings
 from ovbatch_worker.models.progress import Progress
+from ovbatch_worker.models.sources.files import GGUF_FILE
 from ovbatch_worker.models.sources.resolve import Source, full_name
 
 
@@ -38,9 +42,13 @@ def describe_local(model: str, precision: Precision, cache: Path, options: Token
     source = Source.load(record_of(cache, Source(full_name(model))))
     with Progress(model) as progress:
         files = source.find_files(progress, with_code=options.trust_remote_code)
-    # An adapter may bring a tokenizer of its own, while its configuration is its base's.
-    vocabulary = files.get("tokenizer.json", files["config.json"])
-    description = _describe(str(files["config.json"].parent), options.tokenizer or str(vocabulary.parent), options)
+    with TemporaryDirectory() as scratch:
+        if GGUF_FILE in files:
+            write_settings(GgufFile(model, files[GGUF_FILE]), Path(scratch))
+            files = {path.name: path for path in Path(scratch).iterdir()}
+        # An adapter may bring a tokenizer of its own, while its configuration is its base's.
+        vocabulary = files.get("tokenizer.json", files["config.json"])
+        description = _describe(str(files["config.json"].parent), options.tokenizer or str(vocabulary.parent), options)
     return replace(description, max_length=prepared.max_length, fingerprint=prepared.fingerprint)
 
 

@@ -11,8 +11,12 @@ import pytest
 from huggingface_hub import constants
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.cache import prepare
-from tests.support.tiny_models import tiny_llama, write_json
+from ovbatch_worker.models.cache import describe, prepare
+from ovbatch_worker.models.convert import optimum
+from ovbatch_worker.models.overview import Overview
+from ovbatch_worker.models.sources import hub as hub_module
+from tests.support.gguf_files import write_gguf
+from tests.support.tiny_models import TINY_LLAMA, tiny_llama, write_json
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 
@@ -49,7 +53,8 @@ class Hub(BaseHTTPRequestHandler):
     def list_files(self, name, revision):
         if revision not in COMMITS:
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        files = [{"rfilename": file} for file in files_in(self.server.versions[COMMITS[revision]])]
+        paths = files_in(self.server.versions[COMMITS[revision]])
+        files = [{"rfilename": file, "size": path.stat().st_size} for file, path in paths.items()]
         listing = {"id": f"owner/{name}", "sha": COMMITS[revision], "siblings": files}
         return self.reply(200, json.dumps(listing).encode(), {})
 
@@ -131,3 +136,79 @@ def test_an_unreachable_hub_is_told_in_plain_words(hub, cache):
 def test_a_refusal_by_the_hub_is_told_in_plain_words(hub, cache, name, message):
     with pytest.raises(ModelError, match=message):
         prepare(name, cache)
+
+
+@pytest.fixture
+def quantised(hub, checkpoint, tmp_path):
+    """Makes owner/llama@v1 a repository of GGUF files."""
+    folder = hub.versions[COMMITS["v1"]] = tmp_path / "quantised"
+    (folder / "small").mkdir(parents=True)
+    write_gguf(checkpoint, folder / "small" / "f16.gguf", "F16")
+    write_gguf(checkpoint, folder / "novel.gguf", metadata={"general.architecture": "novel"})
+    return folder
+
+
+def downloaded(tmp_path):
+    return {path.name for path in tmp_path.glob("downloads/*/snapshots/**/*") if path.is_file()}
+
+
+def test_one_gguf_file_of_a_repository_is_fetched(quantised, cache, tmp_path, monkeypatch):
+    model = prepare("owner/llama@v1:small/f16.gguf", cache)
+    assert model == prepare(str(quantised / "small" / "f16.gguf"), cache)
+    assert downloaded(tmp_path) == {"f16.gguf"}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert prepare("owner/llama@v1:small/f16.gguf", tmp_path / "other").fingerprint == model.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("owner/llama@v1", "holds only GGUF files; name one as owner/llama@v1:FILE: novel.gguf, small/f16.gguf"),
+        ("owner/llama@v1:Q4_0", "has no GGUF file Q4_0; name one as"),
+        ("owner/llama:f16.gguf", "has no GGUF files"),
+        ("owner/llama@v1:novel.gguf", "has the architecture novel"),
+    ],
+)
+def test_a_gguf_file_that_will_not_do_is_not_downloaded(quantised, cache, tmp_path, name, message):
+    with pytest.raises(ModelError, match=message):
+        prepare(name, cache)
+    assert downloaded(tmp_path) == set()
+
+
+def test_a_gguf_file_is_described_from_its_header(quantised, cache, monkeypatch):
+    monkeypatch.setattr(hub_module, "_GGUF_HEADER_BYTES", 10_000)
+    assert (quantised / "small" / "f16.gguf").stat().st_size > 40_000
+    overview = describe("owner/llama@v1:small/f16.gguf", cache, precision="exact")
+    assert (overview.kind, overview.route) == ("language", "unpacked from GGUF")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "use a causal language model"),
+        ({"model_type": "novel"}, "transformers does not know"),
+        ({"model_type": "olmo2"}, r"the architecture olmo2.*ovbatch\[convert\]"),
+        ({"model_type": "gemma2"}, "cannot cap attention scores"),
+        ({"model_type": "mamba"}, "has no attention"),
+        (
+            {"model_type": "granitemoehybrid", "mamba_n_heads": 2, "layer_types": ["mamba", "attention"]},
+            "has Mamba layers",
+        ),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights(hub, checkpoint, cache, monkeypatch, changes, message):
+    monkeypatch.setattr(optimum, "find_spec", lambda name: None)
+    write_json(checkpoint / "config.json", TINY_LLAMA | changes)
+    with pytest.raises(ModelError, match=message):
+        prepare("owner/llama", cache)
+    assert not any(path.endswith(".safetensors") for path in hub.paths)
+
+
+def test_a_model_is_announced_before_its_weights_as_it_turns_out(hub, cache, tmp_path):
+    announced = []
+    model = prepare("owner/llama", cache, announce=lambda overview: announced.append((overview, downloaded(tmp_path))))
+    ((overview, files),) = announced
+    assert not any(name.endswith(".safetensors") for name in files)
+    assert overview.route == "built directly from safetensors"
+    estimates = {name: pytest.approx(getattr(overview, name), rel=0.1) for name in ("parameter_count", "weight_bytes")}
+    assert vars(Overview.of(model)) == vars(overview) | estimates

@@ -23,18 +23,22 @@ _TEXTS = (
     "Stir the flour into the melted butter, then add the milk a little at a time until the sauce is smooth.",
 )
 # Half-precision kernels differ from device to device; a broken one is off by far more than this.
-_ALLOWED_DRIFT = {"language": (0.01, 1.0), "embedding": (1e-4, 0.01)}  # at `exact`, and otherwise
+_ALLOWED_DRIFT = {
+    "language": (0.01, 1.0),
+    "classifier": (0.01, 1.0),
+    "embedding": (1e-4, 0.01),
+}  # at `exact`, and otherwise
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A model's answers to fixed texts: each token's logprob, or each text's vector."""
+    """A model's answers to fixed texts: each token's logprob, each of a classifier's logits, or each text's vector."""
 
     values: NDArray[np.float64]
     seconds: float
 
     def drift_from(self, other: "Sample") -> NDArray[np.float64]:
-        """For each token the difference in logprob, or for each text one minus the cosine."""
+        """The difference in each logprob or logit, or for each text one minus the cosine."""
         if self.values.ndim == 1:
             return np.abs(self.values - other.values)
         lengths = np.linalg.norm(self.values, axis=1) * np.linalg.norm(other.values, axis=1)
@@ -43,14 +47,20 @@ class Sample:
 
 def take_sample(engines: ModelEngines, repeats: int = 1) -> Sample:
     """The texts share only their first word, which makes the engine copy a cache block. Loading is not timed."""
+    if engines.model.state_values:
+        raise ModelError(
+            f"a {engines.model.architecture} gives no logprobs, so neither a precision nor a GPU can be checked "
+            "for it; run it with --device CPU"
+        )
     _run(engines, _tasks(engines, ["Warm up."]))
     tasks = _tasks(engines, [f"Text {number}. {text}" for number, text in enumerate(_TEXTS * repeats)])
     started = time.perf_counter()
     outcomes = _run(engines, tasks)
     seconds = time.perf_counter() - started
-    if engines.model.kind == "embedding":
-        return Sample(np.array([np.frombuffer(outcome.vector, "<f4") for outcome in outcomes], np.float64), seconds)
-    return Sample(np.array([score.logprob for outcome in outcomes for score in outcome.scores]), seconds)
+    if engines.model.kind == "language":
+        return Sample(np.array([score.logprob for outcome in outcomes for score in outcome.scores]), seconds)
+    vectors = np.array([np.frombuffer(outcome.vector, "<f4") for outcome in outcomes], np.float64)
+    return Sample(vectors.ravel() if engines.model.kind == "classifier" else vectors, seconds)
 
 
 def check_against_cpu(engines: ModelEngines) -> None:
@@ -73,7 +83,7 @@ def check_against_cpu(engines: ModelEngines) -> None:
 
 def _tasks(engines: ModelEngines, texts: list[str]) -> list[Task]:
     tokenizer, model = engines.tokenizer, engines.model
-    if model.kind == "embedding":
+    if model.kind != "language":
         return [EmbeddingTask(tuple(tokenizer.encode_to_embed(text)[0])) for text in texts]
     return [LanguageTask(tuple(tokenizer.encode(text))[: model.max_length], score_from=1) for text in texts]
 

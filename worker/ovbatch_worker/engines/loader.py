@@ -7,7 +7,8 @@ from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.base import EmbeddingTask, Engine, Task
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.embedding import EmbeddingEngine
-from ovbatch_worker.engines.genai.engine import PipelineEngine, suits_pipeline
+from ovbatch_worker.engines.genai.engine import TOKENS_PER_STATE, PipelineEngine
+from ovbatch_worker.engines.genai.support import suits_pipeline
 from ovbatch_worker.engines.language.engine import PrefixCacheEngine
 from ovbatch_worker.engines.language.grammar import GrammarCompiler
 from ovbatch_worker.engines.language.model_runner import ModelRunner
@@ -52,6 +53,8 @@ class ModelEngines:
 
     def get_if_room(self, kind: EngineKind) -> Engine[Any] | None:
         """Do not keep the engine while it is idle: the budget may drop it to make room for another."""
+        if self.model.state_values:
+            kind = "pipeline"  # which refuses the tasks that it cannot run
         key = (self.model.folder, self.model.precision, kind)
         try:
             return self._budget.find(key) or self._budget.load(key, self._needs(), partial(self.build, kind))
@@ -81,6 +84,6 @@ class ModelEngines:
     def _needs(self) -> MemoryNeeds:
         model, cache_gb = self.model, self.device.cache_gb
         number_bytes = 4 if self.device.arithmetic(model.precision) == "f32" else 2
-        token_bytes = model.kv_values_per_token * number_bytes
+        token_bytes = model.kv_values_per_token * number_bytes + 4 * model.state_values // TOKENS_PER_STATE
         chosen = max(1, int(cache_gb * 1e9 / token_bytes)) if cache_gb and token_bytes else None
         return MemoryNeeds(model.weight_bytes + STEP_BYTES, token_bytes, chosen)

@@ -9,13 +9,16 @@ from copy import deepcopy
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from filelock import FileLock, Timeout
 
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.overview import ROUTE_FILE, Overview
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.progress import Progress
+from ovbatch_worker.models.sources.files import GGUF_FILE
 from ovbatch_worker.models.sources.resolve import Source, full_name
 
 # Raise it when prepared files change in a way that makes the older ones wrong.
@@ -32,14 +35,38 @@ def prepare(
     precision: Precision = "exact",
     base: str | None = None,
     trust_remote_code: bool = False,
+    announce: Callable[[Overview], None] = lambda overview: None,
 ) -> PreparedModel:
-    """The model that `source` names, a folder or a Hugging Face `id[@revision]`, ready to load."""
+    """The model that `source` names, a folder, a GGUF file or a Hugging Face `id[@revision][:file]`, ready to load.
+
+    Where it must be downloaded or converted, `announce` is called first.
+    """
+    with _plain_errors(source, cache), Progress(source) as progress:
+        return _prepare(_named(source, base), cache.absolute(), precision, trust_remote_code, progress, announce)
+
+
+def describe(
+    source: str, cache: Path, *, precision: Precision, base: str | None = None, trust_remote_code: bool = False
+) -> Overview:
+    """What `prepare` would announce or refuse, with no weights downloaded and nothing prepared."""
+    from ovbatch_worker.models.inspection import inspect
+
+    with _plain_errors(source, cache):
+        named = _named(source, base)
+        with named.preview(with_code=trust_remote_code) as (files, _):
+            return inspect(named.name, files, precision, trust_remote_code=trust_remote_code)
+
+
+def _named(source: str, base: str | None) -> Source:
     if not source.strip():
         raise ModelError("the model's name is empty; give a folder or a Hugging Face id")
+    return Source(full_name(source), full_name(base) if base else None)
+
+
+@contextmanager
+def _plain_errors(source: str, cache: Path) -> Iterator[None]:
     try:
-        with Progress(source) as progress:
-            named = Source(full_name(source), full_name(base) if base else None)
-            return _prepare(named, cache.absolute(), precision, trust_remote_code, progress)
+        yield
     except ModelError:
         raise
     except Exception as error:
@@ -93,13 +120,28 @@ def _locked(path: Path, progress: Progress) -> Iterator[Path]:
 
 
 def _prepare(
-    source: Source, cache: Path, precision: Precision, trust_remote_code: bool, progress: Progress
+    source: Source,
+    cache: Path,
+    precision: Precision,
+    trust_remote_code: bool,
+    progress: Progress,
+    announce: Callable[[Overview], None],
 ) -> PreparedModel:
+    def inspected(files: dict[str, Path]) -> Overview:
+        from ovbatch_worker.models.inspection import inspect
+
+        announce(overview := inspect(source.name, files, precision, trust_remote_code=trust_remote_code))
+        return overview
+
     record = record_of(cache, source)
     stored = Source.load(record) if record.exists() else source
-    source, files = deepcopy(stored), {}
+    source, overview = deepcopy(stored), None
+    files: dict[str, Path] = {}
     if source.can_change or not _is_ready(cache, source.fingerprints[-1]):
-        files = source.find_files(progress, with_code=trust_remote_code)
+        with source.preview(with_code=trust_remote_code) as (files, must_download):
+            overview = inspected(files) if must_download else None
+        if must_download:
+            files = source.find_files(progress, with_code=trust_remote_code)
         source.update_fingerprint(files, progress)
     fingerprint = source.fingerprints[-1]
     old = _folder(cache, fingerprint, 1)
@@ -113,9 +155,13 @@ def _prepare(
 
     def convert(folder: Path) -> None:
         from ovbatch_worker.models.convert.prepare import convert
+        from ovbatch_worker.models.gguf.unpack import unpack
 
+        (folder / ROUTE_FILE).write_text((overview or inspected(files)).route or "")
         options = {"trust_remote_code": trust_remote_code, "replaces_wrong": old.exists()}
-        convert(source.name, files, fingerprint, folder, progress, **options)
+        with TemporaryDirectory(dir=folder) as scratch:
+            unpacked = unpack(source.name, files[GGUF_FILE], Path(scratch), progress) if GGUF_FILE in files else files
+            convert(source.name, unpacked, fingerprint, folder, progress, **options)
         if source.has_changed(files):
             raise ModelError(f"{source.name} changed while it was read; try again once it is fully written")
 

@@ -35,6 +35,10 @@ class Footprint:
         blocks = math.ceil((len(prompt) + max_tokens) / block_size) + 1
         return cls(frozenset(hashes[1:]), hashes[-1], shareable, blocks - len(shareable))
 
+    def unshared(self) -> "Footprint":
+        """The same request in a pipeline that caches no prefixes."""
+        return Footprint(frozenset(), self.whole, (), self.blocks)
+
     @property
     def blocks(self) -> int:
         return len(self.shareable) + self.own_blocks

@@ -13,23 +13,14 @@ from ovbatch_core.domain.requests import Sampling
 from ovbatch_worker.engines.base import Finished, LanguageTask, cache_too_small, is_greedy
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.genai.admission import Admission, Footprint
+from ovbatch_worker.engines.genai.support import check_supported
 from ovbatch_worker.engines.stopping import Completion, Vocabulary
 from ovbatch_worker.models.prepared import PreparedModel
 
 MAX_RUNNING = 256
+# A hybrid gets room for one sequence's recurrent state with each so many tokens of cache.
+TOKENS_PER_STATE = 512
 _WARM_UP_PROMPT = (0,)
-
-
-def suits_pipeline(task: LanguageTask) -> bool:
-    """Whether the task is plain generation, which is all that the pipeline gets right.
-
-    Its echo is wrong in a mixed batch, it has no top logprobs and no logit bias, and its penalties push the wrong way.
-    Its grammars get numeric bounds and accented keys wrong, and silently skip other keywords.
-    """
-    sampling = task.sampling
-    if sampling is None or task.score_from is not None or sampling.logprobs is not None:
-        return False
-    return not (sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias or sampling.json_schema)
 
 
 @dataclass(frozen=True)
@@ -44,6 +35,7 @@ class PipelineEngine:
     def __init__(
         self, model: PreparedModel, device: Device, vocabulary: Vocabulary, cache_tokens: int, step_tokens: int
     ) -> None:
+        self._model = model
         self._vocabulary = vocabulary
         self._step_tokens = step_tokens
         self._block_size = device.pipeline_block_size
@@ -51,7 +43,11 @@ class PipelineEngine:
         # Left at 0, the cache would grow without bound.
         scheduling.num_kv_blocks = math.ceil(cache_tokens / self._block_size)
         scheduling.max_num_batched_tokens = step_tokens
-        scheduling.enable_prefix_caching = True
+        # A recurrent state is saved only at intervals, which the admission's account of shared blocks does not know.
+        scheduling.enable_prefix_caching = not model.state_values
+        self._state_count: float = math.inf
+        if model.state_values:
+            self._state_count = scheduling.num_linear_attention_blocks = max(2, cache_tokens // TOKENS_PER_STATE)
         properties = device.language_properties(model.precision)
         self._pipeline = genai.ContinuousBatchingPipeline(model.folder, scheduling, device.name, properties)
         self._admission = Admission(scheduling.num_kv_blocks)
@@ -73,8 +69,11 @@ class PipelineEngine:
         return not self.is_busy or (not self._is_full and queued < 2 * self._step_tokens)
 
     def add(self, task: LanguageTask) -> None:
+        check_supported(self._model, task)
         assert task.sampling is not None
         footprint = Footprint.of(task.tokens, task.sampling.max_tokens, self._block_size)
+        if self._model.state_values:
+            footprint = footprint.unshared()
         if footprint.blocks > self._admission.block_count:
             raise cache_too_small(task, (self._admission.block_count - 1) * self._block_size - 1)
         self._waiting[task] = footprint
@@ -114,8 +113,8 @@ class PipelineEngine:
                 return
             if self._admission.must_wait(footprint):
                 continue
-            is_at_limit = len(self._running) >= MAX_RUNNING and not task.is_urgent
-            if is_at_limit or not self._admission.has_room(footprint, is_urgent=task.is_urgent):
+            limit = self._state_count if task.is_urgent else min(MAX_RUNNING, self._state_count - 1)
+            if len(self._running) >= limit or not self._admission.has_room(footprint, is_urgent=task.is_urgent):
                 self._is_full = True
                 return
             assert task.sampling is not None

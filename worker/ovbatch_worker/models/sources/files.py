@@ -10,7 +10,9 @@ from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.prepared import GRAPH_FILE
 
 ADAPTER_CONFIG = "adapter_config.json"
+GGUF_FILE = "model.gguf"  # the standard name of a GGUF file, which is a whole model
 
+WEIGHT_FILES = re.compile(r"[^/]+\.(safetensors|bin|gguf)")
 TOKENIZER_FILES = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt"
     r"|[^/]+\.(model|tiktoken)"
@@ -49,6 +51,22 @@ def model_files(paths: Collection[str], fetch: Callable[[str], Path], *, with_co
 
 def has_weights(names: Collection[str]) -> bool:
     return any(weights.fullmatch(name) for weights in _WEIGHT_FORMATS for name in names)
+
+
+def is_gguf(path: Path) -> bool:
+    # Hugging Face's cache and Ollama's keep their files without a suffix.
+    with path.open("rb") as file:
+        return path.suffix == ".gguf" or file.read(4) == b"GGUF"
+
+
+def check_gguf_choice(name: str, paths: Collection[str], separator: str, chosen: str = "") -> None:
+    """Among GGUF files the user must choose, because each is another quantisation."""
+    choices = sorted(path for path in paths if path.endswith(".gguf"))
+    if choices and chosen not in choices:
+        problem = f"has no GGUF file {chosen}" if chosen else "holds only GGUF files"
+        raise ModelError(f"{name} {problem}; name one as {name}{separator}FILE: {', '.join(choices)}")
+    if chosen and not choices:
+        raise ModelError(f"{name} has no GGUF files; leave out {separator}{chosen}")
 
 
 def read_json(path: Path, *, missing_ok: bool = False) -> Any:

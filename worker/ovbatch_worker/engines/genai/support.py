@@ -1,0 +1,27 @@
+"""Which tasks the pipeline runs correctly."""
+
+from ovbatch_core.errors import ErrorCode, RowError
+from ovbatch_worker.engines.base import LanguageTask
+from ovbatch_worker.models.prepared import PreparedModel
+
+
+def suits_pipeline(task: LanguageTask) -> bool:
+    """Whether the task is plain generation, which is all that the pipeline gets right.
+
+    Its echo is wrong in a mixed batch, it has no top logprobs and no logit bias, and its penalties push the wrong way.
+    Its grammars get numeric bounds and accented keys wrong, and silently skip other keywords.
+    """
+    sampling = task.sampling
+    if sampling is None or task.score_from is not None or sampling.logprobs is not None:
+        return False
+    return not (sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias or sampling.json_schema)
+
+
+def check_supported(model: PreparedModel, task: LanguageTask) -> None:
+    """A hybrid has only the pipeline, because the prefix cache cannot resume a recurrent state at any token."""
+    if model.state_values and not suits_pipeline(task):
+        raise RowError(
+            ErrorCode.UNSUPPORTED_BY_MODEL,
+            f"the model, a {model.architecture}, has recurrent state and only generates plain text; scores, labels, "
+            "logprobs, JSON schemas, logit_bias and presence or frequency penalties need a model without it",
+        )

@@ -1,0 +1,1 @@
+"""Unpacks a GGUF file into the configuration, tokenizer and safetensors that the builders take."""
