@@ -17,6 +17,8 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, SecretStr
 
 from ovbatch import frames
+from ovbatch.comparison.jobs import compare_jobs
+from ovbatch.comparison.report import Comparison
 from ovbatch.connections import connect
 from ovbatch.connections.base import JobProgress, WorkerOptions
 from ovbatch.connections.estimate import JobEstimate, estimate_job
@@ -159,6 +161,10 @@ class Client:
         """Each result once, as it is recorded, until the job ends. A worker or a server must run the job."""
         for lines in self._jobs.follow(_id_of(job)):
             yield from map(json.loads, lines.encode().splitlines())  # str would also split at U+2028
+
+    def compare(self, first: Batch | str, second: Batch | str, *, output: Path | str | None = None) -> Comparison:
+        """What `ovbatch compare --json` prints. The file `output` gets the rows that changed or failed."""
+        return compare_jobs(self._jobs, _id_of(first), _id_of(second), None if output is None else Output(output))
 
     def cancel(self, job: Batch | str) -> Batch:
         return self._jobs.cancel(_id_of(job))

@@ -39,6 +39,19 @@ def test_the_job_commands_work_through_the_server(remote_cli, server):
     assert "there is no job" in remote_cli("status", job["id"], status=2).stderr
 
 
+def test_jobs_are_compared_through_the_server(remote_cli, server):
+    with ovbatch.Client(server.url) as client:
+        first, second = (
+            client.wait(client.submit([{"text": "A cat"}, {"text": text}], model=MINILM)) for text in ("A dog", "Tax")
+        )
+        found = client.compare(first, second)
+        one, other = (client.results(job)["embedding"][1].as_py() for job in (first, second))
+    cosine = sum(a * b for a, b in zip(one, other, strict=True))
+    assert found.agreement == pytest.approx((1 + cosine) / 2, abs=1e-4)
+    remote_cli("compare", first.id, second.id, "-o", "changed.parquet")
+    assert pq.read_table(remote_cli.folder / "changed.parquet")["text"].to_pylist() == ["A dog"]
+
+
 def test_a_run_resumes_through_the_server_until_its_results_are_delivered(cli, server):
     submission = Submission(cli.write([{"text": "again"}]), model=MINILM)
     with connect(Settings(url=f"{server.url}/v1/")) as jobs:

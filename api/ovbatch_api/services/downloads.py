@@ -17,7 +17,7 @@ from ovbatch_core.jobs.export import Answered, Export
 from ovbatch_core.storage.job_files import JobFiles
 from ovbatch_core.writers.destination import WRITERS
 
-Format = Literal["jsonl", "parquet", "csv"]
+Format = Literal["jsonl", "parquet", "csv", "outcomes"]
 
 _CHUNK_BYTES = 2**18
 

@@ -51,6 +51,7 @@ class RowValidator:
         self._schema_warnings: dict[str, int] = {}  # each with the first line that draws it
         self._model_is_given = model is not None
         self._options = options
+        self._asks_for_json = False
         self._seen_ids = DiskMap()
 
     def validate(self, record: Record) -> Request | RowError:
@@ -77,6 +78,8 @@ class RowValidator:
         if any(code.value in self.failures for code in fatal):
             raise RefusedInputError(f"{input_name} is refused, as {self.report()}", self.faults)
         self._grading.require_effect()
+        if self._options.flatten and not self._asks_for_json and self.failures.total() < self.total:
+            raise UsageError("--flatten needs JSON answers; pass --json-schema, or give the rows a response_format")
         return self.shape
 
     def report(self, shown_faults: int = _FAULTS_SHOWN) -> str:
@@ -107,6 +110,7 @@ class RowValidator:
             self._check_model(fields)
         request = shapes.parse_request(self.shape, fields, self._options)
         if schema := request.json_schema:
+            self._asks_for_json = True
             for warning in grammar_of(schema).warnings:
                 if len(self._schema_warnings) < _SCHEMA_WARNINGS_SHOWN:
                     self._schema_warnings.setdefault(warning, record.line)

@@ -102,7 +102,7 @@ class _CompletionColumns(ResultColumns):
         if first.reasoning is not None:
             values["reasoning"] = first.reasoning
         if self._asks_for_json(fields):
-            values["parsed"] = _parsed_json(first.text)
+            values["parsed"] = parsed_json(first.text)
         return values
 
     def of_failure(self, fields: Fields) -> Fields:
@@ -119,7 +119,7 @@ class _ChatColumns(_CompletionColumns):
     _logprobs = staticmethod(chat_logprobs)
 
 
-def _parsed_json(text: str) -> Any:
+def parsed_json(text: str) -> Any:
     """None for a row that had finished before a retry gave its job a schema."""
     try:
         return escape_surrogates(DECODER.decode(text))

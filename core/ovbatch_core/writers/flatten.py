@@ -12,7 +12,7 @@ from ovbatch_core.jobs.export import Export
 from ovbatch_core.json_codec import escape_surrogates
 from ovbatch_core.protocol import shapes
 from ovbatch_core.protocol.flat_results import FlatRecords
-from ovbatch_core.protocol.kinds import _parsed_json
+from ovbatch_core.protocol.kinds import parsed_json
 from ovbatch_core.writers.column_types import ColumnType, sample_of_schema, to_columns
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class _RecordsWithProperties(FlatRecords):
         if self._job.shape == "plain":
             return _as_object(super().answer(row, result).get("parsed"))
         is_json = result.generations and self._schema(row)
-        return _as_object(_parsed_json(result.generations[0].text)) if is_json else {}
+        return _as_object(parsed_json(result.generations[0].text)) if is_json else {}
 
 
 def _as_object(value: Any) -> Fields:

@@ -83,7 +83,7 @@ def _grade(job: Job, row: Row, result: Result) -> Fields:
         return {}
     gold = [cell_text(row.fields[GOLD if job.options.gold_column else "gold"])]
     if isinstance(grader, ChoicesGrader):
-        gold.append(_choice_text(row, next(iter(grader._read(row.fields)[1].values()))))
+        gold.append(_choice_text(row, next(iter(grader.read_gold(row.fields)[1].values()))))
     return {"correct": bool(counts.correct), "gold": gold}
 
 

@@ -8,6 +8,7 @@ import pydantic
 import pytest
 
 from ovbatch_core.domain.results import Result
+from ovbatch_core.errors import UsageError
 from ovbatch_core.writers.sql.dialects import open_target
 from ovbatch_core.writers.sql.upsert import TableOutput
 from tests.support.job_fixture import answer
@@ -148,3 +149,8 @@ def test_keys_without_end_stay_in_parsed(job_fixture, caplog):
     (record,) = job_fixture.results(run(job_fixture, [{"prompt": keys}], ANY_OBJECT))
     assert (record["key255"], "key256" in record, record["parsed"]) == (255, False, keys)
     assert "only the first 256" in caplog.text
+
+
+def test_a_job_with_no_json_answers_is_refused(job_fixture):
+    with pytest.raises(UsageError, match="--flatten needs JSON answers"):
+        run(job_fixture, [{"prompt": "x"}])

@@ -80,14 +80,14 @@ class ChoicesGrader(Grader):
         return ("gold_column", "gold_as", "group_by") if self.options.gold_column or "gold" in fields else ()
 
     def warning(self, fields: Fields) -> str | None:
-        gold, readings = self._read(fields)
+        gold, readings = self.read_gold(fields)
         doubt = self._doubt(gold, readings, "choice")
         if doubt and not self.types:
             return f'"gold" is neither an index from 0 nor the text of a choice, {_LEFT_OUT}'
         return doubt
 
     def grade(self, fields: Fields, result: Result) -> Grade:
-        (choices, _), (gold, readings) = split_choices(fields["choices"]), self._read(fields)
+        (choices, _), (gold, readings) = split_choices(fields["choices"]), self.read_gold(fields)
         logprobs = [likelihood.logprob for likelihood in result.likelihoods]
         # As lm-eval's acc_norm counts characters: without the space that joins a choice to its context.
         lengths = [max(len(choice.removeprefix(" ") if isinstance(choice, str) else choice), 1) for choice in choices]
@@ -98,7 +98,7 @@ class ChoicesGrader(Grader):
         counts.correct_normalized = int(normalised.index(max(normalised)) == right)
         return Grade(counts, {"best_text": str(choices[best]).strip(), "correct": correct})
 
-    def _read(self, fields: Fields) -> tuple[Any, Readings]:
+    def read_gold(self, fields: Fields) -> tuple[Any, Readings]:
         choices, own_labels = split_choices(fields["choices"])
         texts, gold = (
             [str(choice).strip() for choice in choices],
