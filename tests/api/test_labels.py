@@ -67,6 +67,7 @@ def test_decisions_are_the_same_directly_and_in_a_batch(server):
     ("change", "named"),
     [
         ({"input": ""}, "input"),
+        ({"input": [{"role": "user", "content": [{"type": "input_text", "text": ""}]}]}, "input[0].content"),
         ({"input": 5}, "input"),
         ({"input": [{"role": "system", "content": "a"}]}, "input"),
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]}, "content[0]"),

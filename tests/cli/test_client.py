@@ -1,5 +1,6 @@
 """`ovbatch.Client` with no server, over several jobs."""
 
+import pyarrow as pa
 import pytest
 
 import ovbatch
@@ -23,6 +24,9 @@ def test_a_checkpoint_overwritten_between_two_jobs_gives_its_new_scores(client, 
         scores += client.results(client.wait(job))["logprob"].to_pylist()
     assert scores[0] == pytest.approx(scores[1])
     assert scores[0] != pytest.approx(scores[2])
+    tiny_llama(tmp_path / "checkpoint", seed=1)
+    mapped = client.map(pa.table({"text": ["some words"]}), model=model)
+    assert mapped["logprob"].to_pylist() == pytest.approx(scores[:1])
 
     job = client.wait(client.submit([{"prompt": "a", "max_tokens": 500}], model=model))
     assert job.request_counts.failed == 1

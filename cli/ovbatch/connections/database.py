@@ -40,6 +40,7 @@ class DatabaseConnection(Connection):
         return self.status(job.id)
 
     def submit_or_resume(self, submission: Submission) -> Batch:
+        self._worker.forget_models()
         with submission.as_file() as file:
             key = submission.resume_key(file)
             for job in self._service.resumable(key):

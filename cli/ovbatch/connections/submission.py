@@ -16,6 +16,7 @@ from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import UsageError
 from ovbatch_core.locations import locate
 from ovbatch_core.protocol.sampling import check_defaults
+from ovbatch_core.protocol.submit import check_options, for_input
 from ovbatch_core.readers.detect import read_rows
 from ovbatch_core.readers.fetch import local_file
 
@@ -35,10 +36,7 @@ class Submission:
 
     def __post_init__(self) -> None:
         check_defaults(self.options.defaults)
-        if self.options.prefix is not None and self.options.prompt_name is not None:
-            raise UsageError("--prefix and --prompt-name both set the prefix; give one of them")
-        if self.options.overlap >= (self.options.chunk or 1):
-            raise UsageError(f"--overlap {self.options.overlap} needs a --chunk that is larger")
+        check_options(self.options)
         if self.precision not in get_args(Precision):
             raise UsageError(f"the precision {self.precision!r} is not one of {', '.join(get_args(Precision))}")
         if not isinstance(self.priority, int) or abs(self.priority) > MAX_PRIORITY:
@@ -50,13 +48,11 @@ class Submission:
         return (place.name or str(place)).encode(errors="replace").decode() if place else "standard input"
 
     def new_job(self, resume_key: str | None = None) -> NewJob:
-        kind = self.reading.kind
-        chosen = {"text_kind": kind} if kind in ("embed", "score") else {}
         return NewJob(
             input_name=self.name,
             model=self.model,
             precision=self.precision,
-            options=self.options.model_copy(update=chosen | {"text_column": self.reading.text_column}),
+            options=for_input(self.options, self.reading),
             priority=self.priority,
             resume_key=resume_key,
         )

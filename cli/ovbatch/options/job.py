@@ -1,6 +1,5 @@
 """The flags that describe a job: how to read its input, and how to run its rows."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -102,24 +101,11 @@ class DefaultFlags:
 
     def row_fields(self) -> dict[str, Any]:
         """The flags that were given, as the fields of a row."""
-        options = {name: value for name, value in vars(self).items() if value is not None and value is not False}
-        if path := options.pop("json_schema", None):
-            options["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"schema": _read_json("the schema", path)},
-            }
-        if thinking := options.pop("thinking", None):
-            options["chat_template_kwargs"] = {"enable_thinking": thinking == "on"}
-        return options
+        from ovbatch.options.keywords import row_fields
 
-
-def _read_json(what: str, path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"cannot read {what} {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{what} {path} is not valid JSON: {error}") from None
+        return row_fields(
+            {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        )
 
 
 @dataclass(frozen=True)
@@ -154,20 +140,9 @@ class LabelFlags:
     ] = False
 
     def arguments(self) -> dict[str, Any]:
-        listed = [] if self.labels is None else self.labels.split(",")
-        if len({"=" in entry for entry in listed}) > 1:
-            raise UsageError(
-                "--labels describes only some labels, or a description has a comma; give each with --label"
-            )
-        parts = (entry.partition("=") for entry in listed + (self.label or []))
-        labels = [{"value": text.strip(), "description": description.strip()} for text, _, description in parts]
-        questions = self.questions and _read_json("the questions", self.questions)
-        return {
-            "question": self.question,
-            "labels": labels or None,
-            "questions": questions,
-            "calibrate": self.calibrate,
-        }
+        from ovbatch.options.keywords import job_arguments
+
+        return job_arguments(vars(self))
 
 
 @dataclass(frozen=True)

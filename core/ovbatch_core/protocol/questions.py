@@ -49,7 +49,7 @@ def parse_parts(name: str, value: Any) -> str:
     """A text, or OpenAI's list of its parts."""
     if not isinstance(value, list):
         return parse_text(name, value)
-    return "\n".join(_parse_part(f"{name}[{index}]", part) for index, part in enumerate(required(name, value)))
+    return parse_text(name, "\n".join(_parse_part(f"{name}[{index}]", part) for index, part in enumerate(value)))
 
 
 def _parse_part(name: str, part: Any) -> str:

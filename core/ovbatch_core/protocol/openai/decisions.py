@@ -38,6 +38,8 @@ def _parse_item(name: str, item: Any) -> tuple[str, str]:
     match item:
         case {"role": "system" | "developer", "content": content}:
             return "system", parse_parts(f"{name}.content", content)
+        case {"role": "assistant", "content": "" | []}:  # as before a tool call
+            return "assistant", ""
         case {"role": "user" | "assistant" as role, "content": content}:
             return role, parse_parts(f"{name}.content", content)
         case {"type": "function_call", "name": str(tool), "arguments": str(arguments)} | {
