@@ -27,6 +27,8 @@ _WARM_UP = {
     "score": {"context": "~ Warming", "choices": [" up"]},
     "generate": {"prompt": "~ Warming", "max_tokens": 1},
     "embed": {"text": "Warming up"},
+    "rerank": {"query": "Warm up", "documents": ["Ready"]},
+    "classify": {"text": "Warm up"},
 }
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 _SLICE_SECONDS = 0.5  # of the fastest contender

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from sentence_transformers import CrossEncoder
 from sklearn.metrics import ndcg_score
 from transformers import AutoModelForSequenceClassification
@@ -13,6 +14,7 @@ from tests.peers.tiny_models import save_tiny
 from tests.reference import TOLERANCE, stored_reference
 from tests.reference.search_cases import DOCUMENTS, LONG_PAIRS, QUERY
 from tests.support.real_models import MS_MARCO
+from tests.support.tiny_models import byte_tokenizer
 
 TEXTS = ["a", "the keeper counted the ships", "and then it rained for a week, or perhaps for two"]
 
@@ -30,6 +32,27 @@ def test_scores_and_ndcg_of_a_published_cross_encoder(cli):
     expected = CrossEncoder(MS_MARCO, device="cpu").predict([(QUERY, document) for document in documents])
     assert np.abs(row["scores"] - expected).max() < TOLERANCE
     assert row["ndcg"] == pytest.approx(ndcg_score([relevances], [expected], k=10))
+
+
+_RERANKER_TEMPLATE = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+    "<Instruct>: {{ messages[0].content }}\n<Query>: {{ messages[-2].content }}\n"
+    "<Document>: {{ messages[-1].content }}"
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}"
+)
+
+
+def test_a_language_model_that_cross_encoder_saved(cli, tmp_path):
+    source = save_tiny(tmp_path / "tiny", "qwen3", num_key_value_heads=2, head_dim=16, max_position_embeddings=512)
+    tokenizer = byte_tokenizer(chat_template=_RERANKER_TEMPLATE)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "yes", "no"])
+    tokenizer.save_pretrained(source)
+    prompts = {"prompts": {"query": "Find the ships"}, "default_prompt_name": "query"}
+    reference = CrossEncoder(source, device="cpu", activation_fn=torch.nn.Identity(), **prompts)
+    reference.save(str(tmp_path / "saved"))
+    (row,) = cli.run([{"query": QUERY, "documents": TEXTS}], tmp_path / "saved")
+    assert np.abs(row["scores"] - reference.predict([(QUERY, text) for text in TEXTS])).max() < TOLERANCE
 
 
 def tiny_classifier(folder, model_type="bert", **options):

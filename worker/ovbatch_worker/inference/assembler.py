@@ -70,7 +70,8 @@ def cross_encoder_relevances(activation: Activation, answered: Answered) -> Resu
 def yes_or_no_relevances(activation: Activation, answered: Answered) -> Result:
     """The sigmoid of the difference is the probability of "yes" among the two."""
     logprobs = np.array([each.logprob for each in likelihoods(answered).likelihoods])
-    return Result(row=0, relevances=_activated(activation, logprobs[::2] - logprobs[1::2]))
+    differences = logprobs[::2] - logprobs[1::2]
+    return Result(row=0, relevances=tuple(_activated(activation, [each])[0] for each in differences))
 
 
 def _head_outputs(activation: Activation, answered: Answered) -> Iterator[tuple[float, ...]]:

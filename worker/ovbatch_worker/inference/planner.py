@@ -91,8 +91,7 @@ class Planner:
             case _, DecisionRequest() as decision:
                 return self._label_planner.parts(decision), partial(assembler.label_likelihoods, decision)
             case _, RerankRequest() as rerank:
-                parts = pairs.yes_or_no_parts(rerank, self._tokenizer, self._max_length(rerank), self._side)
-                return parts, partial(assembler.yes_or_no_relevances, _activation(rerank, "sigmoid"))
+                return self._yes_or_no(rerank)
             case _, CompletionRequest() as completion:
                 return self._completions(completion, row_key), partial(
                     assembler.completions, completion, self._tokenizer
@@ -150,6 +149,11 @@ class Planner:
             raise _wrong_model('a cross-encoder reads no "instruction" or --instruction; put it into the query')
         parts = pairs.cross_encoder_parts(request, self._tokenizer, self._max_length(request), side, self._prefix())
         return parts, partial(assembler.cross_encoder_relevances, _activation(request, model.pair_activation))
+
+    def _yes_or_no(self, request: RerankRequest) -> tuple[Iterable[Part], Assembler]:
+        request = replace(request, instruction=request.instruction or self._model.default_prompt)
+        parts = pairs.yes_or_no_parts(request, self._tokenizer, self._max_length(request), self._side)
+        return parts, partial(assembler.yes_or_no_relevances, _activation(request, self._model.pair_activation))
 
     def _max_length(self, request: ClassifyRequest | RerankRequest) -> int:
         return min(request.max_length or self._model.max_length, self._model.max_length)

@@ -37,7 +37,7 @@ class PreparedModel:
     """The hidden size, or the length of an embedding."""
     prompts: Mapping[str, str] = field(hash=False)
     default_prompt: str
-    """The text of the prompt that goes before every text to embed, unless another is chosen."""
+    """The text of the prompt that goes before every text to embed, unless another is chosen; or a reranker's task."""
     task_lengths: Mapping[str, int] = field(default_factory=dict, hash=False)
     """What a "query" or a "document" to embed is cut to, where that is not `max_length`."""
     chat: Mapping[str, Any] | None = field(default=None, hash=False)
@@ -46,8 +46,8 @@ class PreparedModel:
     """A classifier's name for each of its logits."""
     activation: Activation = "identity"
     """What transformers' pipeline applies to a classifier's logits for one text."""
-    pair_activation: Activation = "identity"
-    """What sentence-transformers' CrossEncoder applies to them for a query and a document."""
+    pair_activation: Activation = "sigmoid"
+    """What CrossEncoder applies for a query and a document: to those logits, or to that of "yes" less that of "no"."""
     state_values: int = 0
     """The size of the recurrent state that a hybrid keeps for each sequence, besides keys and values."""
 

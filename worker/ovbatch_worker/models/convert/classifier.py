@@ -1,7 +1,7 @@
 """Reads what a classifier's logits mean, and gives every classifier's graph the same inputs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,8 @@ from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.architectures.layers import Config, integer
 from ovbatch_worker.models.architectures.pooling import rewire
 from ovbatch_worker.models.convert.sentence_transformers import read_cross_encoder_config
+from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.models.sources.files import read_json
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _ACTIVATIONS: dict[str, Activation] = {"Identity": "identity", "Sigmoid": "sigmoid", "Softmax": "softmax"}
@@ -41,6 +43,16 @@ def read_classifier_config(name: str, config: Config, source: Path, warn: Callab
     )
 
 
+def with_reranker_settings(model: PreparedModel, name: str, source: Path) -> PreparedModel:
+    """For a language model that sentence-transformers saved as a reranker."""
+    saved = read_json(source / "config_sentence_transformers.json", missing_ok=True)
+    return replace(
+        model,
+        pair_activation=_named_activation(name, saved["activation_fn"]) if saved.get("activation_fn") else "sigmoid",
+        default_prompt=(saved.get("prompts") or {}).get(saved.get("default_prompt_name"), ""),
+    )
+
+
 def _activation(config: Config) -> Activation:
     if config.problem_type == "regression":
         return "identity"
@@ -53,6 +65,10 @@ def _pair_activation(name: str, config: Config, saved: str | None) -> Activation
     path = saved or getattr(config, "sentence_transformers", {}).get("activation_fn", oldest)
     if not path:
         return "sigmoid" if config.num_labels == 1 else "identity"
+    return _named_activation(name, path)
+
+
+def _named_activation(name: str, path: str) -> Activation:
     if not path.startswith("torch.") or (function := path.rpartition(".")[2]) not in _ACTIVATIONS:
         raise ModelError(f"{name} ends in the activation {path}; use a model with one of {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[function]

@@ -16,7 +16,12 @@ from ovbatch_worker.models.architectures import builder_for
 from ovbatch_worker.models.architectures.layers import Config
 from ovbatch_worker.models.architectures.pooling import with_pooling
 from ovbatch_worker.models.architectures.weights import Unsupported, Weights, checkpoint_files
-from ovbatch_worker.models.convert.classifier import check_padding, read_classifier_config, with_classifier_inputs
+from ovbatch_worker.models.convert.classifier import (
+    check_padding,
+    read_classifier_config,
+    with_classifier_inputs,
+    with_reranker_settings,
+)
 from ovbatch_worker.models.convert.config import (
     end_tokens,
     kind_of,
@@ -34,6 +39,7 @@ from ovbatch_worker.models.convert.save import narrow_weights, save_graph
 from ovbatch_worker.models.convert.sentence_transformers import (
     EmbeddingConfig,
     check_logit_score,
+    logit_score_folder,
     read_embedding_config,
 )
 from ovbatch_worker.models.convert.tokenizer import read_tokenizer, same_tokens, write_tokenizer
@@ -113,6 +119,8 @@ def convert(
                 activation=classifier.activation,
                 pair_activation=classifier.pair_activation,
             )
+        elif logit_score_folder(source):
+            model = with_reranker_settings(model, name, source)
         progress.begin("saving")
         model.save()
         save_graph(graph, folder, keep_16_bit=model.parameter_count >= LARGE_PARAMETER_COUNT)
