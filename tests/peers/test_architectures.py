@@ -137,7 +137,6 @@ def test_pythia_is_about_as_near_to_float64_as_transformers_is_in_float32(tmp_pa
 
     truth = theirs(torch.float64)
     ours, noise = abs(logprobs(prepare(name, tmp_path), prompts) - truth), abs(theirs(torch.float32) - truth)
-    print(len(ours), ours.max(), ours.mean(), noise.max(), noise.mean())
     # Its activations are so large that float32 itself is off by more than 1e-3, with other rounding on each CPU.
     assert ours.max() < 2 * noise.max()
     assert ours.mean() < 2 * noise.mean() < 1e-3

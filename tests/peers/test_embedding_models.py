@@ -34,7 +34,6 @@ def assert_agrees(source, cache):
         assert Tokenizer(model).encode_to_embed(text) == (tuple(expected), len(expected) == model.max_length)
     ours, theirs = embed(model, TEXTS), reference.encode(TEXTS, batch_size=1)
     cosines = (ours * theirs).sum(axis=1) / np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1)
-    print("COS", source, 1 - cosines.min(), abs(ours - theirs).max())
     assert cosines.min() > 0.9999
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
     return model
