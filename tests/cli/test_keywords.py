@@ -144,6 +144,8 @@ def test_the_names_of_fields_are_taken_too(job_of, client):
     ("keywords", "flags"),
     [
         ({"labels": ["a", "b"]}, {"labels": "a,b"}),
+        ({"labels": ["<=50K", ">50K"]}, {"labels": "<=50K,>50K"}),
+        ({"labels": {"<=5": "x = y", "==": None}}, {"label": ["<=5=x = y", "=="]}),
         ({"labels": np.array(["a", "b"])}, {"labels": "a,b"}),
         ({"labels": {"a": "x, y", "b": None}}, {"label": ["a=x, y", "b"]}),
         ({"questions": QUESTIONS, "question": None}, {"questions": "questions.json", "question": None}),

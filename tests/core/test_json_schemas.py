@@ -33,6 +33,7 @@ def error_of(definition, answer):
         ({"pattern": "^(?=.*1).+$"}, "a1", "a", '"pattern"'),
         ({"type": "integer", "minimum": -(2**63)}, 1, -(2**64), '"minimum"'),
         ({"multipleOf": 86400, "minimum": 0}, 86400, 1, '"multipleOf"'),
+        ({"multipleOf": 5, "minimum": 2 * 10**15}, 2 * 10**15, 2 * 10**15 + 1, '"multipleOf"'),
         ({"multipleOf": 0.01}, 0.07, 0.071, None),
         ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, 1, 2, '"oneOf"'),
         ({"items": {"uniqueItems": True}, "uniqueItems": True}, [[1, 2]], [[1, 1]], '"uniqueItems"'),

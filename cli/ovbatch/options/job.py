@@ -197,6 +197,8 @@ class JobFlags:
         from ovbatch.connections.submission import Submission
         from ovbatch_core.protocol.arguments import parse_arguments
 
+        if self.embedding.overlap and not self.embedding.chunk:
+            raise UsageError(f"--overlap {self.embedding.overlap} needs a --chunk that is larger")
         arguments = self.reading.arguments() | self.defaults.row_fields() | self.labelling.arguments()
         arguments |= vars(self.embedding) | vars(self.grading)
         arguments |= {"truncate": self.truncate, "flatten": self.flatten, "reuse": self.reuse}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from pydantic import BaseModel, PydanticUserError
 from ovbatch_core.errors import UsageError
 
 _SCHEMA_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_BEFORE_DESCRIPTION = re.compile(r"(?<![<>!=])=(?!=)")  # not the sign in a label such as <=50K
 
 
 def job_arguments(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,12 +76,11 @@ def _labels(labels: Any, repeated: list[str] | str | None) -> Any:
             raise UsageError("labels and label both list the labels; give one of them")
         return labels.tolist() if hasattr(labels, "tolist") else labels  # such as frame["topic"].unique()
     listed = [] if labels is None else labels.split(",")
-    if len({"=" in entry for entry in listed}) > 1:
+    if len({_BEFORE_DESCRIPTION.search(entry) is None for entry in listed}) > 1:
         raise UsageError("--labels describes only some labels, or a description has a comma; give each with --label")
-    parts = (
-        entry.partition("=") for entry in [*listed, *([repeated] if isinstance(repeated, str) else repeated or ())]
-    )
-    return [{"value": text.strip(), "description": description.strip()} for text, _, description in parts] or None
+    entries = [*listed, *([repeated] if isinstance(repeated, str) else repeated or ())]
+    parts = (_BEFORE_DESCRIPTION.split(entry, maxsplit=1) for entry in entries)
+    return [{"value": text.strip(), "description": "".join(rest).strip()} for text, *rest in parts] or None
 
 
 def _from_path(what: str, value: Any) -> Any:

@@ -12,11 +12,12 @@ from ovbatch_core.json_schemas.validation import is_known_format
 
 # One space at most, where models are used to it. Free white space lets a model write nothing else until its limit.
 _OPTIONS = {"item_separator": ", ?", "key_separator": ": ?", "whitespace_flexible": False, "lenient": True}
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # Even when lenient, the compiler refuses some values of these: a look-ahead, overlapping patterns, a 64-bit bound.
 _TYPES_OF_FRAGILE_KEYWORDS = {
     "pattern": "string",
     "patternProperties": "object",
-    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), "number"),
+    **dict.fromkeys((*_BOUNDS, "multipleOf"), "number"),
 }
 # A model that wants 7 where a multiple of 6 is due goes on with 70, 700, 7000, until a bound makes it choose.
 _BOUNDS_OF_MULTIPLES = {"minimum": -999_999_999_999_999, "maximum": 999_999_999_999_999}
@@ -28,9 +29,11 @@ def compile_grammar(schema: Schema, draft: str) -> tuple[str, list[str]]:
     schema = deepcopy(schema) | {"$schema": draft}
     warnings = []
     for part in subschemas(schema):
-        if 0 < part.get("multipleOf", 0) <= _LARGEST_BOUNDED_MULTIPLE:
+        bounds = [part[name] for name in _BOUNDS if name in part]
+        has_small_bounds = all(abs(bound) < _BOUNDS_OF_MULTIPLES["maximum"] for bound in bounds)
+        if 0 < part.get("multipleOf", 0) <= _LARGEST_BOUNDED_MULTIPLE and has_small_bounds:
             part |= _BOUNDS_OF_MULTIPLES | part
-        elif "multipleOf" in part and part.keys() & {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}:
+        elif "multipleOf" in part and bounds:
             del part["multipleOf"]
             warnings.append(_unenforced('"multipleOf"'))
     is_refused, messages = _validate(schema)

@@ -37,7 +37,7 @@ class SubmitResponse(BaseModel):
 def check_options(options: JobOptions) -> None:
     if options.prefix is not None and options.prompt_name is not None:
         raise UsageError("--prefix and --prompt-name both set the prefix; give one of them")
-    if options.overlap >= (options.chunk or 1):
+    if options.chunk and options.overlap >= options.chunk:
         raise UsageError(f"--overlap {options.overlap} needs a --chunk that is larger")
 
 

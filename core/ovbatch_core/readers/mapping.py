@@ -28,7 +28,8 @@ class ColumnMapper:
         self._warn = lru_cache(maxsize=None)(warn)  # says each thing once
         self._layout = lru_cache(maxsize=64)(self._new_layout)
         named = (options.text_column, options.id_column, options.choices_column, options.query_column)
-        self._has_no_column_flags = not any((*named, options.document_column, options.template, options.system))
+        chosen = (options.document_column, options.template, options.system, options.kind == "label")
+        self._has_no_column_flags = not any((*named, *chosen))
         self._has_document_lists = False
         self._names: dict[str, None] = {}  # an ordered set
         self._row_warnings: set[str] = set()
@@ -140,7 +141,7 @@ class ColumnMapper:
         return self._typed[1], index
 
     def _with_warnings(self, record: Record) -> Record:
-        for warning in row_warnings(record.fields):
+        for warning in row_warnings(record.fields, self._columns.template):
             if warning not in self._row_warnings and len(self._row_warnings) < _MAX_ROW_WARNINGS:
                 self._row_warnings.add(warning)
                 self._warn(f"line {record.line}: {warning}")

@@ -7,7 +7,7 @@ from ovbatch_core.domain.rows import GOLD, Fields
 from ovbatch_core.protocol import messages, sampling, sampling_params, shapes
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.protocol.sampling import OPTIONS
-from ovbatch_core.readers.columns import Layout, closest_name, folded
+from ovbatch_core.readers.columns import Layout, Template, closest_name, folded
 
 # Other tools' names for our options.
 _OTHER_NAMES = {
@@ -67,7 +67,7 @@ def column_warnings(layout: Layout) -> Iterator[str]:
                 yield f'{quote_value(name)} is only carried through; for an accuracy, name it "gold"'
 
 
-def row_warnings(fields: Fields) -> Iterator[str]:
+def row_warnings(fields: Fields, template: Template | None) -> Iterator[str]:
     shape = shapes.shape_of(fields)
     kind = shapes.kind_of(shape, fields)
     if shape == "openai":
@@ -75,7 +75,7 @@ def row_warnings(fields: Fields) -> Iterator[str]:
             yield f'"{name}" is only carried through; an option belongs inside "body"'
         if kind == "messages" and isinstance(body := fields.get("body"), dict):
             yield from _of_chat(body, body.get("messages"))
-    elif kind and kind != "text" and fields.get("text"):
+    elif kind and kind != "text" and fields.get("text") and not template:
         yield f'"{kind}" is the input and "text" is only carried through; to use it, pass --text-column text'
     if shape == "plain" and kind in _OF_OTHER_KIND:
         for name in filter(fields.get, _OF_OTHER_KIND[kind]):

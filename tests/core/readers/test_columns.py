@@ -94,6 +94,17 @@ def test_only_the_names_that_a_request_reads_lose_their_case(job_fixture):
     assert job_fixture.rows("a.jsonl", rows) == expected
 
 
+def test_a_text_that_the_template_uses_draws_no_warning(job_fixture):
+    job_fixture.rows("a.jsonl", [{"text": "a"}], template="Translate: {text}")
+    assert job_fixture.warnings == []
+
+
+def test_a_question_is_not_dropped_for_batch_lines(job_fixture):
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}
+    with pytest.raises(UsageError, match="line 1"):
+        job_fixture.rows("a.jsonl", [line], kind="label")
+
+
 def test_a_misspelt_option_draws_one_warning_with_the_likely_name(job_fixture):
     row = {"prompt": "a", "max_token": 3, "temprature": 1, "max_new_tokens": 2, "topic": "x", "step": 1}
     job_fixture.rows("a.jsonl", [row, row | {"id": 2}, {"text": "b", "top_pp": 1}])

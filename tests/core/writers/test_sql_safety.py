@@ -104,6 +104,15 @@ def test_so_is_one_that_the_user_added_between_loads(job_fixture, url):
         job_fixture.export(job_fixture.run([{"id": "a", "prompt": "x"}]), TableOutput("docs", url))
 
 
+def test_two_such_columns_are_the_users_too(job_fixture, url):
+    job_fixture.export(job_fixture.run([{"id": "a", "text": "x"}]), TableOutput("docs", url))
+    query(url, "ALTER TABLE docs ADD COLUMN best integer DEFAULT 1")
+    query(url, "ALTER TABLE docs ADD COLUMN choice_logprobs text")
+    scored = job_fixture.run([{"id": "a", "context": "x", "choices": ["y", "z"]}])
+    with pytest.raises(UsageError, match="in the column best"):
+        job_fixture.export(scored, TableOutput("docs", url))
+
+
 def test_only_the_chunks_that_a_text_has_lost_take_their_dependants_along(pieces):
     pieces.load({"a": "x y z", "b": "x y"})
     key = "FOREIGN KEY (custom_id, chunk) REFERENCES docs (custom_id, chunk) ON DELETE CASCADE"

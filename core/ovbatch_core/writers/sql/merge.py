@@ -12,6 +12,8 @@ from ovbatch_core.writers.sql.vectors import MODEL_COLUMN, VectorColumn, of_any_
 
 _STAGED = "ovbatch_staged"
 _BOOKKEEPING = {"row", *LAST_FIELDS}  # the columns that every load adds
+# How the names end of the result columns that a user is unlikely to have, unlike `label`, `confidence` or `score`.
+_DISTINCTIVE = ("finish_reason", "probabilities", "scored_tokens", "choice_tokens", "ranking", "embedding")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,10 +86,11 @@ class Load:
     def _refuse_to_overwrite_user_columns(self) -> None:
         """A load adds its columns together, so a result column without the others belongs to the user."""
         bookkeeping, answers = _BOOKKEEPING & self._present.keys(), set(self._answers) & self._present.keys()
+        distinctive = {name for name in self._present if name.endswith(_DISTINCTIVE)}
         if len(bookkeeping) <= len(_BOOKKEEPING) // 2:
             own = bookkeeping | answers
         else:
-            own = answers if len(answers) == 1 else set()
+            own = answers if distinctive and not distinctive & answers else set()
         # Vectors, with their spans, have their own rule, which lets a load replace those from elsewhere.
         for name in sorted(own - {"embedding", "embeddings", "chunk_start", "chunk_end"}):
             if self._target.query(f"SELECT 1 FROM {self._table} WHERE {quoted(name)} IS NOT NULL LIMIT 1"):
@@ -107,7 +110,8 @@ class Load:
 
     def _unstage_failures_with_answers(self) -> int:
         """A failed row would replace a good answer with null."""
-        has_answer = " OR ".join(f"earlier.{name} IS NOT NULL" for name in self._answers if name in self._present)
+        present = [quoted(name) for name in self._answers if name in self._present]
+        has_answer = " OR ".join(f"earlier.{name} IS NOT NULL" for name in present)
         answered = f"SELECT 1 FROM {self._table} AS earlier WHERE earlier.custom_id = staged.custom_id"
         return self._unstage(f"error_code IS NOT NULL AND EXISTS ({answered} AND ({has_answer or 'FALSE'}))")
 
