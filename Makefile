@@ -34,6 +34,7 @@ bench: .venv/.dev .venv-peers/.installed .peers/vllm/.installed .peers/onnx/.ins
 reference: .venv-peers/.installed ## Write the stored reference values again
 	.venv-peers/bin/python -m tests.peers.reference
 	.venv-peers/bin/python -m tests.peers.search_reference
+	.venv-peers/bin/python -m tests.peers.label_reference
 
 docs: .venv/.installed ## Write the reference of commands and settings again
 	.venv/bin/python docs/make_reference.py > docs/reference.md

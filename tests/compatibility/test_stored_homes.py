@@ -14,8 +14,10 @@ from tests.compatibility.freeze import HALF_DONE
 from tests.support.command_line import parse_jsonl
 from tests.support.damage import BREAKAGES, damaged, flipped_bits
 
+only_format_1 = pytest.mark.parametrize("stored", ["format-1"], indirect=True)
 
-@pytest.fixture(params=["format-1"])
+
+@pytest.fixture(params=["format-1", "format-2"])
 def stored(request, cli):
     """The half-done job, the one made over REST and the one made by the command."""
     shutil.unpack_archive(Path(__file__).with_name(f"{request.param}.zip"), cli.folder)
@@ -53,6 +55,7 @@ def test_the_same_command_resumes_the_half_done_job(cli, stored):
         assert result["logprob"] == pytest.approx(earlier["logprob"], abs=1e-3)
 
 
+@only_format_1
 def test_files_without_checksums_are_refused_when_they_cannot_be_read(cli, stored):
     """A flipped bit that leaves them readable goes unnoticed. None may end in a traceback."""
     with cli.backend() as backend:
@@ -79,6 +82,7 @@ def test_files_without_checksums_are_refused_when_they_cannot_be_read(cli, store
                     refusal()
 
 
+@only_format_1
 def test_retry_mends_a_lost_result_and_counts_the_others_again(cli, stored):
     job_id = stored[0]["id"]
     earlier = sorted((cli.folder / "home/storage/jobs" / job_id).glob("result-*"))

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.jobs.export import Answered, Export
 from ovbatch_core.protocol.flat_results import FIRST_FIELDS, LAST_FIELDS, output_line
-from ovbatch_core.protocol.kinds import VECTOR
+from ovbatch_core.protocol.kinds.columns import VECTOR
 from ovbatch_core.writers.column_types import ColumnType, coerce_to_type, sample_of_schema, to_columns
 from ovbatch_core.writers.flatten import records_of
 

@@ -12,7 +12,7 @@ from ovbatch_core.jobs.export import Export
 from ovbatch_core.json_codec import escape_surrogates
 from ovbatch_core.protocol import shapes
 from ovbatch_core.protocol.flat_results import FlatRecords
-from ovbatch_core.protocol.kinds import parsed_json
+from ovbatch_core.protocol.kinds.columns import parsed_json
 from ovbatch_core.writers.column_types import ColumnType, sample_of_schema, to_columns
 
 log = logging.getLogger(__name__)

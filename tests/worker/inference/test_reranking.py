@@ -86,6 +86,11 @@ def test_a_request_for_another_kind_of_model_is_refused(ms_marco, minilm, tiny):
     assert [error.code for error in errors] == [ErrorCode.UNSUPPORTED_BY_MODEL] * 6
 
 
+def test_so_is_a_pair_that_cross_encoder_would_put_through_a_chat_template(ms_marco, monkeypatch):
+    monkeypatch.setattr(ms_marco.tokenizer, "has_chat_template", True)
+    assert "chat template" in str(*ms_marco.answer(REQUEST))
+
+
 def test_rerank_gives_the_best_first_with_their_documents(ms_marco):
     body = ms_marco.post(RERANK, query=QUERY, documents=[{"text": text} for text in DOCUMENTS], top_n=2)
     scores = [pytest.approx(score, abs=TOLERANCE) for score in EXPECTED["scores"]]

@@ -24,6 +24,9 @@ def cross_encoder_parts(
     request: RerankRequest, tokenizer: Tokenizer, max_length: int, side: Side, prefix: str
 ) -> Iterator[Part]:
     """The longer text of a pair is cut first, as the tokenizers library does it."""
+    if tokenizer.has_chat_template:
+        message = "this classifier reads a pair through its chat template, which ovbatch cannot; name a cross-encoder"
+        raise RowError(ErrorCode.UNSUPPORTED_BY_MODEL, message)
     room = max_length - len(tokenizer.join_pair((), ())[0])
     if room < 2:
         raise RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, f"a length of {max_length} tokens has no room for a pair")

@@ -1,40 +1,24 @@
-"""The table of the kinds of row: the fields that each is made of, its parser, its result columns and its grader."""
+"""The result columns of each kind of row: their types, and their values for an answer or a failure."""
 
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Container, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
-from ovbatch_core.domain.jobs import Job, JobOptions
+from ovbatch_core.domain.jobs import Job
 from ovbatch_core.domain.questions import Classifier, decide
-from ovbatch_core.domain.requests import DecisionRequest, Prompt, Request, RerankRequest, ScoreRequest, TextRequest
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Fields
-from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.json_codec import DECODER, escape_surrogates
-from ovbatch_core.protocol import sampling, sampling_params
-from ovbatch_core.protocol.choices import split_choices, with_space
-from ovbatch_core.protocol.fields import parse_prompt, parse_prompt_list, parse_text, parse_texts, quote_value
-from ovbatch_core.protocol.grading.graders import (
-    AnswerGrader,
-    ChoicesGrader,
-    Grader,
-    LabelGrader,
-    MultiLabelGrader,
-    PerplexityGrader,
-)
-from ovbatch_core.protocol.grading.ranking import RankingGrader
-from ovbatch_core.protocol.messages import SHAREGPT
+from ovbatch_core.protocol import sampling_params
 from ovbatch_core.protocol.openai.responses import chat_logprobs, completion_logprobs
 from ovbatch_core.protocol.questions import column_names
 
-EXPECTED = '"prompt", "messages", "text", "context" with "continuation" or "choices", or "query" with "documents"'
 VECTOR = pa.list_(pa.float32())  # a writer fixes the length, where all of a job's vectors have the same
 INFERRED = pa.null()  # a writer takes the type from the values
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
@@ -57,31 +41,7 @@ class ResultColumns(ABC):
         return dict.fromkeys(self.types)
 
 
-@dataclass(frozen=True, kw_only=True)
-class RowKind:
-    texts: tuple[str, ...] = ()  # its input fields that a table's cell gives as text
-    structures: tuple[str, ...] = ()  # and those that it gives as JSON
-    options: Collection[str] = ()  # further fields that it reads, and that are also carried into the results
-    parse: Callable[[Fields, JobOptions], Request] | None = None  # None for a kind that only an endpoint makes
-    columns: Callable[[Job], ResultColumns]
-    grader: Callable[[JobOptions], Grader] = Grader
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return self.texts + self.structures
-
-
-def _parse_prompt_row(fields: Fields, job: JobOptions) -> Request:
-    _refuse_both(fields, "prompt", "messages")
-    return sampling.parse_completion((parse_prompt("prompt", fields["prompt"]),), fields, job, "plain")
-
-
-def _parse_chat_row(fields: Fields, job: JobOptions) -> Request:
-    (name,) = input_fields("messages", fields)
-    return sampling.parse_chat(name, fields, job, "plain")
-
-
-class _CompletionColumns(ResultColumns):
+class CompletionColumns(ResultColumns):
     types: ClassVar = dict.fromkeys(("completion", "finish_reason"), pa.string())
     optional_types: ClassVar = {
         "parsed": INFERRED,
@@ -115,7 +75,7 @@ class _CompletionColumns(ResultColumns):
         return self.job.shape == "plain" and isinstance(wanted, dict) and wanted.get("type") != "text"
 
 
-class _ChatColumns(_CompletionColumns):
+class ChatColumns(CompletionColumns):
     _logprobs = staticmethod(chat_logprobs)
 
 
@@ -127,30 +87,7 @@ def parsed_json(text: str) -> Any:
         return None
 
 
-def _parse_continuation_row(fields: Fields, job: JobOptions) -> Request:
-    _refuse_both(fields, "continuation", "choices")
-    continuations = (parse_prompt("continuation", fields["continuation"]),)
-    return ScoreRequest(_parse_context(fields, continuations), continuations)
-
-
-def _parse_choices_row(fields: Fields, job: JobOptions) -> Request:
-    listed = fields["choices"] if job.choices_column is None else split_choices(fields["choices"])[0]
-    choices = parse_prompt_list("choices", listed)
-    context = _parse_context(fields, choices)
-    if job.choices_column is not None and isinstance(context, str):
-        choices = tuple(with_space(context, str(choice)) for choice in choices)
-    return ScoreRequest(context, choices)
-
-
-def _parse_context(fields: Fields, continuations: tuple[Prompt, ...]) -> Prompt:
-    context = "" if fields["context"] == "" else parse_prompt("context", fields["context"])
-    if any(type(continuation) is not type(context) for continuation in continuations):
-        message = "the context and its continuations must be all text or all lists of token ids"
-        raise RowError(ErrorCode.INVALID_VALUE, message)
-    return context
-
-
-class _ContinuationColumns(ResultColumns):
+class ContinuationColumns(ResultColumns):
     types: ClassVar = {"logprob": pa.float64(), "is_greedy": pa.bool_(), "scored_tokens": pa.int64()}
 
     def of_answer(self, fields: Fields, result: Result) -> Fields:
@@ -158,7 +95,7 @@ class _ContinuationColumns(ResultColumns):
         return {"logprob": scored.logprob, "is_greedy": scored.is_greedy, "scored_tokens": scored.tokens}
 
 
-class _ChoicesColumns(ResultColumns):
+class ChoicesColumns(ResultColumns):
     types: ClassVar = {
         "choice_logprobs": pa.list_(pa.float64()),
         "choice_is_greedy": pa.list_(pa.bool_()),
@@ -176,32 +113,7 @@ class _ChoicesColumns(ResultColumns):
         }
 
 
-def _parse_text_row(fields: Fields, job: JobOptions) -> Request:
-    text, name = parse_text("text", fields["text"]), job.text_column or "text"
-    if job.questions:
-        return DecisionRequest(text, job.questions, job.system, name)
-    return TextRequest(text, (job.defaults | job.overrides).get("dimensions"), name)
-
-
-def _text_grader(job: JobOptions) -> Grader:
-    if job.classifier and job.classifier.is_multi_label:
-        return MultiLabelGrader(job)
-    return LabelGrader(job) if job.label_questions else PerplexityGrader(job)
-
-
-def _text_columns(job: Job) -> ResultColumns:
-    if job.options.questions:
-        return _LabelColumns(job)
-    if job.options.classifier:
-        return _ClassifierColumns(job, job.options.classifier)
-    if job.options.chunk:
-        return _ChunkColumns(job)
-    return (
-        _EmbeddingColumns(job) if job.embedding_width or job.options.text_kind == "embed" else _PerplexityColumns(job)
-    )
-
-
-class _PerplexityColumns(ResultColumns):
+class PerplexityColumns(ResultColumns):
     types: ClassVar = {"logprob": pa.float64(), "scored_tokens": pa.int64(), "perplexity": pa.float64()}
 
     def of_answer(self, fields: Fields, result: Result) -> Fields:
@@ -210,7 +122,7 @@ class _PerplexityColumns(ResultColumns):
         return {"logprob": scored.logprob, "scored_tokens": scored.tokens, "perplexity": perplexity}
 
 
-class _EmbeddingColumns(ResultColumns):
+class EmbeddingColumns(ResultColumns):
     types: ClassVar = {"embedding": VECTOR}
 
     def of_answer(self, fields: Fields, result: Result) -> Fields:
@@ -218,11 +130,11 @@ class _EmbeddingColumns(ResultColumns):
         return {"embedding": vectors[0], "embeddings": vectors} if len(vectors) > 1 else {"embedding": vectors[0]}
 
 
-class _InputsColumns(_EmbeddingColumns):
+class InputsColumns(EmbeddingColumns):
     optional_types: ClassVar = {"embeddings": pa.list_(VECTOR)}
 
 
-class _ChunkColumns(ResultColumns):
+class ChunkColumns(ResultColumns):
     types: ClassVar = {"chunks": pa.list_(pa.struct({"start": pa.int64(), "end": pa.int64(), "embedding": VECTOR}))}
     reserved_names = ("chunk", "chunk_start", "chunk_end", "embedding")  # a database table has a row for each chunk
 
@@ -234,7 +146,7 @@ class _ChunkColumns(ResultColumns):
         return {"chunks": chunks}
 
 
-class _LabelColumns(ResultColumns):
+class LabelColumns(ResultColumns):
     @cached_property
     def types(self) -> Mapping[str, pa.DataType]:  # type: ignore[override]
         types: dict[str, pa.DataType] = {}
@@ -257,7 +169,7 @@ class _LabelColumns(ResultColumns):
         return values
 
 
-class _ClassifierColumns(ResultColumns):
+class ClassifierColumns(ResultColumns):
     def __init__(self, job: Job, classifier: Classifier) -> None:
         super().__init__(job)
         self._classifier = classifier
@@ -280,32 +192,21 @@ class _ClassifierColumns(ResultColumns):
         return {name: values[name] for name in self.types}
 
 
-def _parse_pair_row(fields: Fields, job: JobOptions) -> Request:
-    query = parse_text("query", fields["query"])
-    if kind_of(fields) == "document":
-        _refuse_both(fields, "document", "documents")
-        documents: tuple[str, ...] = (parse_text("document", fields["document"]),)
-    else:
-        documents = parse_texts("documents", fields["documents"])
-    instruction = job.overrides.get("instruction") or fields.get("instruction") or job.defaults.get("instruction")
-    return RerankRequest((query,), documents, parse_text("instruction", instruction) if instruction else None)
-
-
-class _ScoreColumns(ResultColumns):
+class ScoreColumns(ResultColumns):
     types: ClassVar = {"score": pa.float64()}
 
     def of_answer(self, fields: Fields, result: Result) -> Fields:
         return {"score": result.relevances[0]}
 
 
-class _RankingColumns(ResultColumns):
+class RankingColumns(ResultColumns):
     types: ClassVar = {"scores": pa.list_(pa.float64()), "ranking": pa.list_(pa.int64())}
 
     def of_answer(self, fields: Fields, result: Result) -> Fields:
         return {"scores": list(result.relevances), "ranking": result.ranking}
 
 
-class _ResponseColumns(ResultColumns):
+class ResponseColumns(ResultColumns):
     """Each batch line has its own number of questions or inputs, so its answers stay in its `response`."""
 
     types: ClassVar = {}
@@ -314,86 +215,11 @@ class _ResponseColumns(ResultColumns):
         return {}
 
 
-# A kind is named after the field that tells it, and jobs store that name. A row is of the first kind that it fits,
-# so beside another kind's input, "text" is only a column.
-KINDS = {
-    "prompt": RowKind(
-        texts=("prompt",),
-        options=sampling.OPTIONS,
-        parse=_parse_prompt_row,
-        columns=_CompletionColumns,
-        grader=AnswerGrader,
-    ),
-    "messages": RowKind(
-        structures=("messages",),
-        options=sampling.OPTIONS,
-        parse=_parse_chat_row,
-        columns=_ChatColumns,
-        grader=AnswerGrader,
-    ),
-    "continuation": RowKind(
-        texts=("context", "continuation"), parse=_parse_continuation_row, columns=_ContinuationColumns
-    ),
-    "choices": RowKind(
-        texts=("context",),
-        structures=("choices",),
-        options={"gold"},
-        parse=_parse_choices_row,
-        columns=_ChoicesColumns,
-        grader=ChoicesGrader,
-    ),
-    "text": RowKind(texts=("text",), parse=_parse_text_row, columns=_text_columns, grader=_text_grader),
-    "input": RowKind(columns=_InputsColumns),
-    "questions": RowKind(columns=_ResponseColumns),
-    "document": RowKind(
-        texts=("query", "document"), options={"instruction"}, parse=_parse_pair_row, columns=_ScoreColumns
-    ),
-    "documents": RowKind(
-        texts=("query",),
-        structures=("documents",),
-        options={"instruction"},
-        parse=_parse_pair_row,
-        columns=_RankingColumns,
-        grader=RankingGrader,
-    ),
-    "queries": RowKind(columns=_RankingColumns),
-    "classify": RowKind(columns=_ResponseColumns),
-}
-# Many files have these columns beside their input, so they count only in a row that has no other.
-PAIR_INPUTS = {name: frozenset(KINDS[name].inputs) for name in ("document", "documents")}
-PLAIN_INPUTS = {name: frozenset(kind.inputs) for name, kind in KINDS.items() if kind.inputs and name not in PAIR_INPUTS}
-
-
-def kind_of(fields: Fields) -> str | None:
-    # Beside any other kind, ShareGPT's column is only data.
-    kind = _kind_among(PLAIN_INPUTS, fields) or ("messages" if SHAREGPT in fields else None)
-    return kind or (None if isinstance(fields.get("body"), dict) else _kind_among(PAIR_INPUTS, fields))
-
-
-def _kind_among(kinds: Mapping[str, frozenset[str]], fields: Fields) -> str | None:
-    """A table that mixes kinds has nulls in the other kinds' columns, so a filled field outranks a null one."""
-    first = None
-    for name, inputs in kinds.items():
-        if name in fields and fields.keys() >= inputs:
-            if fields[name] is not None:
-                return name
-            first = first or name
-    return first
-
-
-def input_fields(kind: str | None, names: Container[str]) -> Collection[str]:
-    """Those of a row's fields that its input is made of."""
-    if kind == "messages" and kind not in names:
-        return (SHAREGPT,)
-    return KINDS[kind].inputs if kind else ()
-
-
-def parse_row(fields: Fields, job: JobOptions) -> Request:
-    if (kind := kind_of(fields)) and (parse := KINDS[kind].parse):
-        return parse(fields, job)
-    raise RowError(ErrorCode.INVALID_ROW, f"the row has the fields {quote_value(list(fields))} and needs {EXPECTED}")
-
-
-def _refuse_both(fields: Fields, one: str, other: str) -> None:
-    if fields.get(other) is not None:
-        raise RowError(ErrorCode.INVALID_ROW, f'the row has both "{one}" and "{other}"; keep one of them')
+def text_columns(job: Job) -> ResultColumns:
+    if job.options.questions:
+        return LabelColumns(job)
+    if job.options.classifier:
+        return ClassifierColumns(job, job.options.classifier)
+    if job.options.chunk:
+        return ChunkColumns(job)
+    return EmbeddingColumns(job) if job.embedding_width or job.options.text_kind == "embed" else PerplexityColumns(job)
