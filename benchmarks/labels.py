@@ -29,6 +29,8 @@ QUESTIONS = [
     {"name": "money", "instructions": "Does it mention money?"},
     {"name": "mood", "instructions": "How good is the news?", "levels": ["bad", "neutral", "good"]},
 ]
+# No prompt can cost less than reading the text, with no question, and giving one token.
+TEXT_ALONE = {"kind": "complete", "text_column": "text", "max_tokens": 1}
 ARTICLES_IN_A_LONG_TEXT = 5
 
 
@@ -75,14 +77,16 @@ def main() -> None:
     reviews = [row["text"] for row in first_rows("label-sst2.csv")]
     long_texts = list(map(" ".join, zip(*[iter(news)] * ARTICLES_IN_A_LONG_TEXT, strict=False)))
     comparisons = {
-        "AG News": (news, {"JSON enum": as_json_enum(**TOPIC), "labels": TOPIC}),
-        "SST-2": (reviews, {"JSON enum": as_json_enum(**SENTIMENT), "labels": SENTIMENT}),
+        "AG News": (news, {"JSON enum": as_json_enum(**TOPIC), "labels": TOPIC, "text alone": TEXT_ALONE}),
+        "SST-2": (reviews, {"JSON enum": as_json_enum(**SENTIMENT), "labels": SENTIMENT, "text alone": TEXT_ALONE}),
         "long texts": (long_texts, {"three questions": {"questions": QUESTIONS}, "one question": TOPIC}),
     }
     for workload, (texts, jobs) in comparisons.items():
         contenders = {name: partial(job_seconds, options.model, texts, arguments) for name, arguments in jobs.items()}
-        (slow, one), (fast, other) = side_by_side(contenders, options.repeats).items()
-        print(f"{workload}: {slow} {one}, {fast} {other}, ratio {one.median / other.median:.2f}", flush=True)
+        (first, slowest), *others = side_by_side(contenders, options.repeats).items()
+        print(f"{workload}, {first}: {slowest}")
+        for name, timing in others:
+            print(f"{workload}, {name}: {timing}, {slowest.median / timing.median:.2f} times as fast", flush=True)
 
 
 if __name__ == "__main__":
