@@ -7,7 +7,8 @@ from ovbatch_core.domain.rows import GOLD, Fields
 from ovbatch_core.protocol import messages, sampling, sampling_params, shapes
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.protocol.sampling import OPTIONS
-from ovbatch_core.readers.columns import Layout, Template, closest_name, folded
+from ovbatch_core.readers.columns import Layout, closest_name, folded
+from ovbatch_core.readers.template import Template
 
 # Other tools' names for our options.
 _OTHER_NAMES = {
