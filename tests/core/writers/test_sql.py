@@ -113,6 +113,18 @@ def test_pgvector_finds_the_nearest_row(job_fixture, postgres_url, failing):
     assert query(postgres_url, nearest) == [("b",)]
 
 
+@pytest.mark.parametrize("kind", ["vector(4)", "halfvec(4)", "real[]", "double precision[]", "jsonb", "text"])
+def test_vectors_reach_their_rows_in_a_column_of_any_type(job_fixture, postgres_url, kind, monkeypatch):
+    monkeypatch.setattr("ovbatch_core.writers.sql.upsert._BATCH_ROWS", 2)
+    query(postgres_url, f"CREATE EXTENSION vector; CREATE TABLE docs (custom_id text UNIQUE, embedding {kind})")
+    job = job_fixture.run([{"id": text, "text": text} for text in ["a", "", "b", "c", "d"]])
+    job_fixture.export(job, TableOutput("docs", postgres_url))
+    cells = dict(query(postgres_url, "SELECT custom_id, translate(embedding::text, '{}', '[]') FROM docs"))
+    assert cells.pop("") is None
+    expected = {text: vector_of(text).astype("f2" if "half" in kind else "f4").tolist() for text in "abcd"}
+    assert {text: numbers(cell) for text, cell in cells.items()} == expected
+
+
 def test_without_pgvector_a_vector_is_an_array(job_fixture, postgres_url):
     query(postgres_url, "CREATE ROLE guest LOGIN; GRANT CREATE ON SCHEMA public TO guest")
     job_fixture.export(

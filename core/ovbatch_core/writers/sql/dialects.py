@@ -3,6 +3,7 @@
 import logging
 import re
 import sqlite3
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -14,8 +15,9 @@ import numpy as np
 import psycopg
 import pyarrow as pa
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
-from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.errors import OvbatchError, UnavailableError, UsageError
 from ovbatch_core.json_codec import as_text
 from ovbatch_core.readers.parquet import as_json
 from ovbatch_core.writers.arrow import vector_width
@@ -25,6 +27,10 @@ log = logging.getLogger(__name__)
 _MAX_VECTOR_WIDTH = 16_000  # pgvector's
 # Only after an even number of backslashes is it an escape.
 _ESCAPED_NUL = re.compile(r"(\\\\)|\\u0000")
+_TAKES_REAL_ARRAY = re.compile(r"(\b(vector|halfvec)(\(\d+\))?|\[\])$")
+_REAL = psycopg.postgres.types["float4"].oid
+# The classes of SQLSTATE that may pass: a lost connection, a deadlock, a lack of resources, and a shutdown.
+_PASSING_STATES = ("08", "40", "53", "57")
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,10 @@ def open_target(text: str) -> Iterator[Target]:
         remedy = "; give the table a unique index on custom_id, or for chunks on (custom_id, chunk)" * (
             "ON CONFLICT" in reason
         )
-        raise OvbatchError(f"cannot load into {location}: {reason}{remedy}") from None
+        may_pass = isinstance(error, psycopg.OperationalError) and (error.sqlstate or "08").startswith(_PASSING_STATES)
+        raise (UnavailableError if may_pass else OvbatchError)(
+            f"cannot load into {location}: {reason}{remedy}"
+        ) from None
 
 
 def quoted(name: str) -> str:
@@ -117,13 +126,20 @@ def _rows(batches: Iterable[pa.Table]) -> Iterator[tuple[Any, ...]]:
 def _cells(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:
     """Numbers, text and bytes as they are; vectors as arrays; and anything nested as JSON."""
     if _is_vector(field):
-        return [vector.values.to_numpy() if vector.is_valid else None for vector in column]
+        return list(column.to_numpy())
     if _is_binary(field.type) or pa.types.is_float64(field.type):
         return list(column.to_pylist())
     values = as_json(column.combine_chunks())
     if field.type.num_fields or field.type == pa.uint64():
         return [None if value is None else as_text(value) for value in values]
     return values
+
+
+def _binary_array(vector: NDArray[np.float32]) -> bytes:
+    """Postgres's binary form of real[]: one dimension, no nulls, counted from 1, and each number after its size."""
+    numbers = np.empty(len(vector), [("size", ">i4"), ("value", ">f4")])
+    numbers["size"], numbers["value"] = 4, vector
+    return struct.pack(">5i", 1, 0, _REAL, len(vector), 1) + numbers.tobytes()
 
 
 class _Sqlite(Target):
@@ -189,9 +205,34 @@ class _Postgres(Target):
         return next((name for name, applies in by_test.items() if applies), "text")
 
     def copy(self, table: str, types: list[str], batches: Iterable[pa.Table]) -> None:
-        with self._connection.cursor() as cursor, cursor.copy(f"COPY {table} FROM STDIN") as copy:
-            for row in _rows(batches):
-                copy.write_row(list(map(self._encode, row, types)))
+        """Vectors go in binary. The other columns go as text, which Postgres reads into any type of the user's."""
+        self.execute(f"ALTER TABLE {table} ADD ovbatch_position bigint")
+        self.execute("CREATE TEMPORARY TABLE ovbatch_vectors (ovbatch_position bigint, vector real[])")
+        self.execute("ALTER TABLE ovbatch_vectors ALTER vector SET STORAGE EXTERNAL")  # floats do not compress
+        position, has_vectors = 0, False
+        for batch in batches:
+            vectors: list[Any] = []
+            for index, field in enumerate(batch.schema):
+                if _is_vector(field) and _TAKES_REAL_ARRAY.search(types[index]):
+                    vectors, has_vectors = _cells(field, batch[index]), True
+                    batch = batch.set_column(index, field.name, pa.nulls(len(batch), pa.string()))
+            with self._connection.cursor() as cursor:
+                with cursor.copy(f"COPY {table} FROM STDIN") as copy:
+                    for number, row in enumerate(_rows([batch]), position):
+                        copy.write_row([*map(self._encode, row, types), number])
+                with cursor.copy("COPY ovbatch_vectors FROM STDIN (FORMAT binary)") as copy:
+                    copy.set_types(["bigint", "bytea"])  # so the array's bytes are sent as they are
+                    for number, vector in enumerate(vectors, position):
+                        copy.write_row((number, None if vector is None else _binary_array(vector)))
+            position += len(batch)
+        if has_vectors:
+            self.execute("ANALYZE ovbatch_vectors (ovbatch_position)")
+            self.execute(
+                f"UPDATE {table} AS staged SET embedding = sent.vector FROM ovbatch_vectors AS sent "
+                "WHERE sent.ovbatch_position = staged.ovbatch_position"
+            )
+        self.execute("DROP TABLE ovbatch_vectors")
+        self.execute(f"ALTER TABLE {table} DROP ovbatch_position")
         # Nothing else analyses a temporary table, and without its size the planner may join it row by row.
         self.execute(f"ANALYZE {table}")
         if self._has_replaced_nul:
@@ -207,8 +248,7 @@ class _Postgres(Target):
 
     def _encode(self, value: Any, sql_type: str) -> Any:
         if isinstance(value, np.ndarray):
-            text = as_text(value)
-            return f"{{{text[1:-1]}}}" if sql_type.endswith("[]") else text
+            return as_text(value)
         if isinstance(value, str) and ("\\u0000" if sql_type == "jsonb" else "\0") in value:
             if sql_type == "jsonb":
                 clean = _ESCAPED_NUL.sub(lambda found: found[1] or "\ufffd", value)
