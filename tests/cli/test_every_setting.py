@@ -416,7 +416,8 @@ def test_a_flag_on_how_to_read_a_file(tmp_path, name):
 
     def read(path, **flags):
         try:
-            return [record.fields for record in submission_of(path, **flags).records(path) if not record.error]
+            with submission_of(path, **flags).open() as source:
+                return [record.fields for record in source.records() if not record.error]
         except UsageError:
             return []
 

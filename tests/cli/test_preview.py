@@ -64,7 +64,8 @@ def test_an_estimate_takes_the_same_column_for_the_input_as_the_run(cli, tiny_mo
 
 def submit(service, path):
     submission = Submission(path, model="model")
-    return service.submit(submission.new_job(), submission.records(path))
+    with submission.open() as source:
+        return service.submit(submission.new_job(), source.records())
 
 
 def test_following_gives_each_row_once_through_a_server_that_restarts(cli):

@@ -89,7 +89,8 @@ def test_the_same_command_gets_past_a_lost_result_and_a_lost_input(cli, tiny_mod
     whole = [result["logprob"] for result in parse_jsonl(cli(*command).stdout)]
     with cli.backend() as backend:
         (job,) = backend.jobs.newest()
-        key = Submission(command[1], model=tiny_model).resume_key(command[1])
+        with (submission := Submission(command[1], model=tiny_model)).open() as source:
+            key = submission.resume_key(source)
         for pattern, job_count in (("result-*", 1), ("input-*", 2)):
             backend.database.change(tables.jobs.update().values(resume_key=key))  # as if nothing had been delivered
             files_of(cli, job.id, pattern)[0].unlink()

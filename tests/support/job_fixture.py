@@ -76,9 +76,9 @@ class JobFixture:
         path = self.save("rows.jsonl", source) if isinstance(source, list) else source
         options, reading = JobOptions(**options or {}), ReadOptions(**reading or {})
         submission = Submission(path, model=model, options=options, reading=reading, **choices)
-        with submission.as_file() as file:
+        with submission.open() as opened:
             service = JobService(self.backend)
-            return service.submit(submission.new_job(), submission.records(file), strict=submission.strict)
+            return service.submit(submission.new_job(), opened.records(), strict=submission.strict)
 
     def run(self, source, answer=answer, **choices):
         job = self.submit(source, **choices)

@@ -32,7 +32,8 @@ def submit_job(body: JsonBody, server: State) -> SubmitResponse:
         priority=asked.priority,
         resume_key=asked.resume_key,
     )
-    records = server.uploads.records(server.uploads.get(asked.input_file_id), asked.reading, warnings.append)
+    file = server.uploads.get(asked.input_file_id)
+    records = server.uploads.records(file, asked.reading, warnings.append, is_record_file=asked.is_record_file)
     records = with_served_models(records, served_models, asked.model, asked.precision)
     job = server.jobs.submit(new, records, strict=asked.strict, warn=warnings.append)
     return SubmitResponse(batch=server.jobs.status(job.id), warnings=warnings)

@@ -107,8 +107,8 @@ def with_served_models(
             served = find(name, precision)
         except ApiError as error:
             if not has_model:
-                fault = Fault(record.line, error.code, str(error))
-                raise RefusedInputError(f"line {record.line}: {error}", [fault]) from None
+                fault = Fault(record.line, error.code, str(error), record.origin)
+                raise RefusedInputError(str(fault), [fault]) from None
             yield record._replace(error=RowError(ErrorCode.MODEL_MISMATCH, str(error)))
             continue
         if not has_model:

@@ -17,7 +17,8 @@ from ovbatch_core.domain.batch_requests import StoredFile
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import DamagedError, UnavailableError, UsageError
-from ovbatch_core.readers.detect import read_rows
+from ovbatch_core.readers.inputs.base import LocalFile
+from ovbatch_core.readers.inputs.record_file import RecordFile
 
 _PART_BYTES = 8 * 2**20
 _COPY_PREFIX = "ovbatch-upload-"
@@ -86,13 +87,15 @@ class Uploads:
         except DamagedError as error:
             raise DamagedError(f"{error}; upload {file.name} again") from error
 
-    def records(self, file: StoredFile, reading: ReadOptions, warn: Callable[[str], None]) -> Iterator[Record]:
+    def records(
+        self, file: StoredFile, reading: ReadOptions, warn: Callable[[str], None], *, is_record_file: bool = False
+    ) -> Iterator[Record]:
         """The readers want a whole local file. It is made at the first record, while ingest renews its lease."""
         try:
             with tempfile.TemporaryDirectory(prefix=f"{_COPY_PREFIX}{os.getpid()}-") as folder:
                 with (copy := Path(folder, "input")).open("wb") as stream:
                     stream.writelines(self.content(file))
-                yield from read_rows(copy, reading, name=file.name, warn=warn)
+                yield from (RecordFile if is_record_file else LocalFile)(file.name, reading, copy).records(warn)
         except OSError as error:
             raise UnavailableError(f"the server cannot write a temporary file: {error.strerror}") from None
 

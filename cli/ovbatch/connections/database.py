@@ -34,21 +34,21 @@ class DatabaseConnection(Connection):
 
     def submit(self, submission: Submission, warn: Warn = log.warning) -> Batch:
         self._worker.forget_models()  # a checkpoint may have been overwritten since the last job
-        with submission.as_file() as file:
-            records = submission.records(file, warn)
+        with submission.open() as source:
+            records = source.records(warn)
             job = self._service.submit(submission.new_job(), records, strict=submission.strict, warn=warn)
         return self.status(job.id)
 
     def submit_or_resume(self, submission: Submission) -> Batch:
         self._worker.forget_models()
-        with submission.as_file() as file:
-            key = submission.resume_key(file)
+        with submission.open() as source:
+            key = submission.resume_key(source)
             for job in self._service.resumable(key):
                 if not can_go_on(job, self._fingerprints(job)):
                     log.info("%s has changed since %s began, so the rows run anew.", job.model, job.id)
                 elif self._service.resume(job):
                     return log_resumption(self.status(job.id), submission)
-            job = self._service.submit(submission.new_job(key), submission.records(file), strict=submission.strict)
+            job = self._service.submit(submission.new_job(key), source.records(), strict=submission.strict)
         if self._needs_embedded_worker(job):
             # After ingest, so that a bad file is reported before a long download.
             try:

@@ -19,7 +19,6 @@ from ovbatch_core.jobs.preview.sample import Workload, draw_sample
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import dump_json
 from ovbatch_core.protocol.openai.batch import Batch
-from ovbatch_core.readers.detect import read_rows
 from ovbatch_core.readers.mapping import ColumnMapper
 from ovbatch_core.writers.destination import Output
 
@@ -61,8 +60,8 @@ def estimate_job(
 ) -> JobEstimate:
     options, start = submission.new_job().options, time.monotonic()
     validator = RowValidator(submission.model, options)
-    with submission.as_file() as file:
-        records = read_rows(file, submission.reading, name=submission.name, raw=True)
+    with submission.open() as source:
+        records = source.records(raw=True)
         mapper = ColumnMapper(submission.reading, log.warning)
         sample, whole = draw_sample(records, mapper, validator, options, sum(_SAMPLES) + _WARM_UP_ROWS)
     reading_seconds = time.monotonic() - start

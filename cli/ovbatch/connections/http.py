@@ -4,7 +4,6 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
@@ -19,6 +18,8 @@ from ovbatch_core.jobs.preview.examples import Example
 from ovbatch_core.protocol.follow import Cursor, ResultPage
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.submit import SubmitRequest, SubmitResponse
+from ovbatch_core.readers.inputs.base import Input
+from ovbatch_core.readers.inputs.record_file import as_upload
 from ovbatch_core.writers.destination import Output
 
 log = logging.getLogger(__name__)
@@ -43,15 +44,15 @@ class HttpConnection(Connection):
         self._http.close()
 
     def submit(self, submission: Submission, warn: Warn = log.warning) -> Batch:
-        with submission.as_file() as file:
-            return self._submit(submission, file, None, warn)
+        with submission.open() as source:
+            return self._submit(submission, source, None, warn)
 
     def submit_or_resume(self, submission: Submission) -> Batch:
-        with submission.as_file() as file:
-            key = submission.resume_key(file)
+        with submission.open() as source:
+            key = submission.resume_key(source)
             for batch in self._request("GET", "v1/jobs", params={"resume_key": key}, timeout=_NO_TIMEOUT):
                 return log_resumption(Batch.model_validate(batch), submission)
-            return self._submit(submission, file, key, log.warning)
+            return self._submit(submission, source, key, log.warning)
 
     def mark_delivered(self, job_id: str) -> None:
         self._request("POST", f"v1/jobs/{_path_segment(job_id)}/delivered")
@@ -91,16 +92,18 @@ class HttpConnection(Connection):
     def examples(self, job_id: str) -> list[Example]:
         return list(self._request("GET", f"v1/jobs/{_path_segment(job_id)}/examples"))
 
-    def _submit(self, submission: Submission, file: Path, resume_key: str | None, warn: Warn) -> Batch:
+    def _submit(self, submission: Submission, source: Input, resume_key: str | None, warn: Warn) -> Batch:
         new = submission.new_job(resume_key)
-        if not file.stat().st_size:
-            raise UsageError(f"{new.input_name} has no rows")
         form = {"purpose": "batch", "expires_after[seconds]": str(_UPLOAD_SECONDS)}
-        with file.open("rb") as stream:
+        with as_upload(source, warn) as file, file.open("rb") as stream:
             file_id = self._request("POST", "v1/files", data=form, files={"file": (new.input_name, stream)})["id"]
         try:
             request = SubmitRequest(
-                input_file_id=file_id, reading=submission.reading, strict=submission.strict, **vars(new)
+                input_file_id=file_id,
+                is_record_file=source.file is None,
+                reading=submission.reading,
+                strict=submission.strict,
+                **vars(new),
             )
             reply = self._request("POST", "v1/jobs", content=request.model_dump_json(), timeout=_NO_TIMEOUT)
         finally:

@@ -1,31 +1,25 @@
-"""An input file and the options of the job that is made from it."""
+"""An input and the options of the job that is made from it."""
 
 import hashlib
 import json
-import logging
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import get_args
 
 from ovbatch_core.constants import MAX_PRIORITY, Precision
 from ovbatch_core.domain.jobs import JobOptions, NewJob
-from ovbatch_core.domain.read_options import ReadOptions, Warn
-from ovbatch_core.domain.rows import Record
+from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
-from ovbatch_core.locations import locate
 from ovbatch_core.protocol.sampling import check_defaults
 from ovbatch_core.protocol.submit import check_options, for_input
-from ovbatch_core.readers.detect import read_rows
-from ovbatch_core.readers.fetch import local_file
-
-log = logging.getLogger(__name__)
+from ovbatch_core.readers.inputs import input_name, open_input
+from ovbatch_core.readers.inputs.base import Input
 
 
 @dataclass(frozen=True)
 class Submission:
-    path: Path | str  # a file, a folder of Parquet, an s3:// URL, or - for standard input
+    path: Path | str | tuple[str, ...] = field(repr=False)  # INPUT as it was typed, which may hold a password
     _: KW_ONLY
     model: str | None = None
     precision: Precision = "exact"
@@ -43,9 +37,12 @@ class Submission:
             raise UsageError(f"the priority {self.priority!r} is not from {-MAX_PRIORITY} to {MAX_PRIORITY}")
 
     @property
+    def paths(self) -> tuple[str, ...]:
+        return self.path if isinstance(self.path, tuple) else (str(self.path),)
+
+    @property
     def name(self) -> str:
-        place = locate(self.path)
-        return (place.name or str(place)).encode(errors="replace").decode() if place else "standard input"
+        return input_name(self.paths, self.reading)
 
     def new_job(self, resume_key: str | None = None) -> NewJob:
         return NewJob(
@@ -57,20 +54,16 @@ class Submission:
             resume_key=resume_key,
         )
 
-    def records(self, file: Path, warn: Warn = log.warning) -> Iterator[Record]:
-        return read_rows(file, self.reading, name=self.name, warn=warn)
+    def open(self) -> AbstractContextManager[Input]:
+        return open_input(self.paths, self.reading)
 
-    def resume_key(self, file: Path) -> str:
-        """Equal for submissions that would give the same results. It hashes the file's content, not its name."""
+    def resume_key(self, source: Input) -> str:
+        """Equal for submissions that would give the same results."""
         # Only what the user chose, so that an option added later does not change the key of a stored job.
         chosen = [part.model_dump(exclude_defaults=True) for part in (self.options, self.reading)]
         digest = hashlib.sha256(
             json.dumps([self.model, self.precision, self.strict, *chosen], sort_keys=True, default=str).encode()
         )
-        with file.open("rb") as stream:
-            while chunk := stream.read(2**20):
-                digest.update(chunk)
+        for chunk in source.identity():
+            digest.update(chunk)
         return digest.hexdigest()
-
-    def as_file(self) -> AbstractContextManager[Path]:
-        return local_file(locate(self.path), self.reading.limit)

@@ -82,7 +82,7 @@ class InputCheck:
             if self._tokens:
                 self._tokens.add(request)
         except RowError as error:
-            self.validator.count_failure(record.line, error)
+            self.validator.count_failure(record, error)
         else:
             self._example = self._example or record
             self._kinds[shapes.kind_of(self.validator.shape, record.fields) or ""] += 1
@@ -104,7 +104,7 @@ class InputCheck:
             fields = self._example.fields
             carried = shapes.other_columns(self.validator.shape, fields)
             text = as_text({name: value for name, value in fields.items() if name not in (*carried, GOLD, GROUP)})
-            yield f"line {self._example.line}", text[:_EXAMPLE_CHARACTERS] + "..." * (len(text) > _EXAMPLE_CHARACTERS)
+            yield self._example.place, text[:_EXAMPLE_CHARACTERS] + "..." * (len(text) > _EXAMPLE_CHARACTERS)
         generates = self.validator.shape == "plain" and self._kinds.keys() & {"prompt", "messages"}
         if options := [name for name in self._carried if generates and name in OPTIONS]:
             yield "options", ", ".join(options)
@@ -116,7 +116,7 @@ class InputCheck:
 
 
 def check_rows(submission: Submission, *, base: str | None = None, trust_remote_code: bool = False) -> InputCheck:
-    with submission.as_file() as file:
+    with submission.open() as source:
         name, cache = submission.model, read_settings().model_cache
 
         def announce(overview: Overview) -> None:
@@ -126,7 +126,7 @@ def check_rows(submission: Submission, *, base: str | None = None, trust_remote_
             prepare(name, cache, base=base, trust_remote_code=trust_remote_code, announce=announce) if name else None
         )
         checked = InputCheck(submission, model)
-        for record in submission.records(file):
+        for record in source.records():
             checked.add(record)
     checked.validator.final_shape(submission.name, tuple(ErrorCode) if submission.strict else ())
     return checked

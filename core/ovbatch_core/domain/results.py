@@ -71,7 +71,7 @@ class Result:
         return sorted(range(len(self.relevances)), key=lambda index: -self.relevances[index])
 
     @classmethod
-    def failure(cls, row: int, line: int | None, error: RowError) -> "Result":
-        """A direct request has no line."""
-        message = error.message if line is None else f"line {line}: {error.message}"
+    def failure(cls, row: int, place: str | None, error: RowError) -> "Result":
+        """A direct request has no place in an input."""
+        message = error.message if place is None else f"{place}: {error.message}"
         return cls(row=row, error_code=error.code.value, error_message=message)

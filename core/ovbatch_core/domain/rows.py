@@ -13,6 +13,11 @@ Fields = dict[str, Any]
 GOLD, GROUP = "ovbatch.gold", "ovbatch.group"
 
 
+def place_of(line: int, origin: str | None) -> str:
+    """Where a message says that a row stands."""
+    return origin or f"line {line}"
+
+
 @dataclass(frozen=True)
 class ReusedResult:
     """What an earlier job answered to the same request. It stands if the worker has the same model."""
@@ -29,6 +34,11 @@ class Row:
     line: int  # from 1, as in the user's file
     fields: Fields
     earlier: ReusedResult | None = None
+    origin: str | None = None
+
+    @property
+    def place(self) -> str:
+        return place_of(self.line, self.origin)
 
 
 class Record(NamedTuple):
@@ -39,6 +49,11 @@ class Record(NamedTuple):
     error: RowError | None = None
     typed: tuple[Any, int] | None = None  # an Arrow batch of the columns that JSON cannot hold, and its row in it
     renamed: Mapping[str, str] = {}  # the file's own name for each field that has another here
+    origin: str | None = None  # where its line does not say enough, as in "part-2.csv, line 7"
+
+    @property
+    def place(self) -> str:
+        return place_of(self.line, self.origin)
 
 
 # Five times War and Peace. Parsed, the worst line of this length still takes less than half a gigabyte.
@@ -53,6 +68,7 @@ class Fault:
     line: int
     code: str
     message: str
+    origin: str | None = None
 
     def __str__(self) -> str:
-        return f"line {self.line}: {self.message}"
+        return f"{place_of(self.line, self.origin)}: {self.message}"

@@ -64,7 +64,7 @@ class Export:
         answered = []
         for stored in self._files.read_window(window):
             if stored.error:
-                answered.append((stored.load(), Result.failure(stored.number, stored.line, stored.error)))
+                answered.append((stored.load(), Result.failure(stored.number, stored.place, stored.error)))
             elif (result := results.get(stored.number)) and not (self._changed_only and result.reused):
                 answered.append((stored.load(), result))
         return answered

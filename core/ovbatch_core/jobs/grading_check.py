@@ -32,7 +32,7 @@ class GradingCheck:
         self._has_rows = False
         self._groups: set[str] = set()
         self._warnings: Counter[str] = Counter()
-        self._first_lines: dict[str, int] = {}
+        self._first_places: dict[str, str] = {}
 
     def add(self, shape: Shape | None, record: Record) -> None:
         """For a row that can run."""
@@ -41,12 +41,12 @@ class GradingCheck:
         self._unhonoured = [name for name in self._unhonoured if name not in grader.honours(fields)]
         if warning := grader.warning(fields):
             self._warnings[warning] += 1
-            self._first_lines.setdefault(warning, record.line)
+            self._first_places.setdefault(warning, record.place)
         if self._options.group_by is not None:
             self._groups.add(group := group_of(fields))
             if len(self._groups) > MAX_GROUPS or len(group) > MAX_GROUP_CHARACTERS:
                 raise UsageError(
-                    f"line {record.line}: --group-by takes up to {MAX_GROUPS} values of up to {MAX_GROUP_CHARACTERS} "
+                    f"{record.place}: --group-by takes up to {MAX_GROUPS} values of up to {MAX_GROUP_CHARACTERS} "
                     f"characters, and {quote_value(self._options.group_by)} goes beyond that; choose another column"
                 )
 
@@ -57,4 +57,4 @@ class GradingCheck:
 
     def warnings(self) -> Iterator[str]:
         for warning, rows in self._warnings.items():
-            yield f"line {self._first_lines[warning]}: {warning}, {rows:,} in all"
+            yield f"{self._first_places[warning]}: {warning}, {rows:,} in all"

@@ -90,9 +90,10 @@ def _windows(
         verdict = validator.validate(record)
         stored = dump_json(record.fields)
         if isinstance(verdict, RowError):
-            window.refused.append(StoredRow(number, record.line, stored, verdict))
+            window.refused.append(StoredRow(number, record.line, stored, verdict, None, record.origin))
         else:
-            window.runnable.append(StoredRow(number, record.line, stored, None, _reusable(earlier, verdict)))
+            reused = _reusable(earlier, verdict)
+            window.runnable.append(StoredRow(number, record.line, stored, None, reused, record.origin))
             window.requests.append(verdict)
             window.costs.append(cost := verdict.cost(options))
             window.result_size += cost.result_bytes

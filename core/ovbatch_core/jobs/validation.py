@@ -48,7 +48,7 @@ class RowValidator:
         self.failures: Counter[str] = Counter()
         self.faults: list[Fault] = []  # the first ones, and the first of each code
         self._grading = GradingCheck(options)
-        self._schema_warnings: dict[str, int] = {}  # each with the first line that draws it
+        self._schema_warnings: dict[str, str] = {}  # each with the place of the first row that draws it
         self._model_is_given = model is not None
         self._options = options
         self._asks_for_json = False
@@ -61,13 +61,13 @@ class RowValidator:
         except RowError as error:
             # A new error has no traceback, which would keep the whole row alive.
             refusal = with_column_names(error, record.renamed)
-            self.count_failure(record.line, refusal)
+            self.count_failure(record, refusal)
             return refusal
 
-    def count_failure(self, line: int, error: RowError) -> None:
+    def count_failure(self, record: Record, error: RowError) -> None:
         self.failures[error.code.value] += 1
         if len(self.faults) < _FAULTS_KEPT or self.failures[error.code.value] == 1:
-            self.faults.append(Fault(line, error.code.value, error.message))
+            self.faults.append(Fault(record.line, error.code.value, error.message, record.origin))
 
     def final_shape(self, input_name: str, fatal: Collection[ErrorCode]) -> Shape:
         """The file's shape, unless it is refused: for having no row, or one with a `fatal` fault."""
@@ -89,8 +89,8 @@ class RowValidator:
 
     def warnings(self) -> Iterator[str]:
         """About rows that can run, but perhaps not as their author meant."""
-        for warning, line in self._schema_warnings.items():
-            yield f"line {line}, and any row with a schema like it: {warning}"
+        for warning, place in self._schema_warnings.items():
+            yield f"{place}, and any row with a schema like it: {warning}"
         yield from self._grading.warnings()
 
     def _request(self, record: Record) -> Request:
@@ -113,7 +113,7 @@ class RowValidator:
             self._asks_for_json = True
             for warning in grammar_of(schema).warnings:
                 if len(self._schema_warnings) < _SCHEMA_WARNINGS_SHOWN:
-                    self._schema_warnings.setdefault(warning, record.line)
+                    self._schema_warnings.setdefault(warning, record.place)
         self._grading.add(self.shape, record)
         return request
 

@@ -12,6 +12,7 @@ from ovbatch_core.protocol.openai.batch import Batch
 
 class SubmitRequest(BaseModel):
     input_file_id: str
+    is_record_file: bool = False  # the client has read an input that is not one file, and uploaded its records
     reading: ReadOptions
     strict: bool
     input_name: str = Field(pattern=r"^[^\x00]*$")

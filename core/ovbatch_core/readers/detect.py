@@ -1,11 +1,11 @@
-"""Chooses a file's reader from its name and its first bytes. `read_rows` is the entry point for every input file."""
+"""Chooses a file's reader from its name and its first bytes. `read_rows` reads one local file."""
 
 import json
 import logging
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from pkgutil import resolve_name
@@ -50,26 +50,41 @@ def read_rows(
     With `raw`, the columns stay as the file has them, for the caller's own ColumnMapper.
     """
     options, name = options or ReadOptions(), name or path.name
+    return as_rows(read_file(path, name, options, warn), options, name, warn, raw=raw)
+
+
+def read_file(path: Path, name: str, options: ReadOptions, warn: Warn) -> Iterator[Record]:
+    """All that its reader gives."""
+    by_magic = _format_by_magic(path)
+    refuse_bomb(path)
+    chosen = options.format or by_magic or _guess_format(path, name, options)
+    yield from resolve_name(f"{__package__}.{READERS[chosen].reader}")(path, options, warn)
+
+
+def as_rows(records: Iterable[Record], options: ReadOptions, name: str, warn: Warn, *, raw: bool) -> Iterator[Record]:
+    """What every input's records go through: the limit, the mapping of columns, and its name before each refusal."""
     if options.format is not None and options.format not in READERS:
         *others, last = map(repr, READERS)
         expected = f"{', '.join(others)} or {last}"
         raise UsageError(f'the option "format" is {quote_value(options.format)}: input should be {expected}')
     mapper = ColumnMapper(options, warn)
-    try:
-        by_magic = _format_by_magic(path)
-        refuse_bomb(path)
-        chosen = options.format or by_magic or _guess_format(path, name, options)
-        read = resolve_name(f"{__package__}.{READERS[chosen].reader}")
-        limit = min(options.limit or sys.maxsize, sys.maxsize)
-        records = islice(read(path, options, warn), limit)
+    with refusals_after(f"cannot read {name}"):
+        records = islice(records, min(options.limit or sys.maxsize, sys.maxsize))
         yield from records if raw else mapper.map_records(records)
+
+
+@contextmanager
+def refusals_after(prefix: str) -> Iterator[None]:
+    """Turns whatever stops the reading into a UsageError that begins with `prefix`."""
+    try:
+        yield
     except UsageError as error:
-        raise UsageError(escape_surrogates(f"cannot read {name}: {error}")) from None
+        raise UsageError(escape_surrogates(f"{prefix}: {error}")) from None
     except OSError as error:
-        raise UsageError(f"cannot read {name}: {error.strerror or error}") from None
+        raise UsageError(f"{prefix}: {error.strerror or error}") from None
     except UnicodeError as error:
         reason = f"it is not {error.encoding} ({error.reason})" if isinstance(error, UnicodeDecodeError) else error
-        raise UsageError(f"cannot read {name}: {reason}; name its encoding with --encoding") from None
+        raise UsageError(f"{prefix}: {reason}; name its encoding with --encoding") from None
 
 
 def _format_by_magic(path: Path) -> str | None:

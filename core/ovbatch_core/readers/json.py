@@ -25,7 +25,7 @@ _MARGIN = 16
 def read_jsonl(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]:
     for number, line in enumerate(TextFile(path, options.encoding).lines(), 1):
         if text := line.strip():
-            yield _parse_line(number, text)
+            yield parse_line(number, text)
 
 
 def read_json(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]:
@@ -58,7 +58,7 @@ def _syntax_error(error: json.JSONDecodeError) -> str:
     return error.msg.removesuffix(" at").removesuffix(" starting").lower()
 
 
-def _parse_line(line: int, text: str) -> Record:
+def parse_line(line: int, text: str) -> Record:
     try:
         value, end = DECODER.raw_decode(text)
         if end < len(text):

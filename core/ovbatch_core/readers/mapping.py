@@ -42,14 +42,14 @@ class ColumnMapper:
             try:
                 layout = self._layout(names)
             except UsageError as refusal:
-                raise UsageError(f"line {record.line}: {refusal}") from None
+                raise UsageError(f"{record.place}: {refusal}") from None
             if layout:
                 found = True
                 yield self._with_warnings(self._with_copies(self._mapped(record, layout), record, layout))
                 continue
             if record.error is None and not (self._has_no_column_flags and shapes.shape_of(record.fields)):
                 error = RowError(ErrorCode.INVALID_ROW, self._columns.explain_missing_input(names))
-                record, first_error = record._replace(error=error), first_error or f"line {record.line}: {error}"
+                record, first_error = record._replace(error=error), first_error or f"{record.place}: {error}"
             elif record.error is None:
                 found = True
                 self._with_warnings(record)
@@ -90,7 +90,7 @@ class ColumnMapper:
                 message = f'{flag} makes plain rows, and this is OpenAI\'s batch line, whose input is in "body"'
                 error = RowError(ErrorCode.INVALID_ROW, message)
         typed = record.typed and self._rename_typed(record.typed, layout, consumed)
-        mapped = Record(record.line, fields, error, typed, layout.renamed)
+        mapped = Record(record.line, fields, error, typed, layout.renamed, record.origin)
         return mapped if self._options.document_column is None else self._with_document_list(mapped)
 
     def _with_document_list(self, record: Record) -> Record:
@@ -144,5 +144,5 @@ class ColumnMapper:
         for warning in row_warnings(record.fields, self._columns.template):
             if warning not in self._row_warnings and len(self._row_warnings) < _MAX_ROW_WARNINGS:
                 self._row_warnings.add(warning)
-                self._warn(f"line {record.line}: {warning}")
+                self._warn(f"{record.place}: {warning}")
         return record

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from ovbatch_core.domain.jobs import JobCounts, Lease
 from ovbatch_core.domain.results import Result
-from ovbatch_core.domain.rows import ReusedResult, Row
+from ovbatch_core.domain.rows import ReusedResult, Row, place_of
 from ovbatch_core.errors import DamagedError, ErrorCode, RowError
 from ovbatch_core.json_codec import DECODER
 from ovbatch_core.storage.arrow_types import arrow_type
@@ -47,9 +47,14 @@ class StoredRow(NamedTuple):
     fields_json: bytes
     error: RowError | None = None  # it failed validation, so it is in no shard
     earlier: ReusedResult | None = None
+    origin: str | None = None
+
+    @property
+    def place(self) -> str:
+        return place_of(self.line, self.origin)
 
     def load(self) -> Row:
-        return Row(self.number, self.line, DECODER.decode(self.fields_json.decode()), self.earlier)
+        return Row(self.number, self.line, DECODER.decode(self.fields_json.decode()), self.earlier, self.origin)
 
 
 def job_folder(job_id: str) -> str:
@@ -115,7 +120,7 @@ class JobFiles:
     def read_window(self, window: int) -> list[StoredRow]:
         """In input order, and without what was copied from an earlier job."""
         with self._open_input(_window_name(window)) as file:
-            return _stored_rows(file.read(list(_INPUT), use_threads=False).sort_by("row"))
+            return _stored_rows(file.read([*_INPUT, "origin"], use_threads=False).sort_by("row"))
 
     def read_row_group(self, window: int, row_group: int, rows: Sequence[int] | None = None) -> list[Row]:
         """In the order that keeps common prefixes together."""
@@ -191,9 +196,11 @@ def _results(file: pq.ParquetFile) -> tuple[list[Result], dict[str, str]]:
 
 
 def _window_table(rows: list[StoredRow]) -> pa.Table:
-    numbers, lines, fields, errors, copies = zip(*rows, strict=True)
+    numbers, lines, fields, errors, copies, origins = zip(*rows, strict=True)
     codes, messages = [error and error.code.value for error in errors], [error and error.message for error in errors]
     table = pa.table([numbers, lines, fields, codes, messages], schema=pa.schema(_INPUT, metadata=_FORMAT))
+    if any(origins):
+        table = table.append_column("origin", pa.array(origins, pa.string()))
     if any(copies):
         return table.append_column("earlier", pa.array(_EARLIER_LIST.dump_python(list(copies)), _EARLIER))
     return table
@@ -202,7 +209,8 @@ def _window_table(rows: list[StoredRow]) -> pa.Table:
 def _stored_rows(table: pa.Table) -> list[StoredRow]:
     columns = table.to_pydict()
     copies = _EARLIER_LIST.validate_python(columns.pop("earlier", [None] * len(table)))
+    rows = zip(*map(columns.pop, _INPUT), copies, columns.pop("origin", [None] * len(table)), strict=True)
     return [
-        StoredRow(number, line, fields, RowError(ErrorCode(code), message) if code else None, earlier)
-        for number, line, fields, code, message, earlier in zip(*map(columns.pop, _INPUT), copies, strict=True)
+        StoredRow(number, line, fields, RowError(ErrorCode(code), message) if code else None, earlier, origin)
+        for number, line, fields, code, message, earlier, origin in rows
     ]

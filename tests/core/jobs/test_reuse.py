@@ -42,7 +42,7 @@ def test_a_row_whose_options_format_1_took_no_notice_of_is_not_reused(job_fixtur
 def test_failures_unseeded_samples_and_changed_options_are_not_reused(job_fixture):
     def failing(row):
         fault = RowError(ErrorCode.ENGINE_CRASHED, "crashed")
-        return Result.failure(row.number, row.line, fault) if row.number == 0 else answer(row)
+        return Result.failure(row.number, row.place, fault) if row.number == 0 else answer(row)
 
     rows = [{"prompt": "a"}, {"prompt": "b", "temperature": 1}, {"prompt": "c", "temperature": 1, "seed": 1}]
     earlier = job_fixture.run([*rows, {"prompt": "d"}], failing)

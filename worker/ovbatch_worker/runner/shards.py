@@ -86,7 +86,7 @@ class ActiveShard:
                     raise RowError(ErrorCode.ENGINE_CRASHED, "the engine crashed or hung on this row, twice and alone")
                 request = shapes.parse_request(job.shape, row.fields, job.options)
             except RowError as error:
-                self._add(row, Result.failure(row.number, row.line, error))
+                self._add(row, Result.failure(row.number, row.place, error))
                 continue
             if row.earlier and row.earlier.fingerprint == self._engines.model.fingerprint:
                 self._add(row, replace(row.earlier.result, row=row.number, reused=True))
@@ -97,7 +97,7 @@ class ActiveShard:
     def _on_done(self, duplicates: _Duplicates, answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:
         for index, (row, _) in enumerate(duplicates):
             if isinstance(answer, RowError):
-                self._add(row, Result.failure(row.number, row.line, answer))
+                self._add(row, Result.failure(row.number, row.place, answer))
             else:
                 self._add(row, replace(answer, row=row.number), () if index else outcomes)
                 self.counts.repeated += index > 0

@@ -59,4 +59,4 @@ class NewResults(Export):
     def _refused(self, window: int) -> Iterator[tuple[Row, Result]]:
         for stored in self._files.read_window(window):
             if stored.error:
-                yield stored.load(), Result.failure(stored.number, stored.line, stored.error)
+                yield stored.load(), Result.failure(stored.number, stored.place, stored.error)

@@ -3,30 +3,37 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from pyarrow import fs
 
+from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
-from ovbatch_core.locations import Location, S3Object
-from ovbatch_core.readers.parquet_folder import join_folder
+from ovbatch_core.locations import Location, S3Object, locate
+from ovbatch_core.readers.inputs.base import Input, LocalFile
+from ovbatch_core.readers.inputs.parquet_folder import join_folder
+
+
+def name_of(paths: Sequence[str]) -> str:
+    place = locate(paths[0])
+    return (place.name or str(place)).encode(errors="replace").decode() if place else "standard input"
 
 
 @contextmanager
-def local_file(location: Location | None, limit: int | None = None) -> Iterator[Path]:
-    """`None` is standard input. A folder is copied only as far as its first `limit` rows."""
+def open_files(paths: Sequence[str], options: ReadOptions) -> Iterator[Input]:
+    location = locate(paths[0])
     with tempfile.TemporaryDirectory(prefix="ovbatch-") as scratch:
         try:
             file = _fetch(location, Path(scratch, "input"))
             if file.is_dir():
                 folder, file = file, Path(scratch, "joined")
-                join_folder(folder, file, limit)
+                join_folder(folder, file, options.limit)
         except (OSError, UsageError) as error:
             reason = getattr(error, "strerror", None) or error
             raise UsageError(f"cannot read {location or 'standard input'}: {reason}") from None
-        yield file
+        yield LocalFile(name_of(paths), options, file)
 
 
 def _fetch(location: Location | None, copy: Path) -> Path:
