@@ -30,7 +30,7 @@ from ovbatch_core.readers.detect import read_rows
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.cache import remove_prepared
-from tests.support.tiny_models import VOCABULARY_SIZE, byte_tokenizer, tiny_llama, write_json
+from tests.support.tiny_models import VOCABULARY_SIZE, byte_tokenizer, tiny_embedder, tiny_llama, write_json
 from tests.worker.engine_fixture import EngineFixture
 
 with warnings.catch_warnings():
@@ -136,6 +136,7 @@ FLAGS = {
     "prompt_name": Trial("RR RRRH RRHR", "query"),
     "chunk": Trial("RR RRRH RRRR", 8),
     "overlap": Trial("RR RRRR RRRR", 2),  # without --chunk
+    "stable_chunks": Trial("RR RRRR RRRR", True),  # also
     "truncate": Trial("HH HH.H HHHH", "left", text=" ".join(map(str, range(60)))),
     "text_column": Trial("HH HHHH RRRR", "other"),
     "template": Trial("HH HHHR RRRR", "Say {other}"),
@@ -160,7 +161,7 @@ FLAGS = {
 BESIDE_A_QUESTION = {
     **dict.fromkeys((field.name for field in dataclasses.fields(DefaultFlags)), "."),
     **dict.fromkeys(("labels", "text_column", "template", "system", "truncate", "gold_column", "group_by"), "H"),
-    **dict.fromkeys(("dimensions", "prefix", "prompt_name", "chunk", "overlap", "kind"), "R"),
+    **dict.fromkeys(("dimensions", "prefix", "prompt_name", "chunk", "overlap", "stable_chunks", "kind"), "R"),
     **dict.fromkeys(("choices_column", "match", "questions", "query_column", "document_column"), "R"),
 }
 # For `search_rows`: a document, documents for each kind of reranker, a text; the same two rerankers, score, classify.
@@ -176,7 +177,7 @@ SEARCH_FIELDS = {
 }
 SEARCH_FLAGS = {
     **dict.fromkeys((field.name for field in dataclasses.fields(DefaultFlags)), ".... ...."),
-    **dict.fromkeys(("dimensions", "prompt_name", "chunk", "overlap", "match"), "RRRR RRRR"),
+    **dict.fromkeys(("dimensions", "prompt_name", "chunk", "overlap", "stable_chunks", "match"), "RRRR RRRR"),
     "instruction": "RRH. RHR.",
     "prefix": "HHRH HRHH",
     "truncate": "HHHH HHHH",
@@ -230,24 +231,6 @@ def submission_of(path, **flags):
         for group, kind in GROUPS.items()
     }
     return JobFlags(**{"input_path": str(path), "model": "model"} | groups | flags).submission()
-
-
-def tiny_embedder(folder):
-    """Its hidden states are a random table's rows."""
-    ids, mask = map(layers.token_input, ("input_ids", "attention_mask"))
-    table = np.random.default_rng(0).standard_normal((VOCABULARY_SIZE, 8), np.float32)
-    graph = ov.Model([layers.named(op.gather(op.constant(table), ids, 0), "last_hidden_state")], [ids, mask])
-    config = {"model_type": "bert", "architectures": ["BertModel"], "vocab_size": VOCABULARY_SIZE}
-    write_json(folder / "config.json", config | {"max_position_embeddings": 128})
-    modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
-    write_json(
-        folder / "modules.json", [*modules, {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
-    )
-    write_json(folder / "1_Pooling/config.json", {"pooling_mode_mean_tokens": True})
-    write_json(folder / "config_sentence_transformers.json", {"prompts": {"query": "query: "}})
-    ov.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
-    byte_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def tiny_classifier(folder, labels):

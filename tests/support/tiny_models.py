@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
+import openvino.opset15 as op
 import tokenizers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
+from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.architectures.weights import Array, Weights, checkpoint_files, write_tensors
 from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
 from tests.support.random_llama import LLAMA_1B, write_llama
@@ -51,6 +53,24 @@ def sentencepiece_tokenizer() -> Any:
 def tiny_llama(folder: Path, *, seed: int = 0, tokenizer: Any = None, **changes: Any) -> Path:
     write_llama(folder, TINY_LLAMA | changes, seed=seed)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def tiny_embedder(folder: Path, *, seed: int = 0) -> Path:
+    """Its hidden states are a random table's rows."""
+    ids, mask = map(layers.token_input, ("input_ids", "attention_mask"))
+    table = np.random.default_rng(seed).standard_normal((VOCABULARY_SIZE, 8), np.float32)
+    graph = ov.Model([layers.named(op.gather(op.constant(table), ids, 0), "last_hidden_state")], [ids, mask])
+    config = {"model_type": "bert", "architectures": ["BertModel"], "vocab_size": VOCABULARY_SIZE}
+    write_json(folder / "config.json", config | {"max_position_embeddings": 128})
+    modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    write_json(
+        folder / "modules.json", [*modules, {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    )
+    write_json(folder / "1_Pooling/config.json", {"pooling_mode_mean_tokens": True})
+    write_json(folder / "config_sentence_transformers.json", {"prompts": {"query": "query: "}})
+    ov.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
+    byte_tokenizer().save_pretrained(folder)
     return folder
 
 

@@ -119,6 +119,9 @@ class EmbeddingFlags:
         int | None, typer.Option(min=1, metavar="TOKENS", help="Embed each text in chunks of this many tokens.")
     ] = None
     overlap: Annotated[int, typer.Option(min=0, help="Tokens that a chunk shares with the one before.")] = 0
+    stable_chunks: Annotated[
+        bool, typer.Option("--stable-chunks", help="Cut at headings, paragraphs and sentences, as `sync` always does.")
+    ] = False
 
 
 @dataclass(frozen=True)

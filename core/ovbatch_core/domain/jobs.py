@@ -43,6 +43,7 @@ class JobOptions(BaseModel):
     prompt_name: str | None = None  # picks that prefix from the model's own prompts
     chunk: int | None = Field(default=None, ge=1)  # embeds each text in chunks of this many tokens
     overlap: int = Field(default=0, ge=0)  # the tokens that a chunk shares with the one before
+    stable_chunks: bool = False  # cuts at headings, paragraphs and sentences
     text_kind: Literal["embed", "score"] | None = None  # what "text" rows must be taken for; else the model decides
     text_column: str | None = None  # the name that the input had in the user's file, for errors
     reuse: str | None = None  # the id of the job whose results may be copied

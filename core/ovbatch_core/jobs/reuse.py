@@ -14,7 +14,9 @@ from ovbatch_core.jobs.export import Export
 from ovbatch_core.protocol import messages, sampling, sampling_params, shapes
 
 # These change an answer and are no part of a request. --truncate does too, but only the answers that it marks.
-_FLAGS = {"prefix": "--prefix", "prompt_name": "--prompt-name", "chunk": "--chunk", "overlap": "--overlap"}
+_FLAGS = {
+    name: f"--{name.replace('_', '-')}" for name in ("prefix", "prompt_name", "chunk", "overlap", "stable_chunks")
+}
 
 
 class EarlierResults:

@@ -13,7 +13,7 @@ from ovbatch_core.protocol.grading.matching import parse_match
 from ovbatch_core.protocol.questions import job_questions
 
 _OF_THE_JOB = (
-    *("truncate", "prefix", "prompt_name", "chunk", "overlap", "reuse"),
+    *("truncate", "prefix", "prompt_name", "chunk", "overlap", "stable_chunks", "reuse"),
     *("calibrate", "gold_as", "match", "flatten"),
 )
 JOB_AND_FILE_ARGUMENTS = ("choices_column", "gold_column", "group_by")

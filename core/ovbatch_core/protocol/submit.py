@@ -40,6 +40,8 @@ def check_options(options: JobOptions) -> None:
         raise UsageError("--prefix and --prompt-name both set the prefix; give one of them")
     if options.chunk and options.overlap >= options.chunk:
         raise UsageError(f"--overlap {options.overlap} needs a --chunk that is larger")
+    if options.stable_chunks and not options.chunk:
+        raise UsageError("--stable-chunks needs --chunk")
 
 
 def for_input(options: JobOptions, reading: ReadOptions) -> JobOptions:

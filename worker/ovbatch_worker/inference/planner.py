@@ -29,6 +29,7 @@ from ovbatch_worker.inference.chunking import chunk_spans
 from ovbatch_worker.inference.labels import LabelPlanner
 from ovbatch_worker.inference.plan import Assembler, Part, Plan
 from ovbatch_worker.inference.reasoning import preamble_of
+from ovbatch_worker.inference.stable_chunks import Span, StableChunks
 from ovbatch_worker.models.embedding_tokenizer import EmbeddingTokenizer
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Excerpt, Side, Tokenizer
@@ -158,10 +159,26 @@ class Planner:
     def _max_length(self, request: ClassifyRequest | RerankRequest) -> int:
         return min(request.max_length or self._model.max_length, self._model.max_length)
 
-    def _chunks(self, text: str, dimensions: int | None) -> Iterator[Part]:
+    def chunk_spans(self, text: str, dimensions: int | None = None) -> list[Span]:
+        size, overlap = self._chunk_tokens(), self._options.overlap
+        if self._options.stable_chunks:
+            found = StableChunks(text, self._tokenizer.starts(text), self._fits).spans(size, overlap)
+        else:
+            found = chunk_spans(text, self._tokenizer, size, overlap)
         most = min(limits.MAX_CHUNKS, limits.MAX_CHUNK_VALUES // (dimensions or self._model.width))
-        spans = list(islice(chunk_spans(text, self._tokenizer, self._chunk_tokens(), self._options.overlap), most + 1))
+        spans = list(islice(found, most + 1))
         limits.check_size(len(spans), most, "chunks")
+        if not spans:
+            raise RowError(ErrorCode.EMPTY_INPUT, '"text" has only white space')
+        return spans
+
+    def _fits(self, text: str, size: int) -> bool:
+        """A text can take more tokens after a prefix than on its own."""
+        tokens = self._tokenizer.excerpt(text, size, special_tokens=False).tokens
+        return len(tokens) <= size and not self._text_encoder.encode(text)[1]
+
+    def _chunks(self, text: str, dimensions: int | None) -> Iterator[Part]:
+        spans = self.chunk_spans(text, dimensions)
         return (replace(self._to_embed("text", text[slice(*span)], dimensions), span=span) for span in spans)
 
     def _chat(self, chat: ChatRequest, key: str) -> Part:
