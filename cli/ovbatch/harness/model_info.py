@@ -12,8 +12,6 @@ from lm_eval.models.utils import resolve_max_length
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.cache import prepare, record_of
-from ovbatch_worker.models.gguf.reader import GgufFile
-from ovbatch_worker.models.gguf.unpack import write_settings
 from ovbatch_worker.models.progress import Progress
 from ovbatch_worker.models.sources.files import GGUF_FILE
 from ovbatch_worker.models.sources.resolve import Source, full_name
@@ -44,6 +42,9 @@ def describe_local(model: str, precision: Precision, cache: Path, options: Token
         files = source.find_files(progress, with_code=options.trust_remote_code)
     with TemporaryDirectory() as scratch:
         if GGUF_FILE in files:
+            from ovbatch_worker.models.gguf.reader import GgufFile
+            from ovbatch_worker.models.gguf.unpack import write_settings
+
             write_settings(GgufFile(model, files[GGUF_FILE]), Path(scratch))
             files = {path.name: path for path in Path(scratch).iterdir()}
         # An adapter may bring a tokenizer of its own, while its configuration is its base's.

@@ -15,8 +15,8 @@ from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.architectures.weights import as_float32
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.convert import prepare as conversion
-from ovbatch_worker.models.convert.paged_attention import put_on_paged_attention
 from ovbatch_worker.models.convert.save import narrow_weights
+from ovbatch_worker.models.paging import put_on_paged_attention
 from ovbatch_worker.models.prepared import GRAPH_FILE
 from tests.support.tiny_models import TINY_LLAMA, compiled, logits, replace_weights, tensors_of, tiny_llama, write_json
 

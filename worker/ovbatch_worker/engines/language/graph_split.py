@@ -6,7 +6,7 @@ import openvino as ov
 import openvino.opset13 as op
 
 from ovbatch_core.errors import ModelError
-from ovbatch_worker.models.convert.paged_attention import put_on_paged_attention
+from ovbatch_worker.models.paging import put_on_paged_attention
 
 BODY_INPUTS = {
     "input_ids",

@@ -1,19 +1,14 @@
 """Checks up to what length a graph gives correct answers on paged attention, which both language engines use."""
 
 import openvino as ov
-from openvino._offline_transformations import paged_attention_transformation
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.architectures.decoder import sliding_window
 from ovbatch_worker.models.architectures.layers import Config
+from ovbatch_worker.models.paging import put_on_paged_attention
 
 _WINDOW_INPUT = 10
 _EXPORT_AGAIN = "export it with `optimum-cli export openvino --task text-generation-with-past`"
-
-
-def put_on_paged_attention(graph: ov.Model) -> None:
-    """The one use of OpenVINO's private interface, and the reason for the tight bound on its version."""
-    paged_attention_transformation(graph)
 
 
 def servable_length(name: str, graph: ov.Model, config: Config, positions: int) -> int:
