@@ -139,7 +139,7 @@ def columns_to_read(names: Sequence[str], submission: Submission) -> list[str]:
     options, layout = submission.options, _layout(names, submission)
     # A job carries these, and yet looks at them.
     graded = (folded(name) for name in (options.gold_column, options.group_by) if name)
-    looked_at = {"model", *INPUTS, *sampling.REFUSED, *graded}
+    looked_at = {"model", *INPUTS, *sampling.REFUSED, *graded, *(folded(nested.parent) for nested in layout.nested)}
     read = [name for name in names if name not in layout.carried or folded(name) in looked_at]
     if repeated := [name for name in read if read.count(name) > 1]:
         raise UsageError(f"two columns are named {repeated[0]!r}; rename one")

@@ -40,6 +40,13 @@ def scores_of(client, tiny_model):
     return scores
 
 
+def test_a_dotted_name_reaches_into_a_frames_column(client, tiny_model, scores_of):
+    frame = pl.DataFrame({"doc": [{"body": text} for text in TEXTS]})
+    mapped = client.map(frame, model=tiny_model, text_column="doc.body", progress=False)
+    assert mapped.columns == ["doc", *SCORES]
+    assert mapped["logprob"].to_list() == scores_of(TEXTS)
+
+
 def test_a_pandas_frame_keeps_its_index_and_its_columns(client, tiny_model, scores_of, capsys):
     index = pd.MultiIndex.from_tuples([("b", 1), ("a", 1), ("b", 1), ("a", 0), ("b", 1)], names=["shop", "day"])
     columns = {

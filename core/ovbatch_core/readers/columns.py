@@ -38,7 +38,32 @@ def closest_name(name: str, among: Collection[str]) -> str | None:
     return by_folded[close[0]] if close else None
 
 
+def matching_names(wanted: str, names: Collection[str]) -> list[str]:
+    """The name itself, or else all that differ from it only in case and spaces."""
+    return [wanted] if wanted in names else [name for name in names if folded(name) == folded(wanted)]
+
+
+def splits(name: str) -> list[tuple[str, str]]:
+    """What stands before and after each dot, from the last dot on, so that a name which holds one wins."""
+    return [(name[:at], name[at + 1 :]) for at in reversed(range(len(name))) if name[at] == "."]
+
+
+def quoted(names: Sequence[str]) -> str:
+    return f"{', '.join(map(quote_value, names[:12]))}{', ...' * (len(names) > 12)}"
+
+
 _FIELD_OF_KIND = {"complete": "prompt", "chat": "messages", "embed": "text", "score": "text", "label": "text"}
+
+
+@dataclass(frozen=True)
+class NestedColumn:
+    """A dotted name that is no column's, and begins with one."""
+
+    name: str
+    flag: str
+    parent: str
+    path: str  # what follows the parent's name and its dot
+    is_required: bool  # a row may lack a gold or a group
 
 
 @dataclass(frozen=True)
@@ -51,6 +76,7 @@ class Layout:
     carried: list[str]  # the columns that no request reads
     used: set[str]  # the fields that a request reads
     copies: dict[str, str | None]  # the column that the gold or the group is copied from, where these rows have it
+    nested: list[NestedColumn]  # they count as columns in all of the above, but only their parents are carried
 
     @cached_property
     def holds_messages(self) -> bool:
@@ -91,8 +117,12 @@ class Columns:
         self._reranks = bool(self._roles.keys() & {"query", "document"})
         if self._reranks and (self._wanted or self.template or self._target or "choices" in self._roles):
             raise UsageError("--query-column and --document-column say what the input is; give no other flag that does")
-        self._named = self._wanted + [name for _, name in self._roles.values()]
-        self._known = {*IDS, *INPUTS, *map(folded, self._named), *(folded(name) for _, name in self._copied.values())}
+        input_flag = "--template" if self.template else "--text-column"
+        # The flags whose columns every row needs, each with the name that it gives.
+        self._required = [*((input_flag, name) for name in self._wanted), *self._roles.values()]
+        self._named = [*self._required, *self._copied.values()]
+        self._known = {*IDS, *INPUTS, *(folded(name) for _, name in self._named)}
+        self._dotted = [(flag, name) for flag, name in self._named if "." in name]
 
     @property
     def _kind_flag(self) -> str:
@@ -101,9 +131,22 @@ class Columns:
     def knows(self, name: str) -> bool:
         return folded(name) in self._known
 
+    def nested_in(self, names: Sequence[str]) -> list[NestedColumn]:
+        """Only the rows can tell whether their parents hold them."""
+        found: dict[str, NestedColumn] = {}
+        for flag, name in self._dotted:
+            places = [(head, path) for head, path in splits(name) if matching_names(head, names)]
+            if places and name not in found and not matching_names(name, names):
+                head, path = places[0]
+                found[name] = NestedColumn(name, flag, _column(head, names, flag), path, (flag, name) in self._required)
+        return list(found.values())
+
+    def _with_nested(self, names: Sequence[str]) -> list[str]:
+        return [*names, *(nested.name for nested in self.nested_in(names))]
+
     def finds_input_in(self, names: Sequence[str]) -> bool:
-        present = set(map(folded, names))
-        has_named = all(folded(name) in present for name in self._named)
+        present = set(map(folded, self._with_nested(names)))
+        has_named = all(folded(name) in present for _, name in self._required)
         if self._reranks:
             return has_named and bool(_kinds(self._pair_fields(present)))
         if "choices" in self._roles:
@@ -112,8 +155,7 @@ class Columns:
 
     def explain_missing_input(self, names: Sequence[str]) -> str:
         """Why the input is not among these columns, and which flag would help."""
-        flag = "--template" if self.template else "--text-column"
-        if missing := _explain_missing([*((flag, name) for name in self._wanted), *self._roles.values()], names):
+        if missing := _explain_missing(self._required, self._with_nested(names)):
             return missing
         has = _listed(names)
         if self._reranks:
@@ -127,7 +169,7 @@ class Columns:
 
     def explain_missing_copy(self, names: Sequence[str]) -> str | None:
         """For the columns of the whole file, since a single row may lack a gold or a group."""
-        return _explain_missing(self._copied.values(), names)
+        return _explain_missing(self._copied.values(), self._with_nested(names))
 
     def roles(self, names: Sequence[str]) -> dict[str, str]:
         """The field of a request that each column fills, or "place" for one that goes into the template."""
@@ -138,6 +180,7 @@ class Columns:
 
     def layout(self, names: Sequence[str]) -> Layout:
         """For columns among which it finds the input."""
+        own, nested, names = names, self.nested_in(names), self._with_nested(names)
         sources, target = self._input(names)
         roles = {_column(name, names, flag): field for field, (flag, name) in self._roles.items()}
         present = set(map(folded, names))
@@ -149,12 +192,12 @@ class Columns:
         # A carried column gets another name where its own would make it a part of the request.
         taken = used | set(self._competing(target, present))
         renamed = {name: roles.get(name) or _unused_name(name, taken, names) for name in names}
-        carried = [name for name in names if name not in roles and name not in sources]
+        carried = [name for name in own if name not in roles and name not in sources]
         copies = {
             field: _column(name, names, flag) if folded(name) in present else None
             for field, (flag, name) in self._copied.items()
         }
-        return Layout(renamed, sources, target, carried, used, copies)
+        return Layout(renamed, sources, target, carried, used, copies, nested)
 
     def _competing(self, target: str | None, present: set[str]) -> Collection[str]:
         """The kinds that a row would be taken for instead of the target, or refused for beside it."""
@@ -194,7 +237,7 @@ class Columns:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return f"the columns are {', '.join(map(quote_value, names[:12]))}{', ...' * (len(names) > 12)}"
+    return f"the columns are {quoted(names)}"
 
 
 def _explain_missing(named: Iterable[tuple[str, str]], names: Sequence[str]) -> str | None:
@@ -224,9 +267,7 @@ def _kinds(present: set[str]) -> list[str]:
 
 
 def _column(wanted: str, names: Sequence[str], flag: str) -> str:
-    if wanted in names:
-        return wanted
-    first, *others = (name for name in names if folded(name) == folded(wanted))
+    first, *others = matching_names(wanted, names)
     if others:
         raise UsageError(
             f"{quote_value(first)} and {quote_value(others[0])} could both be {quote_value(wanted)}; choose with {flag}"

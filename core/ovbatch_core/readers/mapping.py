@@ -14,6 +14,7 @@ from ovbatch_core.protocol.fields import (
     quote_value,
 )
 from ovbatch_core.readers.columns import IDS, Columns, Layout
+from ovbatch_core.readers.nested import NestedValues
 from ovbatch_core.readers.warnings import column_warnings, row_warnings
 
 # With no input in so many rows, the rest of a large file is not worth the wait.
@@ -32,6 +33,7 @@ class ColumnMapper:
         self._has_no_column_flags = not any((*named, *chosen))
         self._has_document_lists = False
         self._names: dict[str, None] = {}  # an ordered set
+        self._nested = NestedValues()
         self._row_warnings: set[str] = set()
         self._typed: tuple[Any, Any] = (None, None)  # the last batch, and the same with its columns renamed
 
@@ -43,8 +45,11 @@ class ColumnMapper:
                 layout = self._layout(names)
             except UsageError as refusal:
                 raise UsageError(f"{record.place}: {refusal}") from None
+            if count == _ROWS_WITHOUT_INPUT:
+                self._nested.refuse_if_never_found(self._names, only_required=True)
             if layout:
                 found = True
+                record = self._nested.added_to(record, layout) if layout.nested else record
                 yield self._with_warnings(self._with_copies(self._mapped(record, layout), record, layout))
                 continue
             if record.error is None and not (self._has_no_column_flags and shapes.shape_of(record.fields)):
@@ -58,6 +63,7 @@ class ColumnMapper:
             yield record
         if first_error and not found:
             raise UsageError(first_error)
+        self._nested.refuse_if_never_found(self._names)
         if found and (missing := self._columns.explain_missing_copy(list(self._names))):
             raise UsageError(missing)
 
@@ -73,11 +79,12 @@ class ColumnMapper:
         return layout
 
     def _mapped(self, record: Record, layout: Layout) -> Record:
-        if layout.target is None and not layout.renamed and self._options.document_column is None:
+        if layout.target is None and not (layout.renamed or layout.nested) and self._options.document_column is None:
             return record
         error, given = record.error, record.fields
         # Like `prompt`, a column that is itself the input is not carried through. A template's columns are.
         consumed = [] if self._columns.template else [name for name in layout.sources if layout.names[name] not in IDS]
+        consumed += [nested.name for nested in layout.nested if layout.names[nested.name] == nested.name]
         fields = {layout.names[name]: value for name, value in given.items() if name not in consumed}
         if layout.target is not None:
             cells = [given[name] for name in layout.sources]

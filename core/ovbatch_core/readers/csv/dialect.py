@@ -64,6 +64,8 @@ def _header_among(rows: list[Header], columns: Columns) -> Header | None:
     candidates = [row for row in rows if columns.finds_input_in(row.names())]
     if not candidates:
         return None
+    # A heading "Order" can stand above the column "Order.Text".
+    candidates = [row for row in candidates if not columns.nested_in(row.names())] or candidates
     # A title can be the word "Text" too.
     width = _usual_width(rows)[0]
     header = next((row for row in candidates if _filled_cells(row) > 1 and len(row.cells) >= width > 1), candidates[0])
