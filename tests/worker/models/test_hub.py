@@ -55,7 +55,7 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         paths = files_in(self.server.versions[COMMITS[revision]])
         files = [{"rfilename": file, "size": path.stat().st_size} for file, path in paths.items()]
-        listing = {"id": f"owner/{name}", "sha": COMMITS[revision], "siblings": files}
+        listing = {"id": f"owner/{name}", "sha": self.server.listed_commit or COMMITS[revision], "siblings": files}
         return self.reply(200, json.dumps(listing).encode(), {})
 
     def reply(self, status, body, headers):
@@ -74,7 +74,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(checkpoint, tmp_path, monkeypatch):
     (checkpoint / "pytorch_model.bin").write_text("the same weights in another format")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.paths = []
+        server.paths, server.listed_commit = [], None
         server.versions = {COMMITS["main"]: checkpoint, COMMITS["v1"]: tiny_llama(tmp_path / "v1", seed=1)}
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -95,6 +95,11 @@ def test_only_the_needed_files_are_fetched_and_they_make_the_same_model(hub, che
 def test_the_folders_that_modules_json_names_are_fetched(hub, checkpoint, cache):
     write_json(checkpoint / "modules.json", [{"path": "pool", "type": "sentence_transformers.models.Pooling"}])
     write_json(checkpoint / "pool" / "config.json", {"pooling_mode": "cls"})
+    assert prepare("owner/llama", cache) == prepare(str(checkpoint), cache)
+
+
+def test_a_mirror_whose_listing_names_a_commit_that_it_lacks_gives_the_model(hub, checkpoint, cache):
+    hub.listed_commit = "d" * 40
     assert prepare("owner/llama", cache) == prepare(str(checkpoint), cache)
 
 

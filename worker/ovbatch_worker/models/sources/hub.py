@@ -80,7 +80,8 @@ class _Repository:
         return Path(str(hf_hub_download(self.id, path, revision=self.revision, **options)))
 
     def fetch_all(self, paths: list[str], **options: Any) -> Path:
-        return Path(str(snapshot_download(self.id, revision=self.revision, allow_patterns=paths, **options)))
+        options = {"revision": self.revision, **options}
+        return Path(str(snapshot_download(self.id, allow_patterns=paths, **options)))
 
     def size_of(self, path: str) -> int:
         """For a mirror whose listing has no sizes."""
@@ -109,7 +110,10 @@ def download(name: str, progress: Progress, *, with_code: bool) -> Path:
         if isinstance(sizes := repository.list_files(with_code=with_code), Path):
             return sizes
         progress.begin("fetching", sum(sizes.values()))
-        folder = repository.fetch_all(list(sizes), tqdm_class=_bar(progress))
+        # A mirror's listing can name a commit that it does not hold, so the commit is that of a file which it gave.
+        first = min(sizes, key=sizes.__getitem__)
+        commit = repository.fetch(first, tqdm_class=_bar(progress)).parents[first.count("/")].name
+        folder = repository.fetch_all(list(sizes), revision=commit, tqdm_class=_bar(progress))
     # When the connection drops, the library returns whatever an earlier attempt left.
     if not all(Path(folder, path).exists() for path in sizes):
         raise ModelError(f"the download of {name} broke off; check the connection and try again")
