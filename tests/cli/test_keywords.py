@@ -32,7 +32,7 @@ CALLS = [
     {"max_tokens": 0, "temperature": 0.5, "top_p": 0.9, "top_k": 4, "min_p": 0.1, "repetition_penalty": 1.1},
     {"seed": 0, "n": 2, "stop": ["a", "b"], "ignore_eos": True, "presence_penalty": 1, "frequency_penalty": -1},
     {"json_schema": "schema.json", "flatten": True, "thinking": "on", "truncate": "left", "priority": 4},
-    {"prefix": "a", "dimensions": 8, "chunk": 9, "overlap": 2, "strict": True, "reuse": "batch_1"},
+    {"prefix": "a", "dimensions": 8, "chunk": 9, "overlap": 2, "stable_chunks": True, "strict": True, "reuse": "batch_1"},
     {"question": "Which?", "labels": "a=first,b=second", "label": ["c=third, or last"], "calibrate": True},
     {"questions": "questions.json", "prompt_name": "query"},
     {"template": "{a}", "choices_column": "b", "gold_column": "c", "gold_as": "letter", "group_by": "d"},

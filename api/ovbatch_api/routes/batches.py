@@ -44,6 +44,7 @@ class JobArguments(ReadOptions):
     prompt_name: str | None = None
     chunk: int | None = None
     overlap: int = 0
+    stable_chunks: bool = False
     reuse: str | None = None
     question: str | None = None
     labels: list[Any] | dict[str, str | None] | None = Field(None, description="Or each label with its description.")
