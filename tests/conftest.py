@@ -95,6 +95,12 @@ def postgres_url(postgres):
     return postgres.new_database()
 
 
+@pytest.fixture(params=["sqlite", "postgres"])
+def url(request, tmp_path):
+    """An empty database of the user's."""
+    return f"sqlite:///{tmp_path}/app.db" if request.param == "sqlite" else request.getfixturevalue("postgres_url")
+
+
 @pytest.fixture
 def redis_url(redis):
     redis.flush()

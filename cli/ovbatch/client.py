@@ -6,11 +6,11 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, cast, overload
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,7 +23,7 @@ from ovbatch.connections import connect
 from ovbatch.connections.base import JobProgress, WorkerOptions
 from ovbatch.connections.estimate import JobEstimate, estimate_job
 from ovbatch.connections.submission import Submission
-from ovbatch.options.keywords import job_arguments, row_fields
+from ovbatch.options.keywords import job_arguments, row_fields, take_table
 from ovbatch.terminal.notebook import cell_or_terminal_display
 from ovbatch.terminal.preview import estimate_report, terminal_width
 from ovbatch.terminal.reports import summary
@@ -37,7 +37,10 @@ from ovbatch_core.settings import read_settings
 from ovbatch_core.writers.destination import Output
 from ovbatch_worker.engines.device import Device
 
-Rows: TypeAlias = str | os.PathLike[str] | frames.Input
+if TYPE_CHECKING:
+    from ovbatch.sync.run import SyncCounts
+
+Rows: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | frames.Input
 AnyFrame = TypeVar("AnyFrame")
 
 
@@ -98,7 +101,7 @@ class Client:
             if estimate:
                 return self._estimate(submission)
             batch = self._jobs.submit_or_resume(submission)
-        batch = self._finish_with_progress(batch) if progress else self._jobs.finish(batch.id, lambda _: None)
+            batch = self._finish_with_progress(batch) if progress else self._jobs.finish(batch.id, lambda _: None)
         if batch.status != "completed":
             cause = f" ({batch.errors.data[0].message})" if batch.errors else ""
             raise OvbatchError(
@@ -120,9 +123,9 @@ class Client:
     def submit(self, rows: Rows, *, estimate: Literal[False] = False, **options: Any) -> Batch: ...
 
     def submit(self, rows: Rows, *, estimate: bool = False, **options: Any) -> Batch | JobEstimate:
-        """`rows` is a path, an Arrow table or dicts. `options` are the flags of `ovbatch run`, such as max_tokens."""
-        worker = self._take_worker_options(options)
-        submission = _submission(**options)
+        """`rows` is an INPUT, several, an Arrow table or dicts. `options` are the flags of `ovbatch submit`."""
+        worker, table = self._take_worker_options(options), take_table(options)
+        submission = replace(_submission(**options), destination=None if estimate else table)
         with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
             submission = replace(submission, path=_as_file(rows, Path(folder)))
             if estimate:
@@ -131,6 +134,30 @@ class Client:
             batch = self._jobs.submit(submission)
         self._workers[batch.id] = worker
         return batch
+
+    def sync(
+        self,
+        rows: Rows,
+        *,
+        delete_missing: bool = False,
+        allow_mass_delete: bool = False,
+        dry_run: bool = False,
+        **options: Any,
+    ) -> "SyncCounts":
+        """Makes the table `to_table` mirror the rows. `options` are the flags of `ovbatch sync`."""
+        from ovbatch.sync.run import SyncOptions, sync_table
+
+        worker = self._take_worker_options(options)
+        if (table := take_table(options)) is None:
+            raise UsageError("sync needs to_table")
+        asked = SyncOptions(
+            table=table, delete_missing=delete_missing, allow_mass_delete=allow_mass_delete, dry_run=dry_run
+        )
+        submission = _submission(**options)
+        self._use_worker(worker)
+        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+            submission = replace(submission, path=_as_file(rows, Path(folder)))
+            return sync_table(self._jobs, submission, asked, worker, self._settings)
 
     def status(self, job: Batch | str) -> Batch:
         return self._jobs.status(_id_of(job))
@@ -234,7 +261,9 @@ def _id_of(job: Batch | str) -> str:
     return job if isinstance(job, str) else job.id
 
 
-def _as_file(rows: Rows, folder: Path) -> Path | str:
+def _as_file(rows: Rows, folder: Path) -> Path | str | tuple[str, ...]:
+    if isinstance(rows, list | tuple) and rows and all(isinstance(each, str | os.PathLike) for each in rows):
+        return tuple(map(os.fspath, rows))
     if isinstance(rows, str | os.PathLike):
         return os.fspath(rows)
     if isinstance(rows, pa.Table):
@@ -243,7 +272,7 @@ def _as_file(rows: Rows, folder: Path) -> Path | str:
     with (path := folder / "rows.jsonl").open("wb") as file:
         for number, row in enumerate(rows):
             try:
-                file.write(dump_json(dict(row)) + b"\n")
+                file.write(dump_json(dict(cast(Any, row))) + b"\n")
             except (TypeError, ValueError, AttributeError) as error:
                 raise UsageError(f"row {number} is not a dict of JSON values: {error}") from None
     return path

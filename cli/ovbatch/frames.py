@@ -16,8 +16,8 @@ from ovbatch_core.domain.jobs import Job
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol import kinds, sampling
 from ovbatch_core.protocol.flat_results import FIRST_FIELDS, LAST_FIELDS, FlatRecords
-from ovbatch_core.readers.columns import INPUTS, Columns, Layout, folded
-from ovbatch_core.readers.warnings import column_warnings
+from ovbatch_core.readers.mapping.columns import INPUTS, Columns, Layout, folded
+from ovbatch_core.readers.mapping.warnings import column_warnings
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ovbatch.commands import check, compare, doctor, evaluate, jobs, maintenance, models, run, serve, workers
+from ovbatch.commands import check, compare, doctor, evaluate, jobs, maintenance, models, run, serve, sync, workers
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
 from ovbatch_core.errors import OvbatchError, UsageError
@@ -23,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for group in (run, check, jobs, compare, evaluate, serve, workers, maintenance, models, doctor):
+for group in (run, sync, check, jobs, compare, evaluate, serve, workers, maintenance, models, doctor):
     app.add_typer(group.app)
 
 

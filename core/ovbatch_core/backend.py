@@ -8,6 +8,7 @@ from ovbatch_core.db.files import Files
 from ovbatch_core.db.jobs import Jobs
 from ovbatch_core.db.migrate import require_current_schema
 from ovbatch_core.db.shards import Shards
+from ovbatch_core.db.table_loads import TableLoads
 from ovbatch_core.db.throughput import Throughput
 from ovbatch_core.db.workers import Workers
 from ovbatch_core.errors import UsageError
@@ -44,6 +45,7 @@ class Backend:
         self.workers = Workers(self.database, settings.lease_seconds)
         self.batch_requests = BatchRequests(self.database, settings.lease_seconds)
         self.files = Files(self.database, settings.lease_seconds)
+        self.table_loads = TableLoads(self.database, settings.lease_seconds)
         self.throughput = Throughput(self.database, settings.lease_seconds)
 
     def __enter__(self) -> "Backend":

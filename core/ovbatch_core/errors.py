@@ -27,6 +27,10 @@ class DamagedError(OvbatchError):
     """The storage answers, and a file in it is missing or is not what was written."""
 
 
+class IngestEndedError(OvbatchError):
+    """The job takes no more rows from this submitter."""
+
+
 def no_such_job(job_id: str) -> NotFoundError:
     return NotFoundError(f"there is no job {job_id!r}; `ovbatch list` shows the jobs")
 

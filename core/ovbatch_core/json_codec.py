@@ -12,6 +12,7 @@ import orjson
 MAX_NESTING = 100
 # Python's own parser needs a few hundred times a literal's length in memory.
 _MAX_LITERAL_CHARACTERS = 200_000
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def _finite(text: str) -> float | None:
@@ -22,6 +23,11 @@ def _finite(text: str) -> float | None:
 
 # Not orjson, which reads an integer of more than 64 bits as a float.
 DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
+
+
+def may_hold_long_integer(text: bytes) -> bool:
+    """Where it does not, orjson reads the same values as DECODER."""
+    return b"0" * 19 in text.translate(_DIGITS_AS_ZEROS)
 
 
 def dump_json(value: Any) -> bytes:

@@ -10,6 +10,9 @@ from pyarrow import fs
 
 from ovbatch_core.errors import UsageError
 
+HUB = "hf://"
+
+_URL = re.compile(r"([\w+]+)://")
 _ALL_BUT_KEY = re.compile(r"^s3://([^/]*:[^@]*@)?|\?.*")
 
 
@@ -46,9 +49,16 @@ Location = Path | S3Object
 def locate(named: Path | str) -> Location | None:
     """None is standard input or output."""
     text = str(named)
-    scheme, is_url, _ = text.partition("://")
-    if not is_url or not scheme.isalnum():
+    if not (scheme := scheme_of(text)):
         return None if text == "-" else Path(text)
     if scheme != "s3":
         raise UsageError(f"{scheme}:// is not supported; give a path or an s3:// URL")
     return S3Object(text)
+
+
+def scheme_of(text: str) -> str | None:
+    return url[1] if (url := _URL.match(text)) else None
+
+
+def has_wildcard(path: str) -> bool:
+    return any(character in path for character in "*?[")

@@ -54,6 +54,10 @@ class Settings(BaseSettings):
         default=False, description="Whether the server stops a new batch at the end of its completion_window."
     )
 
+    @property
+    def own_database_url(self) -> str:
+        return self.database_url or f"sqlite:///{self.home / 'ovbatch.db'}"
+
     @field_validator("home", "model_cache")
     @classmethod
     def _absolute(cls, folder: Path) -> Path:

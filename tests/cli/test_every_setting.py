@@ -25,8 +25,8 @@ from ovbatch_core.protocol import sampling
 from ovbatch_core.protocol.openai import endpoints, pooling
 from ovbatch_core.protocol.openai.responses import Reply
 from ovbatch_core.protocol.sampling import OPTIONS
-from ovbatch_core.readers.columns import INPUTS
 from ovbatch_core.readers.detect import read_rows
+from ovbatch_core.readers.mapping.columns import INPUTS
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.cache import remove_prepared
@@ -197,10 +197,13 @@ FILE_FLAGS = {
     "delimiter": Trial("--.", ";"),
     "columns": Trial("HH.", "prompt"),
     "no_quotes": Trial(".H.", True),
+    "sheet": Trial("---", "Sheet1"),
+    "query": Trial("---", "select 1"),
+    "file_column": Trial("HHH", "file"),
 }
 # These choose the model or steer the job, whatever its rows are.
 JOB_FLAGS = {
-    "input_path": "b.jsonl",
+    "inputs": ["b.jsonl"],
     "model": "other",
     "precision": "int8",
     "priority": 1,
@@ -230,7 +233,7 @@ def submission_of(path, **flags):
         group: kind(**{name: flags.pop(name) for name in names_in(kind) & flags.keys()})
         for group, kind in GROUPS.items()
     }
-    return JobFlags(**{"input_path": str(path), "model": "model"} | groups | flags).submission()
+    return JobFlags(**{"inputs": [str(path)], "model": "model"} | groups | flags).submission()
 
 
 def tiny_classifier(folder, labels):

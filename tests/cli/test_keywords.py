@@ -22,6 +22,7 @@ with warnings.catch_warnings():
     from typer.testing import CliRunner
 
     from ovbatch.commands import run
+    from ovbatch.options.table import TableFlags
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 QUESTIONS = [{"name": "urgent", "instructions": "Is it urgent?"}]
@@ -32,9 +33,18 @@ CALLS = [
     {"max_tokens": 0, "temperature": 0.5, "top_p": 0.9, "top_k": 4, "min_p": 0.1, "repetition_penalty": 1.1},
     {"seed": 0, "n": 2, "stop": ["a", "b"], "ignore_eos": True, "presence_penalty": 1, "frequency_penalty": -1},
     {"json_schema": "schema.json", "flatten": True, "thinking": "on", "truncate": "left", "priority": 4},
-    {"prefix": "a", "dimensions": 8, "chunk": 9, "overlap": 2, "stable_chunks": True, "strict": True, "reuse": "batch_1"},
+    {
+        "prefix": "a",
+        "dimensions": 8,
+        "chunk": 9,
+        "overlap": 2,
+        "stable_chunks": True,
+        "strict": True,
+        "reuse": "batch_1",
+    },
     {"question": "Which?", "labels": "a=first,b=second", "label": ["c=third, or last"], "calibrate": True},
     {"questions": "questions.json", "prompt_name": "query"},
+    {"sheet": "a", "query": "select 1", "file_column": "b"},
     {"template": "{a}", "choices_column": "b", "gold_column": "c", "gold_as": "letter", "group_by": "d"},
     {"gold_column": "c", "match": "number"},
     {"query_column": "a", "document_column": "b", "instruction": "Find it"},
@@ -79,7 +89,8 @@ def client(job_of):
 
 def flag_names():
     flags = (flag for parameter in typer.main.get_command(run.app).commands["run"].params for flag in parameter.opts)
-    return {flag[2:].replace("-", "_") for flag in flags if flag.startswith("--")} - {"output"}  # it is returned
+    of_the_destination = {"output", *TableFlags.__dataclass_fields__}  # `map` returns the results
+    return {flag[2:].replace("-", "_") for flag in flags if flag.startswith("--")} - of_the_destination
 
 
 def test_no_flag_is_left_out():

@@ -16,8 +16,3 @@ def job_fixture(tmp_path):
 def small_windows(monkeypatch):
     """So that a few rows cross the edges that a large file does."""
     monkeypatch.setattr(ingest, "WINDOW_ROWS", 3)
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def url(request, tmp_path):
-    return f"sqlite:///{tmp_path}/app.db" if request.param == "sqlite" else request.getfixturevalue("postgres_url")

@@ -22,7 +22,7 @@ from ovbatch_core.protocol.openai.endpoints import ENDPOINTS, find_endpoint
 from ovbatch_core.protocol.sampling import check_defaults
 from ovbatch_core.protocol.submit import check_options, for_input
 from ovbatch_core.readers import READERS
-from ovbatch_core.readers.columns import Columns
+from ovbatch_core.readers.mapping.columns import Columns
 
 router = APIRouter(tags=["batches"])
 

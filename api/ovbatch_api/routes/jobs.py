@@ -6,7 +6,7 @@ from ovbatch_api.parsing.json_body import JsonBody, described_by
 from ovbatch_api.services.downloads import rendered
 from ovbatch_api.services.models import with_served_models
 from ovbatch_api.state import State
-from ovbatch_core.domain.jobs import NewJob
+from ovbatch_core.domain.jobs import Job, NewJob
 from ovbatch_core.jobs.preview.examples import Example
 from ovbatch_core.jobs.status import can_go_on, served_fingerprints
 from ovbatch_core.protocol import fields
@@ -35,7 +35,11 @@ def submit_job(body: JsonBody, server: State) -> SubmitResponse:
     file = server.uploads.get(asked.input_file_id)
     records = server.uploads.records(file, asked.reading, warnings.append, is_record_file=asked.is_record_file)
     records = with_served_models(records, served_models, asked.model, asked.precision)
-    job = server.jobs.submit(new, records, strict=asked.strict, warn=warnings.append)
+
+    def can_resume(job: Job) -> bool:
+        return can_go_on(job, served_fingerprints(job, server.jobs.workers()))
+
+    job = server.jobs.submit(new, records, strict=asked.strict, warn=warnings.append, can_resume=can_resume)
     return SubmitResponse(batch=server.jobs.status(job.id), warnings=warnings)
 
 

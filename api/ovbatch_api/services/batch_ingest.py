@@ -74,7 +74,8 @@ class BatchIngester:
         file = self._backend.files.get(params.input_file_id, even_deleted=True)
         records = self._uploads.records(file, job.options.reading, warn)
         records = with_served_models(records, self._served_models(), params.model, params.precision, use_precision)
-        return ingest(self._backend, job, records, fatal=MALFORMED if params.strict else (), warn=warn)
+        (job,) = ingest(self._backend, job, records, fatal=MALFORMED if params.strict else (), warn=warn)
+        return job
 
     def _is_unpublished(self, job_id: str) -> bool:
         with suppress(NotFoundError):

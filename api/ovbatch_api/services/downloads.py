@@ -29,6 +29,7 @@ class ResultFile(Export):
         assert file.job_id is not None
         super().__init__(backend, backend.jobs.get(file.job_id))
         params = backend.batch_requests.of([file.job_id]).get(file.job_id)
+        self.widths = None  # it leaves rows out
         self._inputs = JobFiles(backend.storage, file.job_id)
         self._wants_errors = file.id.endswith("-error")
         self._has_expired = params is not None and params.has_expired(self.job)

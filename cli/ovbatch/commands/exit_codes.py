@@ -9,13 +9,13 @@ if TYPE_CHECKING:
 
 class ExitCode(IntEnum):
     SUCCEEDED = 0
-    FAILED = 1  # the job failed or was cancelled
+    FAILED = 1  # the job failed or was cancelled, or its table could not be loaded
     USAGE = 2  # wrong usage, or a refused input
     SOME_ROWS_FAILED = 3
     INTERRUPTED = 130
 
     @classmethod
     def of(cls, batch: "Batch") -> "ExitCode":
-        if batch.status != "completed":
+        if batch.status != "completed" or batch.errors:
             return cls.FAILED
         return cls.SOME_ROWS_FAILED if batch.request_counts.failed else cls.SUCCEEDED

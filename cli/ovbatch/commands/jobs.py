@@ -11,6 +11,7 @@ import typer
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
 from ovbatch.options.job import AsJson, DefaultFlags, JobId, OutputPath
+from ovbatch.options.table import TableFlags
 from ovbatch.options.worker import DeviceFlags, SourceFlags
 from ovbatch_core.errors import OvbatchError, UsageError
 
@@ -96,8 +97,10 @@ def delete(job_id: JobId) -> None:
 
 
 @app.command()
+@with_groups
 def results(
     job_id: JobId,
+    table: TableFlags,
     output: OutputPath = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the job to end.")] = False,
     follow: Annotated[
@@ -107,20 +110,6 @@ def results(
     changed_only: Annotated[
         bool, typer.Option("--changed-only", help="Leave out the rows that --reuse copied from an earlier job.")
     ] = False,
-    to_table: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Load the rows into this table, upserting on custom_id.")
-    ] = None,
-    to_url: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="The table's database, postgresql:// or sqlite:///. Default: ovbatch's own."),
-    ] = None,
-    mix_models: Annotated[
-        bool, typer.Option("--mix-models", help="Load vectors even if another model's stay in the table.")
-    ] = False,
-    keep_column: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Do not load this column of the input into the table. Repeat it for more."),
-    ] = None,
 ) -> None:
     """Write a job's results, in input order.
 
@@ -130,36 +119,19 @@ def results(
     """
     from ovbatch.connections import connect
     from ovbatch.terminal.progress import progress_display
-    from ovbatch_core.writers.destination import Output
 
-    for flag, value in {"--to-url": to_url, "--mix-models": mix_models, "--keep-column": keep_column}.items():
-        if value and to_table is None:
-            raise UsageError(f"{flag} needs --to-table")
-    if to_table is not None and output is not None:
-        raise UsageError("-o and --to-table both say where the results go; give one of them")
     if follow:
-        if to_table is not None or changed_only:
+        if table.destination() or changed_only:
             raise UsageError("--follow writes every row as JSONL, so it takes neither --to-table nor --changed-only")
         raise typer.Exit(_follow(job_id, output))
-    if to_table is None:
-        destination = Output(output, changed_only=changed_only)
-    else:
-        from ovbatch_core.writers.sql.upsert import TableOutput
-
-        destination = TableOutput(
-            to_table,
-            to_url or _default_database_url(),
-            changed_only=changed_only,
-            mix_models=mix_models,
-            kept_columns=keep_column or (),
-        )
+    destination = table.output(output, inputs=[], changed_only=changed_only)
     with connect() as jobs:
         batch = jobs.status(job_id)
         destination.refuse_if_input(batch.input_name)
         if wait:
             with progress_display() as display:
                 batch = jobs.wait(job_id, display.update)
-        if batch.status != "completed" and not partial:
+        if batch.status not in ("completed", "finalizing") and not partial:
             state = f"{batch.status.value}, with {batch.finished_rows:,} of {batch.request_counts.total:,} rows done"
             remedy = f"run `ovbatch retry {job_id}`" if batch.status.is_final else "pass --wait"
             raise OvbatchError(f"{job_id} is {state}; {remedy}, or pass --partial for those rows")
@@ -167,8 +139,8 @@ def results(
     if changed_only:
         left_out = f"{batch.reused_rows:,} of {batch.finished_rows:,} rows are left out"
         typer.echo(f"{left_out}: those that --reuse copied, even where the id or another column is new.", err=True)
-    if batch.status == "completed":
-        raise typer.Exit(ExitCode.of(batch))
+    if batch.status == "completed" and batch.request_counts.failed:
+        raise typer.Exit(ExitCode.SOME_ROWS_FAILED)
 
 
 def _follow(job_id: str, output: str | None) -> ExitCode:
@@ -199,12 +171,3 @@ def _follow(job_id: str, output: str | None) -> ExitCode:
     if batch.status != "completed":
         typer.echo(summary(batch), err=True)
     return ExitCode.of(batch)
-
-
-def _default_database_url() -> str:
-    from ovbatch_core.settings import read_settings
-
-    settings = read_settings()
-    if settings.url and not settings.database_url:
-        raise UsageError("with OVBATCH_URL set, --to-table needs --to-url")
-    return settings.database_url or f"sqlite:///{settings.home / 'ovbatch.db'}"

@@ -10,6 +10,7 @@ import typer
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
 from ovbatch.options.job import JobFlags, OutputPath
+from ovbatch.options.table import TableFlags
 from ovbatch.options.worker import DeviceFlags, SourceFlags
 from ovbatch_core.errors import OvbatchError
 from ovbatch_worker.process.spawn import end_runner, spawn_runner
@@ -28,6 +29,7 @@ def run(
     job: JobFlags,
     source: SourceFlags,
     device: DeviceFlags,
+    table: TableFlags,
     output: OutputPath = None,
     estimate: Annotated[
         bool, typer.Option("--estimate", help="Run only a sample, and print the time, tokens and size to expect.")
@@ -35,7 +37,8 @@ def run(
 ) -> None:
     """Run a file of requests, and write one result for each row.
 
-    INPUT is JSONL, JSON, CSV, TSV, Parquet or text, also packed: a path, an s3:// URL, or - for standard input.
+    INPUT is JSONL, JSON, CSV, TSV, Excel, Parquet, Arrow or text, also packed: files, globs or folders, here or at
+    s3:// or hf://, or - for standard input. It may also be a folder of documents, or a database with --query.
     Plain rows generate up to 256 tokens at temperature 0. OpenAI's rows keep OpenAI's defaults, with 1,024 tokens for
     a chat. If the command is interrupted, the same command goes on where it stopped.
 
@@ -46,14 +49,14 @@ def run(
     runner = spawn_runner()  # first, so that it does its imports while this process does its own
     try:
         from ovbatch.connections import connect
-        from ovbatch_core.writers.destination import Output
 
-        submission, destination = job.submission(), Output(output, input_path=job.input_path)
+        submission, destination = job.submission(), table.output(output, inputs=job.inputs)
         with connect(worker_options=replace(device.worker_options(source), early_runner=runner)) as jobs:
             if estimate:
                 _estimate(jobs, submission, destination)
             else:
-                _run(jobs, submission, destination, to_terminal=output in (None, "-") and sys.stdout.isatty())
+                to_terminal = output in (None, "-") and not table.to_table and sys.stdout.isatty()
+                _run(jobs, submission, destination, to_terminal=to_terminal)
     finally:
         end_runner(runner)
 
@@ -65,11 +68,11 @@ def _run(jobs: "Connection", submission: "Submission", destination: "Output", *,
 
     batch = jobs.submit_or_resume(submission)
     try:
-        with progress_display() as display:
-            batch = jobs.finish(batch.id, display.update)
-        if batch.status == "completed":
-            jobs.write_results(batch.id, destination)
-            jobs.mark_delivered(batch.id)
+        with jobs.delivering(batch.id, destination) as deliver:
+            with progress_display() as display:
+                batch = jobs.finish(batch.id, display.update)
+            if batch.status == "completed":
+                deliver()
     except KeyboardInterrupt:
         typer.echo(f"Interrupted. Finished rows are kept; run the same command to resume {batch.id}.", err=True)
         raise typer.Exit(ExitCode.INTERRUPTED) from None
@@ -92,8 +95,10 @@ def _estimate(jobs: "Connection", submission: "Submission", destination: "Output
 
 @app.command()
 @with_groups
-def submit(job: JobFlags) -> None:
+def submit(job: JobFlags, table: TableFlags) -> None:
     """Hand a file of requests to the workers, and print the job's id. INPUT and the defaults are as for `run`.
+
+    With --to-table, the workers load the results as they finish.
 
     \b
     job=$(ovbatch submit corpus.jsonl --model sentence-transformers/all-MiniLM-L6-v2)
@@ -102,7 +107,7 @@ def submit(job: JobFlags) -> None:
     from ovbatch.connections import connect
 
     with connect() as jobs:
-        batch = jobs.submit(job.submission())
+        batch = jobs.submit(replace(job.submission(), destination=table.destination()))
     typer.echo(batch.id)
     if batch.waiting_reason:
         typer.echo(f"The job waits: {batch.waiting_reason}", err=True)

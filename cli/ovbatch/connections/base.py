@@ -4,6 +4,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from subprocess import Popen
 from typing import Any
@@ -81,6 +82,15 @@ class Connection(ABC):
 
     @abstractmethod
     def examples(self, job_id: str) -> list[Example]: ...
+
+    def delivering(self, job_id: str, output: Output) -> AbstractContextManager[Callable[[], None]]:
+        """Around the wait for a job. It gives the function to call once the job has completed."""
+
+        def deliver() -> None:
+            self.write_results(job_id, output)
+            self.mark_delivered(job_id)
+
+        return nullcontext(deliver)
 
     def would_run_locally(self, batch: Batch) -> bool:
         """Whether `finish` would run the job in the embedded worker."""

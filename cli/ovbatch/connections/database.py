@@ -3,11 +3,15 @@
 import io
 import logging
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from ovbatch.connections.base import Connection, OnProgress, WorkerOptions, log_resumption
 from ovbatch.connections.embedded_worker import EmbeddedWorker
+from ovbatch.connections.reading import BackgroundReading
 from ovbatch.connections.submission import Submission
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import Job, Status
@@ -19,8 +23,12 @@ from ovbatch_core.jobs.service import JobService
 from ovbatch_core.jobs.status import can_go_on, has_able_worker, served_fingerprints
 from ovbatch_core.protocol.follow import Cursor, ResultPage
 from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.readers.inputs.base import Input
 from ovbatch_core.writers.destination import Output
 from ovbatch_core.writers.jsonl import write_jsonl
+
+if TYPE_CHECKING:
+    from ovbatch_core.writers.sql.upsert import TableOutput
 
 log = logging.getLogger(__name__)
 
@@ -31,26 +39,31 @@ class DatabaseConnection(Connection):
         self._service = JobService(backend)
         self._worker_options = worker_options
         self._worker = EmbeddedWorker(self._service, worker_options)
+        self._readings: dict[str, BackgroundReading] = {}  # by job
 
     def submit(self, submission: Submission, warn: Warn = log.warning) -> Batch:
         self._worker.forget_models()  # a checkpoint may have been overwritten since the last job
+        if submission.destination:
+            from ovbatch.connections.table_load import for_workers
+
+            submission = replace(submission, destination=for_workers(self._backend, submission.destination))
         with submission.open() as source:
-            records = source.records(warn)
-            job = self._service.submit(submission.new_job(), records, strict=submission.strict, warn=warn)
+            *_, job = self._read_in(submission, source, submission.reading_key(source), warn)
         return self.status(job.id)
 
     def submit_or_resume(self, submission: Submission) -> Batch:
         self._worker.forget_models()
-        with submission.open() as source:
+        with ExitStack() as open_input:
+            source = open_input.enter_context(submission.open())
             key = submission.resume_key(source)
             for job in self._service.resumable(key):
-                if not can_go_on(job, self._fingerprints(job)):
-                    log.info("%s has changed since %s began, so the rows run anew.", job.model, job.id)
-                elif self._service.resume(job):
+                if self._can_resume(source, job) and self._service.resume(job):
                     return log_resumption(self.status(job.id), submission)
-            job = self._service.submit(submission.new_job(key), source.records(), strict=submission.strict)
+            steps = self._read_in(submission, source, key, log.warning)
+            if (job := next(steps)).has_unread_input:
+                self._readings[job.id] = BackgroundReading(self._service, job, steps, open_input.pop_all())
         if self._needs_embedded_worker(job):
-            # After ingest, so that a bad file is reported before a long download.
+            # Only now, so that a bad file is reported before a long download.
             try:
                 self._worker.prepare_model(job)
             except ModelError:
@@ -87,11 +100,46 @@ class DatabaseConnection(Connection):
     def examples(self, job_id: str) -> list[Example]:
         return self._service.examples(job_id)
 
+    def delivering(self, job_id: str, output: Output) -> AbstractContextManager[Callable[[], None]]:
+        if output.is_table:
+            from ovbatch.connections.table_load import loading
+
+            return loading(self._backend, job_id, cast("TableOutput", output), partial(self.mark_delivered, job_id))
+        return super().delivering(job_id, output)
+
     def would_run_locally(self, batch: Batch) -> bool:
         job = self._service.get(batch.id)
+        if batch.status is Status.FINALIZING:
+            return not self._backend.broker
         return self._needs_embedded_worker(job) and self._local_error(job) is None
 
     def finish(self, job_id: str, on_progress: OnProgress) -> Batch:
+        reading = self._readings.pop(job_id, None)
+        with reading.beside_the_job() if reading else nullcontext():
+            return self._finish(job_id, on_progress)
+
+    def close(self) -> None:
+        self._worker.stop()
+        for reading in self._readings.values():
+            reading.stop()
+
+    def _read_in(self, submission: Submission, source: Input, key: str, warn: Warn) -> Iterator[Job]:
+        new, can_resume = submission.new_job(key), partial(self._can_resume, source)
+        records = source.records(warn)
+        return self._service.read_in(new, records, strict=submission.strict, warn=warn, can_resume=can_resume)
+
+    def _can_resume(self, source: Input, job: Job) -> bool:
+        """For a job with the same resume key."""
+        if job.fingerprint and not can_go_on(job, self._fingerprints(job)):
+            changed = job.model
+        elif source.file is None and not self._service.has_stored(job, source.records(lambda _: None)):
+            changed = source.name
+        else:
+            return True
+        log.info("%s has changed since %s began, so the rows run anew.", changed, job.id)
+        return False
+
+    def _finish(self, job_id: str, on_progress: OnProgress) -> Batch:
         if not self._needs_embedded_worker(self._service.get(job_id)):
             self._leave_to_other_workers(job_id)
             batch = self._wait_for_takeover(job_id, on_progress)
@@ -104,12 +152,13 @@ class DatabaseConnection(Connection):
         self._worker.run(job, on_progress)
         return self.wait(job_id, on_progress)
 
-    def close(self) -> None:
-        self._worker.stop()
-
     def _poll(self, job_id: str) -> Batch:
         self._worker.deregister_dead_workers()
-        return self.status(job_id)
+        if (batch := self.status(job_id)).status is Status.FINALIZING and self._backend.table_loads.claim(job_id):
+            from ovbatch_core.writers.sql.pending import PendingLoads
+
+            PendingLoads(self._backend).advance([job_id])  # there may be no worker left to do it
+        return batch
 
     def _wait_for_takeover(self, job_id: str, on_progress: OnProgress) -> Batch:
         """Where this process cannot run the model, a worker that is being restarted gets one lease to come back."""

@@ -6,7 +6,7 @@ from functools import cache
 
 from ovbatch.connections.base import JobProgress, OnProgress, WorkerOptions
 from ovbatch_core.constants import Precision
-from ovbatch_core.domain.jobs import Job
+from ovbatch_core.domain.jobs import Job, Status
 from ovbatch_core.errors import UnavailableError
 from ovbatch_core.jobs.service import JobService
 from ovbatch_core.protocol.openai.batch import Batch
@@ -54,7 +54,7 @@ class EmbeddedWorker:
 
     def _supervise(self, worker: LocalWorker, job: Job, on_progress: OnProgress) -> None:
         batch, commits, read_at = Batch.of(job), worker.progress.commits, time.monotonic()
-        while not batch.status.is_final:
+        while not (batch.status.is_final or batch.status is Status.FINALIZING):
             progress = worker.progress
             on_progress(JobProgress(batch, progress.uncommitted_rows, progress.uncommitted_tokens))
             worker.tick()

@@ -19,7 +19,7 @@ from ovbatch_core.jobs.preview.sample import Workload, draw_sample
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import dump_json
 from ovbatch_core.protocol.openai.batch import Batch
-from ovbatch_core.readers.mapping import ColumnMapper
+from ovbatch_core.readers.mapping.mapper import ColumnMapper
 from ovbatch_core.writers.destination import Output
 
 log = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from ovbatch_core.jobs.preview.examples import Example
 from ovbatch_core.protocol.follow import Cursor, ResultPage
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.submit import SubmitRequest, SubmitResponse
-from ovbatch_core.readers.inputs.base import Input
-from ovbatch_core.readers.inputs.record_file import as_upload
+from ovbatch_core.readers.inputs.base import LocalFile
+from ovbatch_core.readers.inputs.record_file import RecordFile, as_upload
 from ovbatch_core.writers.destination import Output
 
 log = logging.getLogger(__name__)
@@ -44,15 +44,18 @@ class HttpConnection(Connection):
         self._http.close()
 
     def submit(self, submission: Submission, warn: Warn = log.warning) -> Batch:
-        with submission.open() as source:
-            return self._submit(submission, source, None, warn)
+        if submission.destination:
+            # Or any client could make the workers connect to any address, or write to any file.
+            raise UsageError("a server takes no table; use `run --to-table`, or `results --wait --to-table`")
+        with submission.open() as source, as_upload(source, warn) as upload:
+            return self._submit(submission, upload, submission.reading_key(upload), warn)
 
     def submit_or_resume(self, submission: Submission) -> Batch:
-        with submission.open() as source:
-            key = submission.resume_key(source)
+        with submission.open() as source, as_upload(source, log.warning) as upload:
+            key = submission.resume_key(upload)
             for batch in self._request("GET", "v1/jobs", params={"resume_key": key}, timeout=_NO_TIMEOUT):
                 return log_resumption(Batch.model_validate(batch), submission)
-            return self._submit(submission, source, key, log.warning)
+            return self._submit(submission, upload, key, log.warning)
 
     def mark_delivered(self, job_id: str) -> None:
         self._request("POST", f"v1/jobs/{_path_segment(job_id)}/delivered")
@@ -92,18 +95,18 @@ class HttpConnection(Connection):
     def examples(self, job_id: str) -> list[Example]:
         return list(self._request("GET", f"v1/jobs/{_path_segment(job_id)}/examples"))
 
-    def _submit(self, submission: Submission, source: Input, resume_key: str | None, warn: Warn) -> Batch:
+    def _submit(self, submission: Submission, upload: LocalFile, resume_key: str, warn: Warn) -> Batch:
         new = submission.new_job(resume_key)
         form = {"purpose": "batch", "expires_after[seconds]": str(_UPLOAD_SECONDS)}
-        with as_upload(source, warn) as file, file.open("rb") as stream:
+        with upload.file.open("rb") as stream:
             file_id = self._request("POST", "v1/files", data=form, files={"file": (new.input_name, stream)})["id"]
         try:
             request = SubmitRequest(
                 input_file_id=file_id,
-                is_record_file=source.file is None,
+                is_record_file=isinstance(upload, RecordFile),
                 reading=submission.reading,
                 strict=submission.strict,
-                **vars(new),
+                **{name: value for name, value in vars(new).items() if name != "destination"},
             )
             reply = self._request("POST", "v1/jobs", content=request.model_dump_json(), timeout=_NO_TIMEOUT)
         finally:

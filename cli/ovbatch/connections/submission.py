@@ -1,6 +1,7 @@
 """An input and the options of the job that is made from it."""
 
 import hashlib
+import io
 import json
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from ovbatch_core.constants import MAX_PRIORITY, Precision
-from ovbatch_core.domain.jobs import JobOptions, NewJob
+from ovbatch_core.domain.jobs import JobOptions, NewJob, TableDestination
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol.sampling import check_defaults
@@ -27,6 +28,7 @@ class Submission:
     reading: ReadOptions = ReadOptions()  # noqa: RUF009 (it is frozen)
     priority: int = 0
     strict: bool = False
+    destination: TableDestination | None = None
 
     def __post_init__(self) -> None:
         check_defaults(self.options.defaults)
@@ -52,18 +54,25 @@ class Submission:
             options=for_input(self.options, self.reading),
             priority=self.priority,
             resume_key=resume_key,
+            destination=self.destination,
         )
 
     def open(self) -> AbstractContextManager[Input]:
         return open_input(self.paths, self.reading)
 
     def resume_key(self, source: Input) -> str:
-        """Equal for submissions that would give the same results."""
+        """Equal for submissions that would give the same results, if the source is one file. Else its rows tell."""
         # Only what the user chose, so that an option added later does not change the key of a stored job.
         chosen = [part.model_dump(exclude_defaults=True) for part in (self.options, self.reading)]
         digest = hashlib.sha256(
             json.dumps([self.model, self.precision, self.strict, *chosen], sort_keys=True, default=str).encode()
         )
-        for chunk in source.identity():
-            digest.update(chunk)
+        with source.file.open("rb") if source.file else io.BytesIO(source.name.encode()) as stream:
+            while chunk := stream.read(2**20):
+                digest.update(chunk)
         return digest.hexdigest()
+
+    def reading_key(self, source: Input) -> str:
+        """For `submit`, which resumes only a reading that broke off. No `run` has this key."""
+        table = self.destination and hashlib.sha256(str(vars(self.destination)).encode()).hexdigest()
+        return f"submit-{self.resume_key(source)}-{table}"

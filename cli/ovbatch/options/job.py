@@ -22,7 +22,7 @@ OutputPath = Annotated[
         "--output",
         "-o",
         metavar="FILE",
-        help="A .jsonl, .parquet or .csv file, here or at s3://. Without it, JSONL goes to standard output.",
+        help="A .jsonl, .parquet or .csv file, or DIR/ for Parquet parts, here or at s3://. Default: standard output.",
     ),
 ]
 
@@ -50,6 +50,15 @@ class InputFlags:
     format: Annotated[
         Literal[tuple(READERS)] | None,  # type: ignore[valid-type]
         typer.Option("--input-format", help="Default: from its name and content."),
+    ] = None
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of a workbook. Default: the one that has the needed columns.")
+    ] = None
+    query: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Gives the rows, where INPUT is a Postgres or SQLite database.")
+    ] = None
+    file_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Add a column of this name, with the name of each row's file.")
     ] = None
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of a file that is not Unicode, such as cp1252.")
@@ -169,7 +178,7 @@ class GradingFlags:
 
 @dataclass(frozen=True)
 class JobFlags:
-    input_path: Annotated[str, typer.Argument(metavar="INPUT")]
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...")]
     reading: InputFlags
     defaults: DefaultFlags
     embedding: EmbeddingFlags
@@ -207,7 +216,7 @@ class JobFlags:
         arguments |= {"truncate": self.truncate, "flatten": self.flatten, "reuse": self.reuse}
         options, reading = parse_arguments({name: value for name, value in arguments.items() if value is not None})
         return Submission(
-            self.input_path,
+            tuple(self.inputs),
             model=self.model,
             precision=self.precision,
             options=options,

@@ -9,10 +9,22 @@ from typing import Any
 
 from pydantic import BaseModel, PydanticUserError
 
+from ovbatch_core.domain.jobs import TableDestination
 from ovbatch_core.errors import UsageError
 
 _SCHEMA_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _BEFORE_DESCRIPTION = re.compile(r"(?<![<>!=])=(?!=)")  # not the sign in a label such as <=50K
+
+
+def take_table(keywords: dict[str, Any]) -> TableDestination | None:
+    """Removes those that describe it."""
+    given = {name: keywords.pop(name, None) for name in ("to_table", "to_url", "mix_models", "keep_column")}
+    name, url, mix_models, kept = given.values()
+    if name is not None:
+        return TableDestination(name, url, bool(mix_models), (kept,) if isinstance(kept, str) else tuple(kept or ()))
+    if stray := next(filter(given.get, given), None):
+        raise UsageError(f"--{stray.replace('_', '-')} needs --to-table")
+    return None
 
 
 def job_arguments(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Display:
         if batch.waiting_reason and batch.waiting_reason != self._reason:
             print(f"The job waits: {batch.waiting_reason}", file=sys.stderr)
         self._reason = batch.waiting_reason
-        text = self._describe(rows, total)
+        text = f"{rows:,} of {total:,} rows read so far" if batch.has_unread_input else self._describe(rows, total)
         is_due = now - self._printed_at >= _LINE_SECONDS and rows != self._printed_rows
         if self._bar:
             task = self._bar.task_ids[0] if self._bar.task_ids else self._bar.add_task(text)

@@ -19,7 +19,8 @@ def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None 
     if batch.status == "completed" and written_to:
         lines.append(("results", written_to))
     elif batch.status != "completed" and batch.status.is_final and batch.in_progress_at:
-        lines.append(("next", f"`ovbatch results {batch.id} --partial` or `ovbatch retry {batch.id}`"))
+        going_on = "the command that made it" if batch.has_unread_input else f"`ovbatch retry {batch.id}`"
+        lines.append(("next", f"`ovbatch results {batch.id} --partial` or {going_on}"))
     return f"{batch.id} is {batch.status.value}\n" + table([("", *line) for line in lines])
 
 
@@ -99,6 +100,10 @@ def _summary_lines(batch: Batch) -> Iterator[tuple[str, str]]:
     }
     others = "".join(f", {count:,} {name}" for name, count in parts.items() if count)
     yield "rows", f"{counts.completed:,} of {counts.total:,} succeeded{others}"
+    if batch.has_unread_input:
+        yield "input", "was not read to its end" if batch.status.is_final else "is still being read"
+    if batch.table:
+        yield "table", batch.table
     if batch.failures:
         yield "failures", ", ".join(f"{count:,} {code}" for code, count in batch.failures.items())
     if batch.reused_rows or batch.repeated_rows:

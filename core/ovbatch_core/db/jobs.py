@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from ovbatch_core.db.connection import Repository
 from ovbatch_core.db.tables import batch_requests, files, jobs, shards
 from ovbatch_core.domain.jobs import Job, JobCounts, NewJob, Shape, Status
-from ovbatch_core.errors import OvbatchError, UsageError, no_such_job
+from ovbatch_core.errors import IngestEndedError, OvbatchError, UsageError, no_such_job
 
 # Built once: every status poll runs it, and building it costs more than running it.
 _ONE_JOB = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"))
@@ -21,17 +21,21 @@ _COUNTS = TypeAdapter(JobCounts)
 
 Time = sa.ColumnElement[float]
 
+ABANDONED = "the submitter stopped before the input was read; submit it again, with the same command"
+_IS_BEING_READ = jobs.c.has_unread_input & jobs.c.status.in_((Status.VALIDATING.value, Status.IN_PROGRESS.value))
+
 
 @dataclass(frozen=True)
 class InputSummary:
-    """What ingest found in a job's input."""
+    """What ingest has found in a job's input so far."""
 
     model: str
     shape: Shape
     kinds: tuple[str, ...]
     total: int
     windows: int
-    counts: JobCounts  # of the rows that failed validation
+    counts: JobCounts  # of the rows that have failed validation since the last summary
+    has_unread_input: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,8 @@ class Jobs(Repository):
 
     def resumable(self, key: str) -> list[Job]:
         statuses = (Status.IN_PROGRESS.value, Status.COMPLETED.value)
-        return self._select((jobs.c.resume_key == key) & jobs.c.status.in_(statuses)) if key.isprintable() else []
+        is_whole = jobs.c.status.in_(statuses) & ~jobs.c.has_unread_input
+        return self._select((jobs.c.resume_key == key) & is_whole) if key.isprintable() else []
 
     def mark_delivered(self, job_id: str) -> None:
         self._database.change(jobs.update().where(jobs.c.id == job_id).values(resume_key=None))
@@ -86,28 +91,50 @@ class Jobs(Repository):
         with self._database.writing() as connection:
             return insert_job(connection, new, self._now, ingest_lease_end=self._lease_end)
 
-    def renew_ingest(self, job_id: str) -> None:
-        validating = jobs.update().where(jobs.c.id == job_id, jobs.c.status == Status.VALIDATING.value)
-        self._database.change(validating.values(intake_expires_at=self._lease_end))
+    def renew_ingest(self, job_id: str, token: int = 0) -> None:
+        held = jobs.update().where(jobs.c.id == job_id, jobs.c.intake_token == token, _IS_BEING_READ)
+        self._database.change(held.values(intake_expires_at=self._lease_end))
+
+    def abandon_ingest(self, job_id: str, token: int) -> None:
+        held = jobs.update().where(jobs.c.id == job_id, jobs.c.intake_token == token, _IS_BEING_READ)
+        self._database.change(held.values(failure(ABANDONED, self._now)))
 
     def fail_abandoned_ingests(self) -> None:
-        """Ends the jobs whose submitter died. They never had a shard, so nothing of them has run."""
-        abandoned = (jobs.c.status == Status.VALIDATING.value, jobs.c.intake_expires_at < self._now)
+        """Ends the jobs whose submitter died. What has run of them is kept, for `take_over_ingest`."""
+        abandoned = (_IS_BEING_READ, jobs.c.intake_expires_at < self._now)
         has_upload = jobs.c.id.in_(sa.select(batch_requests.c.job_id))  # a server can read its input again
-        error = "the submitter stopped before the input was read; submit it again"
-        self._database.change(jobs.update().where(*abandoned, ~has_upload).values(failure(error, self._now)))
+        self._database.change(jobs.update().where(*abandoned, ~has_upload).values(failure(ABANDONED, self._now)))
 
-    def publish(self, job_id: str, contents: InputSummary, new_shards: Sequence[NewShard]) -> Job:
+    def partly_read(self, key: str) -> list[Job]:
+        """The jobs of one command that have begun to run, and whose input is being read or was abandoned."""
+        can_go_on = (jobs.c.status == Status.IN_PROGRESS.value) | (jobs.c.error == ABANDONED)
+        has_begun = jobs.c.has_unread_input & jobs.c.published_at.is_not(None)
+        return self._select((jobs.c.resume_key == key) & has_begun & can_go_on) if key.isprintable() else []
+
+    def take_over_ingest(self, job_id: str, silent_seconds: float) -> Job | None:
+        """Reopens a job for a new submitter. None if the earlier one has renewed its lease within that time."""
+        is_silent = jobs.c.intake_expires_at <= self._lease_end - silent_seconds
+        is_free = (_IS_BEING_READ & is_silent) | (jobs.c.error == ABANDONED)
+        values = {"status": Status.IN_PROGRESS.value, "error": None, "ended_at": None}
+        taking = jobs.update().where(jobs.c.id == job_id, jobs.c.published_at.is_not(None), is_free).values(values)
+        taking = taking.values(intake_token=jobs.c.intake_token + 1, intake_expires_at=self._lease_end)
+        with self._database.writing() as connection:
+            return lock_job(connection, job_id) if connection.execute(taking).rowcount else None
+
+    def publish(self, job_id: str, contents: InputSummary, new_shards: Sequence[NewShard], token: int = 0) -> Job:
+        """Adds the shards of further windows. The job cannot complete before a summary says that they are the last."""
         with self._database.writing() as connection:
             job = lock_job(connection, job_id)
-            if job.status is not Status.VALIDATING:
-                raise OvbatchError(f"{job_id} is {job.status.value}, and its input was not read to the end")
+            if job.intake_token != token:
+                raise IngestEndedError(f"another run of the same command has taken over {job_id}")
+            if job.status not in (Status.VALIDATING, Status.IN_PROGRESS) or not job.has_unread_input:
+                raise IngestEndedError(f"{job_id} is {job.status.value}, and its input was not read to the end")
             if new_shards:
                 waiting = shards.insert().values(job_id=job_id, state="waiting")
-                connection.execute(waiting, [asdict(shard) for shard in new_shards])
-            values = {**vars(contents), "counts": counts_json(contents.counts), "published_at": self._now}
-            job = update_job(connection, job_id, status=Status.IN_PROGRESS.value, **values)
-            return end_if_done(connection, job, self._now)
+                connection.execute(waiting, [vars(shard) for shard in new_shards])
+            values = {**vars(contents), "counts": counts_json(job.counts + contents.counts)}
+            values |= {"status": Status.IN_PROGRESS.value, "published_at": job.published_at or self._now}
+            return end_if_done(connection, update_job(connection, job_id, **values), self._now)
 
     def cancel(self, job_id: str) -> Job:
         """The job is `cancelling` until each worker has recorded the rows that it had finished."""
@@ -140,7 +167,7 @@ class Jobs(Repository):
             job = lock_job(connection, job_id)
             if not job.status.is_final:
                 raise UsageError(f"{job_id} is still {job.status.value}; wait for it or cancel it first")
-            if job.published_at is None:
+            if job.has_unread_input:
                 raise UsageError(f"the input of {job_id} was never read to the end; submit it again")
             reopened = _reopen_lost(connection, job_id, loss) if loss else Counter[str]()
             reopened += _reopen_failures(connection, job_id)
@@ -158,7 +185,8 @@ class Jobs(Repository):
                 crash_streak=0,
                 # With other options it is no longer the job that its command would make.
                 **({"resume_key": None} if overrides else {}),
-                **dict.fromkeys(("error", "cancelling_at", "ended_at")),
+                **dict.fromkeys(("error", "cancelling_at", "ended_at", "load_error")),
+                load_due_at=self._now if job.destination else None,
             )
             return end_if_done(connection, job, self._now)
 
@@ -181,6 +209,8 @@ def insert_job(connection: sa.Connection, new: NewJob, now: Time, *, ingest_leas
         "kinds": [],
         "counts": counts_json(JobCounts()),
         "created_at": now,
+        "has_unread_input": True,
+        "load_due_at": now if new.destination else None,
         "intake_expires_at": ingest_lease_end,
         **dict.fromkeys(("total", "windows", "crash_streak", "last_claimed_at"), 0),
     }
@@ -250,7 +280,7 @@ def end_if_done(connection: sa.Connection, job: Job, now: Time) -> Job:
     """Ends a locked job that has nothing left to wait for."""
     if job.status not in (Status.IN_PROGRESS, Status.CANCELLING):
         return job
-    if job.counts.finished == job.total:
+    if job.counts.finished == job.total and not job.has_unread_input:
         return update_job(connection, job.id, status=Status.COMPLETED.value, ended_at=now)
     leased = sa.exists().where(shards.c.job_id == job.id, shards.c.state == "leased")
     if job.status is Status.CANCELLING and not connection.scalar(sa.select(leased)):

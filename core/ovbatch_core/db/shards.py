@@ -143,6 +143,15 @@ class Shards(Repository):
         recorded = (shards.c.job_id == job_id, shards.c.state == "done", shards.c.window == window)
         return self._database.scalars(sa.select(shards.c.result_name).where(*recorded).order_by(shards.c.id))
 
+    def result_names_by_window(self, job_id: str) -> dict[int, list[str]]:
+        recorded = sa.select(shards.c.window, shards.c.result_name).where(
+            shards.c.job_id == job_id, shards.c.state == "done"
+        )
+        names: dict[int, list[str]] = {}
+        for window, name in self._database.rows(recorded.order_by(shards.c.id)):
+            names.setdefault(window, []).append(name)
+        return names
+
     def of_window(self, job_id: str, window: int) -> list[Shard]:
         """In every state, oldest first."""
         query = sa.select(*(shards.c[field.name] for field in fields(Shard))).order_by(shards.c.id)

@@ -33,14 +33,21 @@ jobs = sa.Table(
     sa.Column("last_claimed_at", sa.Double, nullable=False),
     sa.Column("cancelling_at", sa.Double),
     sa.Column("ended_at", sa.Double),
+    sa.Column("has_unread_input", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("intake_token", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("destination", _JSON),
+    sa.Column("load_due_at", sa.Double),
+    sa.Column("load_error", sa.Text),
     sa.CheckConstraint(
         "status IN ('validating', 'in_progress', 'cancelling', 'completed', 'cancelled', 'failed')",
         name="jobs_status",
     ),
     sa.CheckConstraint("(ended_at IS NOT NULL) = (status IN ('completed', 'cancelled', 'failed'))", name="jobs_ended"),
+    sa.CheckConstraint("NOT (has_unread_input AND status = 'completed')", name="jobs_read_to_the_end"),
     sa.Index("ovbatch_jobs_by_status", "status", "model"),
     sa.Index("ovbatch_jobs_by_resume_key", "resume_key"),
     sa.Index("ovbatch_jobs_by_age", "created_at"),
+    sa.Index("ovbatch_jobs_by_load", "load_due_at"),
 )
 
 shards = sa.Table(

@@ -21,8 +21,9 @@ def working_seconds(times: list[float]) -> float:
 
 class Throughput(Repository):
     def seconds_left(self, job: Job) -> float | None:
-        """At the speed of the job's latest commits. None before the first."""
-        if job.status is not Status.IN_PROGRESS or job.started_at is None or not job.counts.finished:
+        """At the speed of the job's latest commits. None before the first, and while its size is unknown."""
+        has_speed = job.counts.finished and not job.has_unread_input
+        if job.status is not Status.IN_PROGRESS or job.started_at is None or not has_speed:
             return None
         query = (
             sa.select(shards.c.committed_at, shards.c.size, self._now - shards.c.committed_at)

@@ -20,6 +20,7 @@ class Status(str, Enum):
 
     VALIDATING = "validating"
     IN_PROGRESS = "in_progress"
+    FINALIZING = "finalizing"  # stored as completed, while its table is still being loaded
     CANCELLING = "cancelling"
     COMPLETED = "completed"
     CANCELLED = "cancelled"
@@ -129,6 +130,16 @@ class JobCounts(MetricCounts):
         return self.succeeded + self.failed
 
 
+@dataclass(frozen=True)
+class TableDestination:
+    """A table of the user's that results are loaded into."""
+
+    name: str
+    url: str | None = field(default=None, repr=False)  # None for ovbatch's own database; stored with no password
+    mix_models: bool = False
+    kept_columns: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     id: str
@@ -151,6 +162,11 @@ class Job:
     started_at: float | None
     cancelling_at: float | None
     ended_at: float | None
+    has_unread_input: bool = False  # `total`, `windows` and `kinds` are then those of the part that has been read
+    intake_token: int = 0  # rises when another submitter takes over the reading, and so voids the earlier one
+    destination: TableDestination | None = None  # workers load it as the rows finish
+    load_due_at: float | None = None  # when any of them may take up that load; None once there is no more to do
+    load_error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -186,3 +202,4 @@ class NewJob:
     options: JobOptions = JobOptions()  # noqa: RUF009 (it is frozen)
     priority: int = 0
     resume_key: str | None = None
+    destination: TableDestination | None = None

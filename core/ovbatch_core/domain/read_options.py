@@ -29,4 +29,7 @@ class ReadOptions(BaseModel):
     kind: InputKind | None = None
     template: str | None = None
     system: str | None = None
+    sheet: str | None = None
+    query: str | None = None  # SQL, for an input that is a database
+    file_column: str | None = None  # a new column, for the name of each row's file
     limit: int | None = Field(default=None, ge=1)

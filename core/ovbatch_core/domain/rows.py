@@ -1,7 +1,8 @@
 """A row of input, from the record that a reader makes to the row that a worker runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import count, repeat
 from typing import Any, NamedTuple
 
 from ovbatch_core.domain.results import Result
@@ -54,6 +55,13 @@ class Record(NamedTuple):
     @property
     def place(self) -> str:
         return place_of(self.line, self.origin)
+
+
+def records_from(line: int, rows: Iterable[Fields], typed: Any = None) -> Iterator[Record]:
+    """Of sound rows on consecutive lines. Calling Record for each would take longer than parsing it."""
+    places = repeat(None) if typed is None else zip(repeat(typed), count())
+    values = zip(count(line), rows, repeat(None), places, repeat({}), repeat(None))
+    return map(tuple.__new__, repeat(Record), values)
 
 
 # Five times War and Peace. Parsed, the worst line of this length still takes less than half a gigabyte.

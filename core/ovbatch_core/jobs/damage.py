@@ -1,5 +1,6 @@
 """Which of a job's recorded result files are lost, and what the job's counts are without them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from ovbatch_core.domain.results import Result
 from ovbatch_core.errors import DamagedError, RowError
 from ovbatch_core.jobs.counts import row_counts
 from ovbatch_core.protocol import shapes
-from ovbatch_core.storage.job_files import JobFiles
+from ovbatch_core.storage.job_files import ARITHMETIC, WIDTHS, JobFiles
 
 
 class Inspection:
@@ -25,6 +26,7 @@ class Inspection:
         self._intact: list[Shard] = []
         self._lost: list[LostShard] = []
         self._causes: list[str] = []
+        self.provenance = defaultdict[str, set[str | None]](set)  # what the intact files say, None where one does not
         for window in range(job.windows):
             self._check(self._files.row_groups(window), backend.shards.of_window(job.id, window))
 
@@ -51,12 +53,14 @@ class Inspection:
             if shard.result_name is None:
                 continue
             try:
-                self._files.check_results(shard.result_name, count=shard.size, at_least=own, at_most=given)
+                stated = self._files.check_results(shard.result_name, count=shard.size, at_least=own, at_most=given)
             except DamagedError as error:
                 self._causes.append(str(error))
                 self._lost.append(LostShard(shard.id, sorted(own)))
             else:
                 self._intact.append(shard)
+                for name in (ARITHMETIC, WIDTHS):
+                    self.provenance[name].add(stated.get(name))
 
     def _intact_counts(self) -> Iterator[JobCounts]:
         for shard in self._intact:

@@ -2,6 +2,7 @@
 
 import sqlite3
 import weakref
+from collections.abc import Iterator
 
 from ovbatch_core.errors import UnavailableError
 
@@ -24,6 +25,9 @@ class DiskMap:
             raise UnavailableError(
                 f"cannot write a temporary file: {error}; set TMPDIR to a folder with room"
             ) from None
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (key for (key,) in self._database.execute("SELECT key FROM entries"))
 
     def get(self, key: bytes) -> bytes | None:
         found = self._database.execute("SELECT value FROM entries WHERE key = ?", (key,)).fetchone()

@@ -2,25 +2,25 @@
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
+from typing import Any
 
 import pyarrow as pa
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.db.jobs import InputSummary, NewShard
-from ovbatch_core.domain.jobs import Job, JobCounts, JobOptions
-from ovbatch_core.domain.requests import Cost, Request
-from ovbatch_core.domain.rows import Record, ReusedResult
+from ovbatch_core.domain.jobs import Job, JobCounts
+from ovbatch_core.domain.requests import Cost
+from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import ErrorCode, RowError, UnavailableError, UsageError
 from ovbatch_core.jobs.reuse import EarlierResults
 from ovbatch_core.jobs.sharding import plan_shards
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import dump_json
-from ovbatch_core.json_schemas import check_answer
-from ovbatch_core.storage.job_files import JobFiles, StoredRow
+from ovbatch_core.storage.job_files import InputRows, JobFiles
 
 log = logging.getLogger(__name__)
 
@@ -28,27 +28,8 @@ log = logging.getLogger(__name__)
 WINDOW_ROWS = 8192
 WINDOW_BYTES = 16 * 2**20
 WINDOW_RESULT_BYTES = 64 * 2**20
-
-
-@dataclass
-class _Window:
-    first_row: int
-    runnable: list[StoredRow] = field(default_factory=list)
-    requests: list[Request] = field(default_factory=list)
-    costs: list[Cost] = field(default_factory=list)
-    refused: list[StoredRow] = field(default_factory=list)
-    typed: list[tuple[pa.RecordBatch, int]] = field(default_factory=list)
-    size: int = 0
-    result_size: float = 0
-
-    @property
-    def is_full(self) -> bool:
-        rows = len(self.runnable) + len(self.refused)
-        return rows >= WINDOW_ROWS or self.size >= WINDOW_BYTES or self.result_size >= WINDOW_RESULT_BYTES
-
-    def typed_columns(self) -> pa.Table:
-        runs = (list(run) for _, run in groupby(self.typed, key=lambda place: id(place[0])))
-        return pa.Table.from_batches([run[0][0].slice(run[0][1], len(run)) for run in runs])
+# Often, so that the same command can soon tell a submitter that has died from one that is at work.
+RENEWAL_SECONDS = 0.5
 
 
 def ingest(
@@ -58,84 +39,112 @@ def ingest(
     *,
     fatal: Collection[ErrorCode] = (),
     warn: Callable[[str], None] = log.warning,
-) -> Job:
-    """Stores the records of a job that is `validating`, and publishes all of its shards or none."""
-    validator = RowValidator(job.model, job.options)
-    files = JobFiles(backend.storage, job.id)
+    starts_early: bool = False,
+) -> Iterator[Job]:
+    """Stores the records that the job lacks. It yields the job whenever workers get more of it, and at the end."""
+    validator, files = RowValidator(job.model, job.options), JobFiles(backend.storage, job.id)
+    records, windows = iter(records), job.windows
     shards: list[NewShard] = []
-    windows = 0
+    # A calibration draws its sample from all of the rows.
+    starts_early = starts_early and not fatal and not job.options.calibrate
+
+    def publish(*, is_last: bool) -> Job:
+        shape = validator.final_shape(job.input_name, fatal)
+        if validator.model is None:
+            raise UsageError(f"the rows of {job.input_name} name no model; pass --model")
+        counts, kinds = JobCounts(failures=validator.failures - published_failures), tuple(validator.kinds)
+        contents = InputSummary(validator.model, shape, kinds, validator.total, windows, counts, not is_last)
+        published = backend.jobs.publish(job.id, contents, shards, job.intake_token)
+        published_failures.update(counts.failures)
+        shards.clear()
+        return published
+
     with _renewing_lease(backend, job):
-        for window in _windows(records, validator, EarlierResults(backend, job, warn), job.options):
-            groups = [
-                [window.runnable[index] for index in shard] for shard in plan_shards(window.requests, window.costs)
-            ]
-            shards += [NewShard(windows, group, len(rows)) for group, rows in enumerate(groups)]
-            files.write_window(windows, [*groups, window.refused] if window.refused else groups)
-            if window.typed and window.typed[0][0].num_columns:
-                files.write_typed_columns(windows, window.first_row, window.typed_columns())
+        if job.windows:
+            yield job
+        for record in islice(records, job.total):
+            validator.cost_of(record)  # for the ids that they have taken, and the report of bad rows
+        published_failures = Counter(validator.failures)
+        earlier = EarlierResults(backend, job, warn)
+        for rows, costs, is_full in _windows(records, validator):
+            sizes = _store(files, windows, rows, costs, validator, earlier)
+            shards += [NewShard(windows, group, size) for group, size in enumerate(sizes)]
             windows += 1
-    contents = _contents(job, validator, windows, fatal)
+            if starts_early and is_full and validator.is_acceptable():
+                yield publish(is_last=False)
+    job = publish(is_last=True)
     if validator.failures:
         warn(validator.report())
     for warning in validator.warnings():
         warn(warning)
-    return backend.jobs.publish(job.id, contents, shards)
+    yield job
 
 
-def _windows(
-    records: Iterable[Record], validator: RowValidator, earlier: EarlierResults, options: JobOptions
-) -> Iterator[_Window]:
-    window = _Window(0)
-    for number, record in enumerate(records):
-        verdict = validator.validate(record)
-        stored = dump_json(record.fields)
-        if isinstance(verdict, RowError):
-            window.refused.append(StoredRow(number, record.line, stored, verdict, None, record.origin))
-        else:
-            reused = _reusable(earlier, verdict)
-            window.runnable.append(StoredRow(number, record.line, stored, None, reused, record.origin))
-            window.requests.append(verdict)
-            window.costs.append(cost := verdict.cost(options))
-            window.result_size += cost.result_bytes
-        if record.typed:
-            window.typed.append(record.typed)
-        window.size += len(stored)
-        if window.is_full:
-            yield window
-            window = _Window(number + 1)
-    if window.size:
-        yield window
+def begins_with_input_of(backend: Backend, job: Job, records: Iterable[Record]) -> bool:
+    """Whether the job has stored these records, as far as it has read. Raises DamagedError for a damaged window."""
+    files, records = JobFiles(backend.storage, job.id), iter(records)
+    for window in range(job.windows):
+        stored = [(row.line, row.origin, row.fields_json) for row in files.read_window(window)]
+        if stored != [(each.line, each.origin, dump_json(each.fields)) for each in islice(records, len(stored))]:
+            return False
+    return job.has_unread_input or next(records, None) is None
 
 
-def _reusable(earlier: EarlierResults, request: Request) -> ReusedResult | None:
-    """A stored answer may come from a release that did not check it against its schema."""
-    found = earlier.find(request)
-    if found and (schema := request.json_schema):
-        try:
-            for generation in found.result.generations:
-                check_answer(schema, generation.text)
-        except RowError:
-            return None
-    return found
+def _windows(records: Iterator[Record], validator: RowValidator) -> Iterator[tuple[InputRows, list[Cost], bool]]:
+    """Each with the costs of its rows that can run, and whether it is full."""
+    while True:
+        rows, costs, size, result_size = InputRows(validator.total), list[Cost](), 0, 0.0
+        for index, record in enumerate(islice(records, WINDOW_ROWS)):
+            rows.records.append(record)
+            rows.fields_json.append(stored := dump_json(record.fields))
+            if isinstance(cost := validator.cost_of(record), RowError):
+                rows.errors[index] = cost
+            else:
+                costs.append(cost)
+                result_size += cost.result_bytes
+            if (size := size + len(stored)) >= WINDOW_BYTES or result_size >= WINDOW_RESULT_BYTES:
+                break
+        if not size:
+            return
+        is_full = len(rows.records) == WINDOW_ROWS or size >= WINDOW_BYTES or result_size >= WINDOW_RESULT_BYTES
+        yield rows, costs, is_full
 
 
-def _contents(job: Job, validator: RowValidator, windows: int, fatal: Collection[ErrorCode]) -> InputSummary:
-    shape = validator.final_shape(job.input_name, fatal)
-    if validator.model is None:
-        raise UsageError(f"the rows of {job.input_name} name no model; pass --model")
-    counts = JobCounts(failures=validator.failures)
-    return InputSummary(validator.model, shape, tuple(validator.kinds), validator.total, windows, counts)
+def _store(
+    files: JobFiles, window: int, rows: InputRows, costs: list[Cost], validator: RowValidator, earlier: EarlierResults
+) -> list[int]:
+    """Returns the sizes of the window's shards."""
+    runnable = [index for index in range(len(rows.records)) if index not in rows.errors]
+    for index in runnable if earlier else ():
+        if found := earlier.find(validator.request_of(rows.records[index])):
+            rows.earlier[index] = found
+    shards = plan_shards(lambda place: validator.request_of(rows.records[runnable[place]]), costs)
+    groups = [[runnable[place] for place in shard] for shard in shards] if rows.errors else list(shards)
+    files.write_window(window, rows, [*groups, list(rows.errors)] if rows.errors else groups)
+    if (typed := rows.records[0].typed) and typed[0].num_columns:
+        files.write_typed_columns(window, rows.first_row, _typed_columns([record.typed for record in rows.records]))
+    return list(map(len, groups))
+
+
+def _typed_columns(places: list[Any]) -> pa.Table:
+    """Of records that follow one another in their input."""
+    batches = [batch for batch, _ in places]
+    runs, start = [], 0
+    for _, run in groupby(map(id, batches)):
+        runs.append(batches[start].slice(places[start][1], length := len(list(run))))
+        start += length
+    return pa.Table.from_batches(runs)
 
 
 @contextmanager
 def _renewing_lease(backend: Backend, job: Job) -> Iterator[None]:
-    """Renews the job's lease from a thread, since a slow pipe can keep ingest waiting for any length of time."""
+    """From a thread, since a slow download can keep ingest waiting for any length of time."""
     done = threading.Event()
 
     def renew() -> None:
-        while not done.wait(backend.settings.lease_seconds / 3):
+        while not done.wait(min(RENEWAL_SECONDS, backend.settings.lease_seconds / 3)):
             with suppress(UnavailableError):
-                backend.jobs.renew_ingest(job.id)
+                backend.jobs.renew_ingest(job.id, job.intake_token)
 
     thread = threading.Thread(target=renew, daemon=True)
     thread.start()

@@ -11,6 +11,7 @@ from ovbatch_core.domain.rows import ReusedResult, Row
 from ovbatch_core.errors import RowError
 from ovbatch_core.jobs.disk_map import DiskMap
 from ovbatch_core.jobs.export import Export
+from ovbatch_core.json_schemas import check_answer
 from ovbatch_core.protocol import messages, sampling, sampling_params, shapes
 
 # These change an answer and are no part of a request. --truncate does too, but only the answers that it marks.
@@ -43,10 +44,20 @@ class EarlierResults:
                 if not result.error_code and (truncates_alike or not result.truncated) and (key := _key(earlier, row)):
                     self._results.add(key, pickle.dumps(result))
 
+    def __bool__(self) -> bool:
+        return self._fingerprint is not None
+
     def find(self, request: Request) -> ReusedResult | None:
-        if self._fingerprint and (key := request.cache_key()) and (found := self._results.get(key)):
-            return ReusedResult(self._fingerprint, pickle.loads(found))
-        return None
+        if not (self._fingerprint and (key := request.cache_key()) and (found := self._results.get(key))):
+            return None
+        result: Result = pickle.loads(found)
+        try:
+            # It may come from a release that did not check it against its schema.
+            for generation in result.generations if (schema := request.json_schema) else ():
+                check_answer(schema or "", generation.text)
+        except RowError:
+            return None
+        return ReusedResult(self._fingerprint, result)
 
 
 def _incompatibility(earlier: Job, job: Job) -> str | None:

@@ -1,7 +1,8 @@
 """The operations on jobs. The command line and the REST API reach jobs only through them."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -10,10 +11,10 @@ from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import Job, NewJob, Status
 from ovbatch_core.domain.rows import Record
 from ovbatch_core.domain.workers import WorkerStatus
-from ovbatch_core.errors import DamagedError, ErrorCode, OvbatchError, UnavailableError
+from ovbatch_core.errors import DamagedError, ErrorCode, OvbatchError, UnavailableError, UsageError
 from ovbatch_core.jobs.damage import Inspection
 from ovbatch_core.jobs.export import Export
-from ovbatch_core.jobs.ingest import ingest
+from ovbatch_core.jobs.ingest import RENEWAL_SECONDS, begins_with_input_of, ingest
 from ovbatch_core.jobs.preview.examples import Example, example
 from ovbatch_core.jobs.preview.follow import NewResults
 from ovbatch_core.jobs.status import activity, waiting_reason
@@ -25,25 +26,49 @@ from ovbatch_core.storage.job_files import JobFiles, job_folder
 log = logging.getLogger(__name__)
 
 _EXAMPLES = 3
+_SILENT_SECONDS = 6 * RENEWAL_SECONDS
 
 
 class JobService:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    def submit(
-        self, new: NewJob, records: Iterable[Record], *, strict: bool = False, warn: Callable[[str], None] = log.warning
-    ) -> Job:
-        """An input that is refused, or whose reading is interrupted, leaves no job behind."""
-        job = self.backend.jobs.create(new)
-        try:
-            job = ingest(self.backend, job, records, fatal=tuple(ErrorCode) if strict else (), warn=warn)
-        except BaseException:
-            with suppress(OvbatchError):
-                self.delete(job.id)
-            raise
-        self.wake_workers(job)
+    def submit(self, new: NewJob, records: Iterable[Record], **choices: Any) -> Job:
+        """All the steps of `read_in`."""
+        *_, job = self.read_in(new, records, **choices)
         return job
+
+    def read_in(
+        self,
+        new: NewJob,
+        records: Iterable[Record],
+        *,
+        strict: bool = False,
+        warn: Callable[[str], None] = log.warning,
+        can_resume: Callable[[Job], bool] = lambda _: True,
+    ) -> Generator[Job, None, None]:
+        """Yields the job each time that more of it can run. At the last, it has no unread input.
+
+        An input that is refused leaves no job. One whose reading broke off is taken up by its resume key.
+        """
+        job = self._take_over(new.resume_key, can_resume) or self.backend.jobs.create(new)
+        steps = ingest(self.backend, job, records, fatal=[*ErrorCode] if strict else (), warn=warn, starts_early=True)
+        try:
+            for step, job in enumerate(steps):
+                if not (step and job.has_unread_input):
+                    self.wake_workers(job)
+                yield job
+        except BaseException as error:
+            with suppress(OvbatchError):
+                if job.windows and not isinstance(error, UsageError):
+                    self.stop_reading(job)
+                else:
+                    self.delete(job.id)
+            raise
+
+    def stop_reading(self, job: Job) -> None:
+        """The job fails, until the same command goes on with it."""
+        self.backend.jobs.abandon_ingest(job.id, job.intake_token)
 
     def get(self, job_id: str) -> Job:
         return self.backend.jobs.get(job_id)
@@ -84,7 +109,7 @@ class JobService:
 
     def status(self, job_id: str) -> Batch:
         job = self.get(job_id)
-        if job.status in (Status.VALIDATING, Status.CANCELLING):
+        if job.status is Status.CANCELLING or (job.has_unread_input and not job.status.is_final):
             self.clean_up()  # if its submitter or its worker has died, there may be no other process to notice
             job = self.get(job_id)
         return self.describe([job])[0]
@@ -113,6 +138,13 @@ class JobService:
         loss = Inspection(self.backend, job).loss() if job.status.is_final else None
         self.wake_workers(self.backend.jobs.retry(job_id, overrides, loss))
         return self.status(job_id)
+
+    def has_stored(self, job: Job, records: Iterable[Record]) -> bool:
+        """Whether they are the job's input, as far as it has been read."""
+        try:
+            return begins_with_input_of(self.backend, job, records)
+        except DamagedError:
+            return False
 
     def resume(self, job: Job) -> bool:
         """Prepares a job whose command is run again, and reopens its lost results. False if its input is lost."""
@@ -154,3 +186,18 @@ class JobService:
                 broker.wake(job.model, job.precision, max(serving, 1))
             except UnavailableError as error:
                 log.warning("%s; the job is stored, and starts when that is mended", error)
+
+    def _take_over(self, key: str | None, can_resume: Callable[[Job], bool]) -> Job | None:
+        """The job whose submitter stopped while it read the same input."""
+        for job in self.backend.jobs.partly_read(key) if key else ():
+            if not (self.resume(job) and can_resume(job)):
+                continue
+            deadline = time.monotonic() + _SILENT_SECONDS + RENEWAL_SECONDS
+            while not (taken := self.backend.jobs.take_over_ingest(job.id, _SILENT_SECONDS)):
+                if time.monotonic() > deadline:
+                    return None
+                time.sleep(RENEWAL_SECONDS / 2)
+            done = f"{taken.counts.finished:,} of the {taken.total:,} rows that were read are done"
+            log.info("Resuming %s: %s.", taken.id, done)
+            return taken
+        return None

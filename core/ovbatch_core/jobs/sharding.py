@@ -1,60 +1,73 @@
 """Orders a window's requests so that common prefixes are neighbours, and cuts them into shards."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ovbatch_core.domain.requests import Cost, Request
 
 # About 15 s of work for a model of 135M parameters on two cores: little to lose in a crash, and cheap to record.
 SHARD_TOKENS = 6_000
+_COMPARED_AT_ONCE = 128  # characters
 
 
 def plan_shards(
-    requests: Sequence[Request], costs: Sequence[Cost], budget: float = SHARD_TOKENS
+    request_at: Callable[[int], Request], costs: Sequence[Cost], budget: float = SHARD_TOKENS
 ) -> Iterator[list[int]]:
-    """Each shard as indexes into `requests`. A shard pays once for a prefix that its requests share."""
-    shard: list[int] = []
-    total = 0.0
-    for duplicates in _in_prefix_order(requests, costs):
-        cost = costs[duplicates[0]]
-        tokens = _tokens(cost, costs[shard[-1]] if shard else None)
-        if shard and total + tokens > budget:
-            yield shard
-            shard, total, tokens = [], 0.0, _tokens(cost, None)
-        shard += duplicates
-        total += tokens
-    if shard:
-        yield shard
+    """Each shard as indexes into `costs`. A shard pays once for a prefix that its requests share."""
+    if not costs:
+        return
+    order, distinct = _in_prefix_order(request_at, costs)
+    alone, after_previous = _tokens([costs[order[place]] for place in distinct])
+    totals, edges, start = np.cumsum(after_previous), [*distinct, len(order)], 0
+    while start < len(distinct):
+        end = max(int(totals.searchsorted(totals[start] - alone[start] + budget, "right")), start + 1)
+        yield order[edges[start] : edges[end]]
+        start = end
 
 
-def distinct_tokens(requests: Sequence[Request], costs: Sequence[Cost]) -> Iterator[float]:
+def distinct_tokens(requests: Sequence[Request], costs: Sequence[Cost]) -> list[float]:
     """For each distinct request, the tokens that it does not share with the one that runs before it."""
-    previous = None
-    for duplicates in _in_prefix_order(requests, costs):
-        yield _tokens(costs[duplicates[0]], previous)
-        previous = costs[duplicates[0]]
+    order, distinct = _in_prefix_order(requests.__getitem__, costs)
+    return list(_tokens([costs[order[place]] for place in distinct])[1].tolist()) if costs else []
 
 
-def _in_prefix_order(requests: Sequence[Request], costs: Sequence[Cost]) -> Iterator[list[int]]:
-    """In groups of identical requests, which a runner computes once."""
-    prefix = [cost.prefix for cost in costs].__getitem__
-    for _, run in groupby(sorted(range(len(costs)), key=prefix), key=prefix):
-        indexes = list(run)
-        # A cache key is slow to compute, and a request whose prefix is unique needs none.
-        if len(indexes) == 1:
-            yield indexes
-            continue
-        groups: dict[bytes | int, list[int]] = {}
+def _in_prefix_order(request_at: Callable[[int], Request], costs: Sequence[Cost]) -> tuple[list[int], Sequence[int]]:
+    """The order, and the places in it where a run of identical requests begins. A runner computes each run once."""
+    prefixes = [cost.prefix for cost in costs]
+    order = sorted(range(len(costs)), key=prefixes.__getitem__)
+    # A cache key is slow to compute, and a request whose prefix is unique needs none.
+    if len(set(prefixes)) == len(prefixes):
+        return order, range(len(order))
+    grouped, distinct = list[int](), list[int]()
+    for _, run in groupby(order, key=prefixes.__getitem__):
+        indexes, groups = list(run), dict[bytes | int, list[int]]()
         for index in indexes:
-            groups.setdefault(requests[index].cache_key() or index, []).append(index)
-        yield from groups.values()
+            groups.setdefault((len(indexes) > 1 and request_at(index).cache_key()) or index, []).append(index)
+        for group in groups.values():
+            distinct.append(len(grouped))
+            grouped += group
+    return grouped, distinct
 
 
-def _tokens(cost: Cost, previous: Cost | None) -> float:
-    shared = 0.0
-    if previous and cost.prefix and cost.prefix_tokens:
-        shared = _common_length(previous.prefix, cost.prefix) / len(cost.prefix)
-    return cost.own_tokens + cost.prefix_tokens * (1 - shared)
+def _tokens(costs: Sequence[Cost]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Of each request alone, and after the one before it."""
+    prefix_tokens, own_tokens = (np.fromiter(map(operator.itemgetter(at), costs), float) for at in (1, 2))
+    shared = _shared_parts([cost.prefix for cost in costs]) if prefix_tokens.any() else 0.0
+    return own_tokens + prefix_tokens, own_tokens + prefix_tokens * (1 - shared)
+
+
+def _shared_parts(prefixes: list[str]) -> NDArray[np.float64]:
+    """The part of each that the one before it has too."""
+    starts = np.array(prefixes, f"U{_COMPARED_AT_ONCE}").view(np.uint32).reshape(len(prefixes), -1)
+    differs = starts[1:] != starts[:-1]
+    common = np.concatenate([[0], differs.argmax(axis=1)])
+    for index in np.flatnonzero(~differs.any(axis=1)):
+        common[index + 1] = _common_length(prefixes[index], prefixes[index + 1])
+    return np.asarray(np.minimum(common / np.maximum(list(map(len, prefixes)), 1), 1.0))
 
 
 def _common_length(one: str, other: str) -> int:

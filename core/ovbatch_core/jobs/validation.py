@@ -2,16 +2,20 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 from ovbatch_core.domain.jobs import JobOptions, Shape
-from ovbatch_core.domain.requests import Request
-from ovbatch_core.domain.rows import Fault, Fields, Record
+from ovbatch_core.domain.requests import Cost, Request
+from ovbatch_core.domain.rows import GOLD, GROUP, Fault, Fields, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs.disk_map import DiskMap
 from ovbatch_core.jobs.grading_check import GradingCheck
 from ovbatch_core.json_schemas import grammar_of
-from ovbatch_core.protocol import shapes
+from ovbatch_core.protocol import sampling, shapes
 from ovbatch_core.protocol.fields import quote_value, with_column_names
+from ovbatch_core.protocol.kinds import KINDS
+from ovbatch_core.protocol.messages import SHAREGPT
 
 _SHAPE_NAMES = {"openai": "OpenAI's batch line", "plain": "a plain row"}
 _FAULTS_KEPT = 100
@@ -27,6 +31,8 @@ MALFORMED = frozenset(
 )
 _FAULTS_SHOWN = 5
 _SCHEMA_WARNINGS_SHOWN = 40
+_COSTS_KEPT = 20_000
+_READ_FIELDS = {*KINDS, *sampling.OPTIONS, *sampling.REFUSED, SHAREGPT, GOLD, GROUP, "model"}
 
 
 class RefusedInputError(UsageError):
@@ -53,6 +59,27 @@ class RowValidator:
         self._options = options
         self._asks_for_json = False
         self._seen_ids = DiskMap()
+        self._lone_text = lru_cache(maxsize=64)(self._find_lone_text)
+        self._costs: dict[tuple[str, int], tuple[float, ...]] = {}  # by the name and the length of a lone text
+
+    def cost_of(self, record: Record) -> Cost | RowError:
+        """Validates it too. Rows whose request is only a text of one length are alike, so only the first is parsed."""
+        name = self._lone_text(tuple(record.fields))
+        text = record.fields[name] if name and not record.error else None
+        key = (name, len(text)) if isinstance(text, str) else None
+        if key and (known := self._costs.get(key)):
+            self.total += 1
+            return tuple.__new__(Cost, (text, *known))
+        if isinstance(verdict := self.validate(record), RowError):
+            return verdict
+        cost = verdict.cost(self._options)
+        if key and len(self._costs) < _COSTS_KEPT:
+            self._costs[key] = cost[1:]
+        return cost
+
+    def request_of(self, record: Record) -> Request:
+        """For a record that has passed."""
+        return shapes.parse_request(self.shape, record.fields, self._options)
 
     def validate(self, record: Record) -> Request | RowError:
         self.total += 1
@@ -82,6 +109,12 @@ class RowValidator:
             raise UsageError("--flatten needs JSON answers; pass --json-schema, or give the rows a response_format")
         return self.shape
 
+    def is_acceptable(self) -> bool:
+        """Whether the rows so far would make a job."""
+        with suppress(UsageError):
+            return bool(self.final_shape("", ()) and self.model)
+        return False
+
     def report(self, shown_faults: int = _FAULTS_SHOWN) -> str:
         refused, first = self.failures.total(), self.faults[:shown_faults]
         more = [f"and {refused - len(first):,} more"] if refused > len(first) else []
@@ -108,7 +141,7 @@ class RowValidator:
             self._check_id(fields)
         if not self._model_is_given:
             self._check_model(fields)
-        request = shapes.parse_request(self.shape, fields, self._options)
+        request = self.request_of(record)
         if schema := request.json_schema:
             self._asks_for_json = True
             for warning in grammar_of(schema).warnings:
@@ -116,6 +149,13 @@ class RowValidator:
                     self._schema_warnings.setdefault(warning, record.place)
         self._grading.add(self.shape, record)
         return request
+
+    def _find_lone_text(self, names: tuple[str, ...]) -> str:
+        """The field that is all that validation reads of such a row, if there is one."""
+        read = _READ_FIELDS.intersection(names) - ({"model"} if self._model_is_given else set())
+        if "body" in names and "url" in names:
+            return ""
+        return read.pop() if read in ({"text"}, {"prompt"}) else ""
 
     def _check_id(self, fields: Fields) -> None:
         custom_id = shapes.custom_id_of(fields)

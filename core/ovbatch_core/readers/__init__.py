@@ -16,5 +16,8 @@ READERS = {
     "csv": FormatSpec("csv.reader:read_csv", (".csv",)),
     "tsv": FormatSpec("csv.reader:read_tsv", (".tsv", ".tab")),
     "parquet": FormatSpec("parquet:read_parquet", (".parquet", ".pq"), (b"PAR1\x15",)),
+    "arrow": FormatSpec("arrow:read_arrow", (".arrow", ".arrows", ".feather"), (b"ARROW1", b"\xff\xff\xff\xff")),
+    "xlsx": FormatSpec("workbook.reader:read_workbook", (".xlsx", ".xlsm"), (b"PK\x03\x04",)),
+    "documents": FormatSpec("documents:read_document", ()),
     "text": FormatSpec("text:read_text", (".txt", ".text")),
 }

@@ -1,8 +1,13 @@
 """Decompresses gzip and zstd input, recognised by its magic bytes, and refuses decompression bombs."""
 
 import io
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -13,6 +18,25 @@ MAX_EXPANSION = 500
 ALWAYS_ALLOWED_BYTES = 256 * 2**20
 
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd)$")
+
+
+def suffix_of(name: str) -> str:
+    """Of the file once it is unpacked, in lower case."""
+    return Path(_SUFFIX.sub("", name.lower())).suffix
+
+
+@contextmanager
+def open_seekable(path: Path) -> Iterator[BinaryIO]:
+    """For a format that is read from its end, which a compressed stream does not allow."""
+    with open_decompressed(path) as stream:
+        if stream.seekable():
+            yield stream
+            return
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(stream, copy)
+            copy.seek(0)
+            yield copy
 
 
 def open_decompressed(path: Path) -> io.BufferedReader:

@@ -16,23 +16,20 @@ from ovbatch_core.errors import UsageError
 from ovbatch_core.json_codec import DECODER, escape_surrogates
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.readers import READERS
-from ovbatch_core.readers.compression import open_decompressed, refuse_bomb
+from ovbatch_core.readers.compression import open_decompressed, refuse_bomb, suffix_of
 from ovbatch_core.readers.csv.dialect import find_header
-from ovbatch_core.readers.mapping import ColumnMapper
+from ovbatch_core.readers.mapping.mapper import ColumnMapper
 from ovbatch_core.readers.text import TextFile
 
 log = logging.getLogger(__name__)
 
 _UNSUPPORTED = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office document in the old format, or with a password; save it as .xlsx or CSV",
     b"\xfd7zXZ\0": "packed with xz; unpack it, or use gzip or zstd",
     b"BZh91AY": "packed with bzip2; unpack it, or use gzip or zstd",
     b"%PDF-": "a PDF; extract its text first",
-    b"ARROW1": "an Arrow file; save it as Parquet",
-    b"SQLite format 3\0": "a SQLite database; export a table as CSV",
+    b"SQLite format 3\0": 'a SQLite database; choose its rows with --query "select ..."',
 }
-_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd)$")
 _ARRAY_OF_ROWS = re.compile(r"\[\s*[{\]]")
 _OBJECT = re.compile(r'\{\s*"')
 
@@ -58,6 +55,8 @@ def read_file(path: Path, name: str, options: ReadOptions, warn: Warn) -> Iterat
     by_magic = _format_by_magic(path)
     refuse_bomb(path)
     chosen = options.format or by_magic or _guess_format(path, name, options)
+    if options.sheet is not None and chosen != "xlsx":
+        raise UsageError(f"--sheet is for an Excel workbook, and this is {chosen}")
     yield from resolve_name(f"{__package__}.{READERS[chosen].reader}")(path, options, warn)
 
 
@@ -87,6 +86,11 @@ def refusals_after(prefix: str) -> Iterator[None]:
         raise UsageError(f"{prefix}: {reason}; name its encoding with --encoding") from None
 
 
+def format_by_name(name: str) -> str | None:
+    suffix = suffix_of(name)
+    return next((format_name for format_name, spec in READERS.items() if suffix in spec.suffixes), None)
+
+
 def _format_by_magic(path: Path) -> str | None:
     """Raises UsageError for a well-known kind of file that has no reader."""
     with open_decompressed(path) as stream:
@@ -103,22 +107,22 @@ def _format_by_magic(path: Path) -> str | None:
 
 
 def _guess_format(path: Path, name: str, options: ReadOptions) -> str:
-    suffix = Path(_COMPRESSION_SUFFIX.sub("", name.lower())).suffix
-    named = next((format_name for format_name, spec in READERS.items() if suffix in spec.suffixes), None)
-    # People use the suffixes of these formats loosely, so the content decides.
-    if named and named not in ("jsonl", "json", "text"):
+    named = format_by_name(name)
+    # People use these suffixes loosely, so the content decides. A real workbook or Arrow file has its magic bytes.
+    if named and named not in ("jsonl", "json", "text", "xlsx", "arrow"):
         return named
     if options.delimiter or options.columns:
         return "csv"
     head = TextFile(path, options.encoding).head().strip()
     if named == "text":
         return _text_or_table(head, options)
-    if named or not head or head.startswith(("{", "[")):
+    if named in ("jsonl", "json") or not head or head.startswith(("{", "[")):
         return _json_or_jsonl(head, named)
     if options.text_column or _has_header(head, options):
         return "csv"
     raise UsageError(
-        "nothing tells its format; pass --input-format with jsonl, json, csv, tsv, or text for one row a line"
+        "nothing tells its format; pass --input-format with jsonl, json, csv, tsv, or text for one row a line, "
+        "or documents for one row a file"
     )
 
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import orjson
+
 from ovbatch_core.domain.read_options import ReadOptions, Warn
-from ovbatch_core.domain.rows import MAX_ROW_CHARACTERS, Record
+from ovbatch_core.domain.rows import MAX_ROW_CHARACTERS, Fields, Record, records_from
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
-from ovbatch_core.json_codec import DECODER, MAX_NESTING, escape_surrogates, is_deeper
+from ovbatch_core.json_codec import DECODER, MAX_NESTING, escape_surrogates, is_deeper, may_hold_long_integer
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.readers.text import SURROGATE, TextFile, decoding_error, row_too_long
 
@@ -23,9 +25,29 @@ _MARGIN = 16
 
 
 def read_jsonl(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]:
-    for number, line in enumerate(TextFile(path, options.encoding).lines(), 1):
-        if text := line.strip():
-            yield parse_line(number, text)
+    first = 1
+    for block in TextFile(path, options.encoding).blocks():
+        if objects := _flat_objects(block):
+            yield from records_from(first, objects)
+        else:
+            yield from (parse_line(number, text) for number, text in enumerate(map(str.strip, block), first) if text)
+        first += len(block)
+
+
+def _flat_objects(lines: list[str]) -> list[Fields] | None:
+    """The quick way, for lines that all are objects with nothing to report."""
+    try:
+        objects = list(map(orjson.loads, lines))  # it refuses NaN and surrogates
+    except orjson.JSONDecodeError:
+        return None
+    long_lines = (line for line in lines if len(line) > 2 * MAX_NESTING)
+    if set(map(type, objects)) != {dict} or any(map(_may_be_too_deep, long_lines)):
+        return None
+    return None if may_hold_long_integer("".join(lines).encode()) else objects
+
+
+def _may_be_too_deep(text: str) -> bool:
+    return len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING
 
 
 def read_json(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]:
@@ -43,8 +65,7 @@ def read_json(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]
 
 def _to_record(line: int, text: str, value: Any) -> Record:
     """The record of the value that was parsed from `text`."""
-    may_be_too_deep = len(text) > 2 * MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING
-    if may_be_too_deep and is_deeper(value, MAX_NESTING):
+    if _may_be_too_deep(text) and is_deeper(value, MAX_NESTING):
         return Record(line, {}, RowError(ErrorCode.INVALID_JSON, _TOO_DEEP))
     if not isinstance(value, dict):
         reason = f"a row must be a JSON object, and this is {escape_surrogates(quote_value(value))}"

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from ovbatch_core.domain.read_options import ReadOptions, Warn
@@ -18,6 +18,7 @@ from ovbatch_core.readers.compression import open_decompressed
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 _HEAD_CHARACTERS = 2**18
+_BLOCK_CHARACTERS = 2**16
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,23 @@ class TextFile:
             return stream.read(_HEAD_CHARACTERS).lstrip("\ufeff")
 
     def lines(self) -> Iterator[str]:
+        return chain.from_iterable(self.blocks())
+
+    def blocks(self) -> Iterator[list[str]]:
+        """Runs of whole lines."""
         with self.open() as stream:
-            for number, line in enumerate(iter(partial(stream.readline, MAX_ROW_CHARACTERS + 2), ""), 1):
-                if len(line) > MAX_ROW_CHARACTERS and len(line.rstrip("\r\n")) > MAX_ROW_CHARACTERS:
-                    raise row_too_long(number)
+            count = 0
+            while text := stream.read(_BLOCK_CHARACTERS):
+                text += stream.readline(MAX_ROW_CHARACTERS + 2)
+                lines = io.StringIO(text, newline="").readlines()
+                count += len(lines)
+                is_too_long = len(lines[-1].rstrip("\r\n")) > MAX_ROW_CHARACTERS
                 # DOS ends a file with Ctrl-Z, and files joined with cat each bring their byte-order mark.
-                if line != "\x1a":
-                    yield line.lstrip("\ufeff")
+                if is_too_long or lines[-1] == "\x1a":
+                    lines.pop()
+                yield [line.lstrip("\ufeff") for line in lines] if "\ufeff" in text else lines
+                if is_too_long:
+                    raise row_too_long(count)
 
 
 def read_text(path: Path, options: ReadOptions, _warn: Warn) -> Iterator[Record]:

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, chain, pairwise
+from dataclasses import dataclass, field
+from itertools import accumulate, chain, islice, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import TypeAdapter
 
 from ovbatch_core.domain.jobs import JobCounts, Lease
 from ovbatch_core.domain.results import Result
-from ovbatch_core.domain.rows import ReusedResult, Row, place_of
+from ovbatch_core.domain.rows import Record, ReusedResult, Row, place_of
 from ovbatch_core.errors import DamagedError, ErrorCode, RowError
 from ovbatch_core.json_codec import DECODER
 from ovbatch_core.storage.arrow_types import arrow_type
@@ -37,6 +39,8 @@ _EARLIER_LIST = TypeAdapter(list[ReusedResult | None])
 _COUNTS = TypeAdapter(JobCounts)
 _FIRST_ROW = b"ovbatch.first_row"
 _COUNTS_KEY = b"ovbatch.tally"
+ARITHMETIC = "ovbatch.arithmetic"
+WIDTHS = "ovbatch.widths"  # of the vectors in a result file, so that an export knows its types before it reads them
 
 
 class StoredRow(NamedTuple):
@@ -57,6 +61,17 @@ class StoredRow(NamedTuple):
         return Row(self.number, self.line, DECODER.decode(self.fields_json.decode()), self.earlier, self.origin)
 
 
+@dataclass
+class InputRows:
+    """Consecutive rows to store, with the indexes of those that have an error or an earlier result."""
+
+    first_row: int
+    records: list[Record] = field(default_factory=list)
+    fields_json: list[bytes] = field(default_factory=list)
+    errors: dict[int, RowError] = field(default_factory=dict)
+    earlier: dict[int, ReusedResult] = field(default_factory=dict)
+
+
 def job_folder(job_id: str) -> str:
     return f"{JOBS_FOLDER}/{job_id}"
 
@@ -71,9 +86,9 @@ class JobFiles:
         self._storage = storage
         self._folder = job_folder(job_id)
 
-    def write_window(self, window: int, groups: Sequence[Sequence[StoredRow]]) -> None:
-        """Each group becomes a row group, which a worker can fetch without the others."""
-        table = _window_table([row for group in groups for row in group])
+    def write_window(self, window: int, rows: InputRows, groups: Sequence[Sequence[int]]) -> None:
+        """Each group of indexes becomes a row group, which a worker can fetch without the others."""
+        table = _window_table(rows).take(np.concatenate(groups))
         row_groups = [table[start:end] for start, end in pairwise(accumulate(map(len, groups), initial=0))]
         options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
         write_parquet(self._storage, self._path(_window_name(window)), row_groups, **options)
@@ -103,14 +118,15 @@ class JobFiles:
         with self._open_input(_columns_name(window), other_remedy="export the results as JSONL, ") as file:
             columns = file.read(use_threads=False)
             first_row = int(file.metadata.metadata[_FIRST_ROW])
-            return columns.take(pa.array([row - first_row for row in rows], pa.int64()))
+            return columns.take(np.array(rows, np.int64) - first_row)
 
     def row_groups(self, window: int) -> list[list[int]]:
         """The row numbers in each. It checks the whole file."""
         with self._open_input(_window_name(window)) as file:
-            groups = [_numbers(file.read_row_group(i, ["row"], use_threads=False)) for i in range(file.num_row_groups)]
+            rows = iter(_numbers(file.read(["row"], use_threads=False)))
+            groups = [list(islice(rows, file.metadata.row_group(i).num_rows)) for i in range(file.num_row_groups)]
             numbers = sorted(chain(*groups))
-            if len(numbers) != file.metadata.num_rows or any(b != a + 1 for a, b in pairwise(numbers)):
+            if len(numbers) != file.metadata.num_rows or (np.diff(numbers) != 1).any():
                 raise ValueError("rows are missing from it")
             if not has_checksums(file):
                 for row in _stored_rows(file.read(use_threads=False)):
@@ -121,6 +137,18 @@ class JobFiles:
         """In input order, and without what was copied from an earlier job."""
         with self._open_input(_window_name(window)) as file:
             return _stored_rows(file.read([*_INPUT, "origin"], use_threads=False).sort_by("row"))
+
+    def read_window_fields(self, window: int) -> pa.Table:
+        """Each row's number and JSON, in input order."""
+        with self._open_input(_window_name(window)) as file:
+            return file.read(["row", "fields"], use_threads=False).sort_by("row")
+
+    def read_refusals(self, window: int) -> pa.Table:
+        """The results of the rows that failed validation."""
+        with self._open_input(_window_name(window)) as file:
+            last = file.read_row_group(file.num_row_groups - 1, [*_INPUT, "origin"], use_threads=False)
+            rows = _stored_rows(last.filter(last["error_code"].is_valid()))
+        return _results_table([Result.failure(row.number, row.place, row.error) for row in rows if row.error])
 
     def read_row_group(self, window: int, row_group: int, rows: Sequence[int] | None = None) -> list[Row]:
         """In the order that keeps common prefixes together."""
@@ -139,25 +167,31 @@ class JobFiles:
         self, lease: Lease, results: list[Result], counts: JobCounts, provenance: Mapping[str, str]
     ) -> str:
         """Returns the file's name, for the database to record."""
-        schema = _RESULTS.with_metadata({**_FORMAT, **provenance, _COUNTS_KEY.decode(): _COUNTS.dump_json(counts)})
+        widths = " ".join({str(len(vector) // 4) for result in results for vector in result.vectors})
+        metadata = {**_FORMAT, **provenance, _COUNTS_KEY.decode(): _COUNTS.dump_json(counts), WIDTHS: widths}
         name = result_name(lease.shard, lease.token)
-        table = pa.Table.from_pylist(_RESULT_LIST.dump_python(results), schema)
-        write_parquet(self._storage, self._path(name), [table])
+        table = _results_table(results).replace_schema_metadata(metadata)
+        write_parquet(self._storage, self._path(name), [table], use_dictionary=False, write_statistics=False)
         return name
 
-    def check_results(self, name: str, *, count: int, at_least: set[int], at_most: set[int]) -> None:
-        """Raises unless the file is intact, and holds the rows that were recorded for it."""
+    def check_results(self, name: str, *, count: int, at_least: set[int], at_most: set[int]) -> dict[str, str]:
+        """Raises unless the file is intact, and holds the rows that were recorded for it. Returns its provenance."""
         with open_parquet(self._storage, self._path(name)) as file:
             rows = _numbers(file.read(["row"], use_threads=False))
             if not (len(rows) == len(set(rows)) == count and at_least <= set(rows) <= at_most):
                 raise ValueError("it holds other rows than were recorded")
             if not has_checksums(file):
                 _results(file)
+            return _provenance(file)
 
     def read_results(self, name: str) -> tuple[list[Result], dict[str, str]]:
         """The results in a file, and the provenance that was written with them."""
         with open_parquet(self._storage, self._path(name)) as file:
-            return _results(file)
+            return _results(file), _provenance(file)
+
+    def read_result_columns(self, name: str, columns: Sequence[str]) -> pa.Table:
+        with open_parquet(self._storage, self._path(name)) as file:
+            return file.read(columns, use_threads=False)
 
     def read_counts(self, name: str) -> JobCounts | None:
         """What a result file added to the job's counts. Format 1 does not keep it."""
@@ -186,23 +220,35 @@ def _columns_name(window: int) -> str:
 
 
 def _numbers(table: pa.Table) -> list[int]:
-    return list(table["row"].to_pylist())
+    return list(table["row"].to_numpy().tolist())
 
 
-def _results(file: pq.ParquetFile) -> tuple[list[Result], dict[str, str]]:
-    table = file.read(use_threads=False)
-    provenance = {key.decode(): value.decode() for key, value in (table.schema.metadata or {}).items()}
-    return _RESULT_LIST.validate_python(table.to_pylist()), provenance
+def _results(file: pq.ParquetFile) -> list[Result]:
+    return _RESULT_LIST.validate_python(file.read(use_threads=False).to_pylist())
 
 
-def _window_table(rows: list[StoredRow]) -> pa.Table:
-    numbers, lines, fields, errors, copies, origins = zip(*rows, strict=True)
-    codes, messages = [error and error.code.value for error in errors], [error and error.message for error in errors]
-    table = pa.table([numbers, lines, fields, codes, messages], schema=pa.schema(_INPUT, metadata=_FORMAT))
-    if any(origins):
+def _results_table(results: list[Result]) -> pa.Table:
+    return pa.Table.from_pylist(_RESULT_LIST.dump_python(results), _RESULTS)
+
+
+def _provenance(file: pq.ParquetFile) -> dict[str, str]:
+    pairs = (file.metadata.metadata or {}).items()
+    return {key.decode(): value.decode() for key, value in pairs if key.startswith(b"ovbatch.")}
+
+
+def _window_table(rows: InputRows) -> pa.Table:
+    indexes = range(len(rows.records))
+    codes = messages = pa.nulls(len(indexes), pa.string())
+    if rows.errors:
+        errors = list(map(rows.errors.get, indexes))
+        codes, messages = [each and each.code.value for each in errors], [each and each.message for each in errors]
+    numbers, lines = rows.first_row + np.arange(len(indexes)), [record.line for record in rows.records]
+    table = pa.table([numbers, lines, rows.fields_json, codes, messages], schema=pa.schema(_INPUT, metadata=_FORMAT))
+    if any(origins := [record.origin for record in rows.records]):
         table = table.append_column("origin", pa.array(origins, pa.string()))
-    if any(copies):
-        return table.append_column("earlier", pa.array(_EARLIER_LIST.dump_python(list(copies)), _EARLIER))
+    if rows.earlier:
+        copies = _EARLIER_LIST.dump_python(list(map(rows.earlier.get, indexes)))
+        return table.append_column("earlier", pa.array(copies, _EARLIER))
     return table
 
 

@@ -1,5 +1,6 @@
 """Results as flat, typed Arrow tables, all with one schema."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -19,28 +20,38 @@ VECTOR_FIELDS = ("embedding", "embeddings", "chunks")
 _WIDTH = b"ovbatch.width"
 
 
+@dataclasses.dataclass
+class Survey:
+    """What a schema needs to know of the rows."""
+
+    carried: defaultdict[str, ColumnType] = dataclasses.field(default_factory=lambda: defaultdict(ColumnType))
+    input_names: set[str] = dataclasses.field(default_factory=set)
+    answer_fields: set[str] = dataclasses.field(default_factory=set)
+    parsed: ColumnType = dataclasses.field(default_factory=ColumnType)
+    widths: set[int] = dataclasses.field(default_factory=set)
+    has_gaps: bool = False  # some row has no embedding
+
+
 class ResultTables:
     """A table's schema comes before its rows, so the results are read once to infer it and once to fill it."""
 
-    def __init__(self, export: Export) -> None:
+    def __init__(self, export: Export, whole_input: Survey | None = None) -> None:
+        """With `whole_input`, a part of a job gives its carried columns the types that all of it would."""
         self._export = export
         self._flat = records_of(export)
         self._typed: dict[str, str] = {}  # the input's name for each column that it gave a type
-        self.schema = self._infer_schema()
+        survey = self._survey()
+        if whole_input:
+            survey.carried, survey.input_names = whole_input.carried, whole_input.input_names
+        self.schema = self._infer_schema(survey)
 
     def __iter__(self) -> Iterator[pa.Table]:
         for window, answered in enumerate(self._export.windows()):
             if not answered:
                 continue
             records = self.records(answered)
-            typed = self._export.typed_columns(window, answered) if self._typed else {}
-            columns = [
-                typed[self._typed[field.name]]
-                if field.name in self._typed
-                else self._column(field, [record.get(field.name) for record in records])
-                for field in self.schema
-            ]
-            yield pa.table(columns, schema=self.schema)
+            columns = {name: [record.get(name) for record in records] for name in self.schema.names}
+            yield self._table(window, columns)
 
     def records(self, answered: Answered) -> list[Fields]:
         records = [self._flat.record(row, result) for row, result in answered]
@@ -49,34 +60,35 @@ class ResultTables:
                 record["response"] = output_line(self._export.job, row, result)["response"]["body"]
         return records
 
-    def _infer_schema(self) -> pa.Schema:
-        job = self._export.job
-        carried, parsed = defaultdict[str, ColumnType](ColumnType), ColumnType()
-        parsed.observe([sample_of_schema(self._flat.json_schema)])
-        answer_fields, widths = set[str](), set[int]()
-        input_names, has_gaps = set[str](), False
+    def _survey(self) -> Survey:
+        survey = Survey()
+        survey.parsed.observe([sample_of_schema(self._flat.json_schema)])
         for answered in self._export.windows():
             for name, values in to_columns(self._flat.carried(row) for row, _ in answered).items():
-                carried[name].observe(values)
-            input_names.update(*(row.fields for row, _ in answered[:1]))
+                survey.carried[name].observe(values)
+            survey.input_names.update(*(row.fields for row, _ in answered[:1]))
             given = to_columns(self._flat.answer(row, result) for row, result in answered)
-            answer_fields.update(given)
-            parsed.observe(given.get("parsed", ()))
-            widths.update(len(vector) // 4 for _, result in answered for vector in result.vectors)
-            has_gaps |= sum(vector is not None for vector in given.get("embedding", ())) < len(answered)
+            survey.answer_fields.update(given)
+            survey.parsed.observe(given.get("parsed", ()))
+            survey.widths.update(len(vector) // 4 for _, result in answered for vector in result.vectors)
+            survey.has_gaps |= sum(vector is not None for vector in given.get("embedding", ())) < len(answered)
+        return survey
+
+    def _infer_schema(self, survey: Survey) -> pa.Schema:
+        job, carried, widths = self._export.job, survey.carried, survey.widths
         # Only rows that ask for different `dimensions` keep the vectors from having one fixed size.
         expected = job.options.defaults.get("dimensions") or job.embedding_width or -1
         width = -1 if len(widths) > 1 else next(iter(widths), expected)
-        optional = {name: kind for name, kind in self._flat.optional_types.items() if name in answer_fields}
+        optional = {name: kind for name, kind in self._flat.optional_types.items() if name in survey.answer_fields}
         answers = {name: _with_width(kind, width) for name, kind in (self._flat.answer_types | optional).items()}
         if "parsed" in answers:
-            answers["parsed"] = parsed.arrow_type()
+            answers["parsed"] = survey.parsed.arrow_type()
         response = {"response": pa.string()} if job.shape == "openai" else {}
         columns = FIRST_FIELDS | answers | LAST_FIELDS | response
         columns |= {name: kind.arrow_type() for name, kind in carried.items()}
-        columns |= self._stated_types(input_names, set(carried))
+        columns |= self._stated_types(survey.input_names, set(carried))
         fields = {name: pa.field(name, kind) for name, kind in columns.items()}
-        if has_gaps and "embedding" in answers:
+        if survey.has_gaps and "embedding" in answers:
             # pyarrow 25, the last for Python 3.10, cannot read a column of fixed-size lists that holds a null.
             fields["embedding"] = pa.field("embedding", VECTOR, metadata={_WIDTH: str(max(width, 0))})
         return pa.schema(fields.values(), metadata=self._export.provenance())
@@ -87,7 +99,16 @@ class ResultTables:
         self._typed = {free: name for free, name in names.items() if free in carried}
         return {free: stated.field(name).type for free, name in self._typed.items()}
 
-    def _column(self, field: pa.Field, values: list[Any]) -> pa.Array:
+    def _table(self, window: int, columns: dict[str, Any]) -> pa.Table:
+        """Of lists of values, and of arrays that have their type already."""
+        if self._typed:
+            typed = self._export.typed_columns(window, columns["row"])
+            columns = columns | {name: typed[own] for name, own in self._typed.items()}
+        return pa.table([self._column(field, columns[field.name]) for field in self.schema], schema=self.schema)
+
+    def _column(self, field: pa.Field, values: Any) -> pa.Array:
+        if not isinstance(values, list):
+            return values
         if field.name in VECTOR_FIELDS and field.name in self._flat.result_fields:
             return _vectors(values, field.type)
         kind = field.type

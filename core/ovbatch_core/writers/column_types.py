@@ -29,7 +29,8 @@ class ColumnType:
         types = set(map(type, values)) - {type(None)}
         self._types |= types
         if int in types:
-            self._magnitude = max(self._magnitude, *(abs(value) for value in values if type(value) is int))
+            integers = [value for value in values if type(value) is int]
+            self._magnitude = max(self._magnitude, max(integers), -min(integers))
         if self._types == {list}:
             self._observe_child(None, [entry for value in values for entry in value or ()])
         elif self._types == {dict}:

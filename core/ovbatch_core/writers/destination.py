@@ -1,12 +1,13 @@
 """Writes results to standard output, or atomically to a file or an S3 object."""
 
 import os
+import re
 import sys
 import tempfile
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePath
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -15,7 +16,7 @@ from pyarrow import fs
 
 from ovbatch_core.errors import OvbatchError, UsageError
 from ovbatch_core.jobs.export import Export
-from ovbatch_core.locations import Location, S3Object, locate
+from ovbatch_core.locations import Location, S3Object, has_wildcard, locate, scheme_of
 from ovbatch_core.writers.csv import write_csv
 from ovbatch_core.writers.jsonl import write_jsonl
 from ovbatch_core.writers.outcomes import write_outcomes
@@ -36,9 +37,9 @@ Write = Callable[[BinaryIO], object]
 class Output:
     """The constructor checks the destination, so that a mistake shows before the job runs."""
 
-    def __init__(
-        self, path: Path | str | None, *, input_path: Path | str | None = None, changed_only: bool = False
-    ) -> None:
+    is_table = False
+
+    def __init__(self, path: Path | str | None, *, inputs: Sequence[str] = (), changed_only: bool = False) -> None:
         self._location = location = None if path is None else locate(path)
         self.format = "jsonl"
         self.changed_only = changed_only
@@ -46,10 +47,11 @@ class Output:
             return
         self.format = _FORMATS.get(Path(location.name).suffix.lower(), "")
         if not self.format:
-            raise UsageError(f"the name {location} tells no format; end it in .jsonl, .parquet or .csv")
+            raise UsageError(
+                f"the name {location} tells no format; end it in .jsonl, .parquet or .csv, or in / for a folder"
+            )
         try:
-            if input_path is not None and _is_part_of(location, locate(input_path)):
-                raise UsageError(f"{location} is the input, or lies in it; name another file for the results")
+            refuse_inside_input(location, inputs)
             _check_writable(location)
         except OSError as error:
             raise UsageError(f"cannot write {location}: {error.strerror or error}") from None
@@ -67,8 +69,13 @@ class Output:
 
     def write_with(self, write: Write, *, job_id: str = "JOB") -> None:
         """Delivers what `write` puts into a stream, which must be in this output's format."""
-        try:
+        with self._reporting_failure(job_id):
             self._deliver(write)
+
+    @contextmanager
+    def _reporting_failure(self, job_id: str) -> Iterator[None]:
+        try:
+            yield
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -100,16 +107,32 @@ def _write_atomically(write: Write, path: Path) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def refuse_inside_input(location: Location, inputs: Sequence[str]) -> None:
+    if any(_is_part_of(location, locate(text)) for text in inputs if scheme_of(text) in (None, "s3")):
+        raise UsageError(f"{location} is the input, or lies in it; name another file for the results")
+
+
 def _is_part_of(location: Location, source: Location | None) -> bool:
     if isinstance(location, S3Object):
-        return isinstance(source, S3Object) and location.key.is_relative_to(source.key)
+        key = source.key if isinstance(source, S3Object) else None
+        return bool(key and (location.key.is_relative_to(key) or _matches(location.key, key)))
     if isinstance(source, S3Object):
         return False
+    if source and _matches(location.absolute(), source.absolute()):
+        return True
     with suppress(OSError):
         status = source.stat() if source else os.fstat(0)
         ancestors = (location, *location.resolve().parents)
         return any(os.path.samestat(ancestor.stat(), status) for ancestor in ancestors if ancestor.exists())
     return False
+
+
+def _matches(path: PurePath, pattern: PurePath) -> bool:
+    if not has_wildcard(pattern.as_posix()):
+        return False
+    from fsspec.utils import glob_translate
+
+    return bool(re.match(glob_translate(pattern.as_posix()), path.as_posix()))
 
 
 def _check_writable(location: Location) -> None:

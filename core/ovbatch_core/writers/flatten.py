@@ -3,12 +3,14 @@
 import json
 import logging
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
+from ovbatch_core.domain.jobs import Job
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Fields, Row
 from ovbatch_core.errors import RowError
-from ovbatch_core.jobs.export import Export
+from ovbatch_core.jobs.export import Answered, Export
 from ovbatch_core.json_codec import escape_surrogates
 from ovbatch_core.protocol import shapes
 from ovbatch_core.protocol.flat_results import FlatRecords
@@ -24,15 +26,22 @@ _RESERVED = ("embedding", "embeddings", "chunks", "ovbatch_model", "")
 
 
 def records_of(export: Export) -> FlatRecords:
-    return _RecordsWithProperties(export) if export.job.options.flatten else FlatRecords(export.job)
+    return (
+        _RecordsWithProperties(export.job, export.windows()) if export.job.options.flatten else FlatRecords(export.job)
+    )
+
+
+def declared_records(job: Job) -> FlatRecords:
+    """With only the properties that the job's own schema names."""
+    return _RecordsWithProperties(job, ()) if job.options.flatten else FlatRecords(job)
 
 
 class _RecordsWithProperties(FlatRecords):
     """Reads the results once beforehand, so that a property has one name and one type in all records."""
 
-    def __init__(self, export: Export) -> None:
-        super().__init__(export.job)
-        declared, undeclared, carried = self._survey(export)
+    def __init__(self, job: Job, windows: Iterable[Answered]) -> None:
+        super().__init__(job)
+        declared, undeclared, carried = self._survey(windows)
         self._names: dict[str, str] = {}  # of the column, by property
         self._add_columns(declared, {*self.result_fields, *_RESERVED})
         self.result_fields.update(map(str.lower, self._names.values()))
@@ -47,7 +56,7 @@ class _RecordsWithProperties(FlatRecords):
         values = self._object(row, result)
         return {column: values.get(name) for name, column in self._names.items()}
 
-    def _survey(self, export: Export) -> tuple[dict[str, ColumnType], dict[str, ColumnType], set[str]]:
+    def _survey(self, windows: Iterable[Answered]) -> tuple[dict[str, ColumnType], dict[str, ColumnType], set[str]]:
         """The properties that a schema names, those that only answers have, and the names of the carried columns."""
         types = defaultdict[str, ColumnType](ColumnType)
         declared, carried, is_cut = set[str](), set[str](), False
@@ -58,7 +67,7 @@ class _RecordsWithProperties(FlatRecords):
                 types[name].observe([value])
 
         declare(self.json_schema)
-        for answered in export.windows():
+        for answered in windows:
             for schema in dict.fromkeys(self._schema(row) for row, _ in answered):
                 declare(schema and json.loads(schema))
             for name, values in to_columns(self._object(row, result) for row, result in answered).items():

@@ -204,6 +204,54 @@ def test_a_job_cancelled_during_ingest_is_never_published(store):
     assert claim(store) is None
 
 
+def publish_window(store, job_id, window, *, is_last=False, token=0):
+    """It has one shard, and one row that failed validation."""
+    refused = JobCounts(failures=Counter(["invalid_row"]))
+    contents = InputSummary("model", "plain", ("text",), (window + 1) * (SIZE + 1), window + 1, refused, not is_last)
+    return store.jobs.publish(job_id, contents, [NewShard(window, 0, SIZE)], token)
+
+
+def test_a_job_runs_but_cannot_complete_while_its_input_is_read(store):
+    job_id = store.jobs.create(NewJob(input_name="rows")).id
+    publish_window(store, job_id, 0)
+    commit(store, claim(store))
+    job = store.jobs.get(job_id)
+    assert (job.status, job.counts.finished, job.total) == ("in_progress", SIZE + 1, SIZE + 1)
+    publish_window(store, job_id, 1, is_last=True)
+    commit(store, claim(store))
+    job = store.jobs.get(job_id)
+    assert (job.status, job.counts.succeeded, job.counts.failed) == ("completed", 2 * SIZE, 2)
+
+
+def test_a_job_cancelled_while_its_input_is_read_never_counts_as_whole(store):
+    job_id = store.jobs.create(NewJob(input_name="rows", resume_key="key")).id
+    publish_window(store, job_id, 0)
+    lease = claim(store)
+    store.jobs.cancel(job_id)
+    commit(store, lease)
+    assert (store.jobs.get(job_id).status, store.jobs.partly_read("key")) == ("cancelled", [])
+    assert store.jobs.take_over_ingest(job_id, 0) is None
+    with pytest.raises(UsageError, match="never read to the end"):
+        store.jobs.retry(job_id)
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_submitter_that_takes_over_voids_the_earlier_one(store, has_failed):
+    job_id = store.jobs.create(NewJob(input_name="rows", resume_key="key")).id
+    publish_window(store, job_id, 0)
+    assert store.jobs.take_over_ingest(job_id, silent_seconds=20) is None
+    if has_failed:
+        store.jobs.abandon_ingest(job_id, 0)
+        assert claim(store) is None
+    assert [job.id for job in store.jobs.partly_read("key")] == [job_id]
+    token = store.jobs.take_over_ingest(job_id, silent_seconds=20 * has_failed).intake_token
+    with pytest.raises(OvbatchError, match="taken over"):
+        publish_window(store, job_id, 1)
+    store.jobs.abandon_ingest(job_id, 0)
+    job = publish_window(store, job_id, 1, is_last=True, token=token)
+    assert (job.status, job.error, store.jobs.partly_read("key")) == ("in_progress", None, [])
+
+
 def test_a_direct_request_has_one_owner_until_that_worker_goes_silent(store):
     call = store.direct_requests.add("model", "exact", "/v1/completions", {"prompt": "nul\0"})
     store.workers.register(

@@ -14,6 +14,7 @@ from ovbatch_api.services.uploads import Uploads
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import JobCounts
 from ovbatch_core.domain.results import Result
+from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import DamagedError, OvbatchError, UnavailableError
 from ovbatch_core.jobs.cleanup import collect_garbage
 from ovbatch_core.jobs.damage import Inspection
@@ -21,7 +22,7 @@ from ovbatch_core.jobs.export import Export
 from ovbatch_core.jobs.service import JobService
 from ovbatch_core.settings import Settings
 from ovbatch_core.storage.blobs import Storage
-from ovbatch_core.storage.job_files import JobFiles, StoredRow, job_folder
+from ovbatch_core.storage.job_files import InputRows, JobFiles, job_folder
 from ovbatch_core.storage.parquet import open_parquet, write_parquet
 from ovbatch_core.writers.destination import WRITERS
 from tests.support.damage import BREAKAGES, damage, damaged, every_damage, flipped
@@ -82,7 +83,7 @@ def test_a_flip_in_any_byte_is_found_and_a_row_group_depends_on_no_other(tmp_pat
         assert second == groups[1]
         unharmed += 1
     first_group_and_its_checksum = (
-        pq.read_metadata(io.BytesIO(content)).row_group(1).column(0).dictionary_page_offset + 32
+        pq.read_metadata(io.BytesIO(content)).row_group(1).column(0).dictionary_page_offset + 4
     )
     assert unharmed == first_group_and_its_checksum
 
@@ -199,7 +200,7 @@ def test_a_bucket_tells_a_lost_file_from_a_job_that_it_never_had(s3):
     files = JobFiles(storage, "job")
     with pytest.raises(UnavailableError):
         files.read_row_group(0, 1)
-    files.write_window(0, [[StoredRow(0, 1, b"{}")], [StoredRow(1, 2, b'{"a": 1}')]])
+    files.write_window(0, InputRows(0, [Record(1, {}), Record(2, {"a": 1})], [b"{}", b'{"a": 1}']), [[0], [1]])
     assert [row.fields for row in files.read_row_group(0, 1)] == [{"a": 1}]
     storage.remove_file("jobs/job/input-0.parquet")
     with pytest.raises(DamagedError, match="is missing"):

@@ -106,7 +106,7 @@ def test_rows_with_long_answers_make_shorter_windows(job_fixture):
 
 
 def shards_of(requests, budget):
-    return list(plan_shards(requests, [request.cost(JobOptions()) for request in requests], budget))
+    return list(plan_shards(requests.__getitem__, [request.cost(JobOptions()) for request in requests], budget))
 
 
 TEXTS = st.text("ab ", min_size=1, max_size=4)

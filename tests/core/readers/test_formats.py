@@ -10,11 +10,11 @@ from ovbatch_core.readers import READERS, FormatSpec
 
 @pytest.mark.parametrize(
     ("name", "content", "options"),
-    [("a.trial", "one", {}), ("a.csv", "ARROW1", {}), ("a.csv", "one", {"format": "trial"})],
+    [("a.trial", "one", {}), ("a.csv", "TRIAL1", {}), ("a.csv", "one", {"format": "trial"})],
     ids=["suffix", "magic bytes", "name"],
 )
 def test_an_entry_in_the_table_is_all_that_a_format_needs(job_fixture, monkeypatch, name, content, options):
-    monkeypatch.setitem(READERS, "trial", FormatSpec("text:read_text", (".trial",), (b"ARROW1",)))
+    monkeypatch.setitem(READERS, "trial", FormatSpec("text:read_text", (".trial",), (b"TRIAL1",)))
     assert job_fixture.rows(name, content, **options) == [{"text": content}]
 
 

@@ -82,7 +82,7 @@ def test_a_folder_is_one_table_in_the_order_of_its_names(job_fixture):
     assert job_fixture.submit(job_fixture.folder / "data", reading={"limit": 2}).total == 2
 
     job_fixture.save("data/part-3.parquet", "PAR1 cut off")
-    with pytest.raises(UsageError, match=r"part-3\.parquet is not Parquet"):
+    with pytest.raises(UsageError, match=r"part-3\.parquet: it is damaged, or is not Parquet"):
         job_fixture.submit(job_fixture.folder / "data")
 
 
@@ -91,5 +91,5 @@ def test_a_damaged_file_and_an_empty_folder_are_refused(job_fixture):
     with pytest.raises(UsageError, match="damaged, or is not Parquet"):
         job_fixture.rows("cut.parquet", path.read_bytes()[:-30])
     (job_fixture.folder / "empty").mkdir()
-    with pytest.raises(UsageError, match="folder with no Parquet file"):
+    with pytest.raises(UsageError, match="folder with no file to read"):
         job_fixture.submit(job_fixture.folder / "empty")

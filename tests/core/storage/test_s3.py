@@ -65,6 +65,6 @@ def test_mistakes_are_refused_before_the_work_and_show_no_password(job_fixture, 
     with pytest.raises(UsageError, match=r"cannot read s3://test\d+/none.csv: there is no such object"):
         job_fixture.submit(url("none.csv").replace("s3://", "s3://tests:tests-secret@"))
     with pytest.raises(UsageError, match="is the input"):
-        Output(url("data/out.parquet"), input_path=url("data"))
+        Output(url("data/out.parquet"), inputs=[url("data")])
     with pytest.raises(UsageError, match="no such bucket"):
         Output(url("out.csv").replace("s3://test", "s3://none"))

@@ -184,7 +184,7 @@ def test_the_output_is_never_the_input(job_fixture):
     (job_fixture.folder / "twin.csv").hardlink_to(source)
     for name, input_path in [("link.csv", source), ("twin.csv", source), ("new/part.parquet", job_fixture.folder)]:
         with pytest.raises(UsageError, match="is the input"):
-            Output(job_fixture.folder / name, input_path=input_path)
+            Output(job_fixture.folder / name, inputs=[str(input_path)])
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv", "rows.parquet"])

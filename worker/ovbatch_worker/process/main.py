@@ -15,6 +15,7 @@ from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.process.config import ServedModel, WorkerConfig, worker_config
 from ovbatch_worker.process.host_lock import new_worker_id
 from ovbatch_worker.process.supervisor import LocalWorker
+from ovbatch_worker.process.table_loads import loading_tables
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +62,10 @@ def serve(backend: Backend, config: WorkerConfig) -> None:
     if backend.broker:
         from ovbatch_worker.process.consumer import serve_with_celery
 
-        serve_with_celery(backend, backend.broker, config)
+        with loading_tables(backend):
+            serve_with_celery(backend, backend.broker, config)
     else:
-        with suppress(KeyboardInterrupt), LocalWorker(backend, config) as worker:
+        with suppress(KeyboardInterrupt), loading_tables(backend), LocalWorker(backend, config) as worker:
             while True:
                 worker.tick()
     log.info("Worker %s has stopped.", config.worker_id)
@@ -78,7 +80,7 @@ def serve_in_background(backend: Backend, config: WorkerConfig, on_exit: Callabl
         while not finished.is_set():
             worker.tick()
 
-    with ThreadPoolExecutor(1) as thread, LocalWorker(backend, config) as worker:
+    with ThreadPoolExecutor(1) as thread, loading_tables(backend), LocalWorker(backend, config) as worker:
         worker.tick()  # it registers the worker, so that the first request finds it
         supervision = thread.submit(supervise)
         supervision.add_done_callback(lambda _: on_exit())

@@ -13,7 +13,7 @@ from ovbatch_core.errors import RowError
 from ovbatch_core.jobs.ingest import WINDOW_BYTES, WINDOW_ROWS
 from ovbatch_core.jobs.sharding import distinct_tokens
 from ovbatch_core.jobs.validation import RowValidator
-from ovbatch_core.readers.mapping import ColumnMapper
+from ovbatch_core.readers.mapping.mapper import ColumnMapper
 
 
 @dataclass

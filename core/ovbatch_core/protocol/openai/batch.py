@@ -85,6 +85,8 @@ class Batch(Metrics, OpenAIBatch):
     groups: dict[str, GroupMetrics] = {}
     waiting_reason: str | None
     activity: str | None = None
+    has_unread_input: bool = False  # the total and the progress are then of the rows that have been read
+    table: str | None = None  # that the workers load the results into
     progress: float
     seconds_left: float | None = None
 
@@ -97,7 +99,7 @@ class Batch(Metrics, OpenAIBatch):
             input_file_id=job.input_name,
             model=job.model,
             status=job.status,
-            errors=BatchErrors(data=[BatchError(code="job_failed", message=job.error)]) if job.error else None,
+            errors=_errors(job),
             created_at=int(job.created_at),
             in_progress_at=_whole(job.published_at),
             cancelling_at=_whole(job.cancelling_at),
@@ -122,6 +124,8 @@ class Batch(Metrics, OpenAIBatch):
             groups=group_metrics(job),
             failures=dict(counts.failures.most_common()),
             waiting_reason=waiting_reason,
+            has_unread_input=job.has_unread_input,
+            table=job.destination.name if job.destination else None,
             progress=counts.finished / job.total if job.total else 0,
         )
         return batch.model_copy(update=(_from_params(params) if params else {}) | _ending(job, params))
@@ -129,6 +133,12 @@ class Batch(Metrics, OpenAIBatch):
     @property
     def finished_rows(self) -> int:
         return self.request_counts.completed + self.request_counts.failed
+
+
+def _errors(job: Job) -> BatchErrors | None:
+    causes = {"job_failed": job.error, "load_failed": job.load_error if job.load_due_at is None else None}
+    errors = [BatchError(code=code, message=message) for code, message in causes.items() if message]
+    return BatchErrors(data=errors) if errors else None
 
 
 def _from_params(params: BatchParams) -> dict[str, Any]:
@@ -148,6 +158,8 @@ def _ending(job: Job, params: BatchParams | None) -> dict[str, Any]:
         return {}
     status = Status.EXPIRED if params and params.has_expired(job) else job.status
     ended_at = _whole(job.ended_at)
+    if status is Status.COMPLETED and job.load_due_at is not None:
+        return {"status": Status.FINALIZING, "finalizing_at": ended_at, "waiting_reason": job.load_error}
     return {
         "status": status,
         f"{status.value}_at": ended_at,

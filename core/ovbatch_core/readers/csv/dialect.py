@@ -11,11 +11,11 @@ from itertools import count, islice
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol.fields import quote_value
-from ovbatch_core.readers.columns import IDS, Columns, folded
+from ovbatch_core.readers.mapping.columns import IDS, Columns, folded
 from ovbatch_core.readers.text import decoding_error
 
 _DELIMITERS = ",\t;|"
-_LINES_TRIED = 50
+LINES_TRIED = 50
 
 
 @dataclass(frozen=True)
@@ -43,24 +43,25 @@ class Header:
 def find_header(head: str, default: str, options: ReadOptions) -> Header:
     """`default` is the delimiter that the file's name suggests."""
     delimiters = options.delimiter or default + _DELIMITERS.replace(default, "")
-    tables = [list(islice(_rows(head, delimiter), _LINES_TRIED)) for delimiter in delimiters]
+    tables = [list(islice(_rows(head, delimiter), LINES_TRIED)) for delimiter in delimiters]
     if options.columns:
         width = len(options.columns)
         best = max(range(len(tables)), key=lambda at: sum(len(row.cells) == width for row in tables[at]))
         return Header(list(options.columns), delimiters[best], 0, 0)
     columns = Columns(options)
-    found = [header for rows in tables if (header := _header_among(rows, columns))]
+    found = [header for rows in tables if (header := header_among(rows, columns))]
     if not found:
         rows = max(tables, key=lambda rows: _usual_width(rows)[::-1] if _usual_width(rows)[0] > 1 else (0, 0))
         if not rows:
             raise UsageError("it has no rows")
         found = [next(row for row in rows if len(row.cells) == _usual_width(rows)[0])]
     header = min(found, key=lambda header: (_filled_cells(header) == 1, header.first_line))
-    _check_header(header, columns)
+    remedy = "if that line is a row, name the columns with --columns; if it is split wrongly, pass --delimiter"
+    check_header(header, columns, f"line {header.first_line}", remedy)
     return header
 
 
-def _header_among(rows: list[Header], columns: Columns) -> Header | None:
+def header_among(rows: list[Header], columns: Columns) -> Header | None:
     candidates = [row for row in rows if columns.finds_input_in(row.names())]
     if not candidates:
         return None
@@ -74,19 +75,18 @@ def _header_among(rows: list[Header], columns: Columns) -> Header | None:
     return None if is_below_data and sum(map(columns.knows, header.cells)) < 2 else header
 
 
-def _check_header(header: Header, columns: Columns) -> None:
+def check_header(header: Header, columns: Columns, place: str, remedy: str) -> None:
     names = header.names()
     if error := decoding_error("".join(names)):
-        raise UsageError(f"line {header.first_line}: {error}")
+        raise UsageError(f"{place}: {error}")
     if not columns.finds_input_in(names):
         lack = columns.explain_missing_input(names)
-        remedy = "; if that line is a row, name the columns with --columns; if it is split wrongly, pass --delimiter"
-        raise UsageError(f"line {header.first_line}: {lack}{'' if lack.endswith('?') else remedy}")
+        raise UsageError(f"{place}: {lack}" + f"; {remedy}" * (not lack.endswith("?")))
     for name, times in Counter(map(_name, header.cells)).items():
         if times > 1 and columns.knows(name) and not columns.knows(f"{name}_2"):
             flag = "--id-column" if folded(name) in IDS else "--text-column"
             remedy = f"rename one of them, or take the second with {flag} {name}_2"
-            raise UsageError(f"line {header.first_line}: {times} columns are named {quote_value(name)}; {remedy}")
+            raise UsageError(f"{place}: {times} columns are named {quote_value(name)}; {remedy}")
 
 
 def _rows(head: str, delimiter: str) -> Iterator[Header]:

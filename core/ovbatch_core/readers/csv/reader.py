@@ -1,23 +1,27 @@
 """Reads CSV and TSV in two passes: the first finds the quoting and the column types, the second yields rows."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from ovbatch_core.domain.read_options import ReadOptions, Warn
-from ovbatch_core.domain.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, Record
+from ovbatch_core.domain.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, Fields, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.json_codec import escape_surrogates, parse_nested
 from ovbatch_core.protocol.fields import quote_value
-from ovbatch_core.readers.columns import STRUCTURED_FIELDS, TEXT_FIELDS, Columns
 from ovbatch_core.readers.csv.cell_types import CellType, Convert
 from ovbatch_core.readers.csv.dialect import Header, find_header
+from ovbatch_core.readers.mapping.columns import STRUCTURED_FIELDS, TEXT_FIELDS, Columns
 from ovbatch_core.readers.text import TextFile, decoding_error, row_too_long
 
 # Stands in for NUL, which the csv module refuses before Python 3.11. Decoded text never holds a high surrogate.
 _NUL = "\ud800"
+
+_Row = tuple[int, int, list[str]]  # its first line, its last line and its cells
+# A column's index, its name, how to read a cell, and what an empty one stands for.
+_Converter = tuple[int, str, Convert, str | None]
 
 
 class _QuoteError(UsageError):
@@ -54,24 +58,35 @@ def read_csv(path: Path, options: ReadOptions, warn: Warn, default_delimiter: st
         warn(f"line {header.first_line} is the header; what stands above it is left out")
     for warning, line in first_pass.warnings.items():
         warn(f"line {line}: {warning}")
-    converters = _converters(header, first_pass, Columns(options))
-    width = len(header.cells)
-    for line, _, cells in _rows(file, header, quotes):
-        if cells != header.cells:
-            cells += [""] * (width - len(cells))
-            fields = {name: convert(cells[at]) if cells[at] else empty for at, name, convert, empty in converters}
-            row_error = decoding_error("".join(cells)) or _extra_cells_error(cells, header)
-            yield Record(line, escape_surrogates(fields) if row_error else fields, row_error)
+    yield from _records(_rows(file, header, quotes), header, _converters(header, first_pass, Columns(options)))
 
 
-def _rows(file: TextFile, header: Header, quotes: bool) -> Iterator[tuple[int, int, list[str]]]:
-    """The first line, the last line and the cells of each row that is not blank."""
-    first_line, size, has_nul = header.last_line + 1, 0, False
+def _records(rows: Iterator[_Row], header: Header, converters: list[_Converter]) -> Iterator[Record]:
+    width, names = len(header.cells), [name for _, name, _, _ in converters]
+    not_text = [(name, convert) for _, name, convert, _ in converters if convert is not str]
+    for line, _, cells in rows:
+        if cells == header.cells:
+            continue
+        text = "".join(cells)
+        if len(cells) == width == len(names) and all(cells) and (text.isascii() or not decoding_error(text)):
+            fields: Fields = dict(zip(names, cells))  # noqa: B905 (the keyword doubles its time)
+            for name, convert in not_text:
+                fields[name] = convert(fields[name])
+            yield Record(line, fields)
+            continue
+        cells += [""] * (width - len(cells))
+        fields = {name: convert(cells[at]) if cells[at] else empty for at, name, convert, empty in converters}
+        row_error = decoding_error(text) or _extra_cells_error(cells, header)
+        yield Record(line, escape_surrogates(fields) if row_error else fields, row_error)
 
-    def lines() -> Iterator[str]:
-        nonlocal size, has_nul
-        ending = ""
-        for number, line in enumerate(file.lines(), 1):
+
+def _rows(file: TextFile, header: Header, quotes: bool) -> Iterator[_Row]:
+    """Those that are not blank."""
+    first_line, size, has_nul, ending = header.last_line + 1, 0, False, ""
+
+    def lines_one_by_one(block: list[str], before: int) -> Iterator[str]:
+        nonlocal size, has_nul, ending
+        for number, line in enumerate(block, before + 1):
             if number <= max(header.last_line, 1):
                 ending = line[len(line.rstrip("\r\n")) :]
             if number > header.last_line:
@@ -79,11 +94,22 @@ def _rows(file: TextFile, header: Header, quotes: bool) -> Iterator[tuple[int, i
                     raise row_too_long(first_line) if number == first_line else _unclosed(first_line)
                 if "\0" in line:
                     line, has_nul = line.replace("\0", _NUL), True
-                # Inside quotes, the file's own line ending is read as a plain line break.
-                yield f"{line[: -len(ending)]}\n" if "\r" in ending and line.endswith(ending) else line
+                yield from _with_plain_breaks([line], ending)
+
+    def blocks() -> Iterator[Iterable[str]]:
+        nonlocal size
+        before = 0
+        for block in file.blocks():
+            text = "".join(block)
+            if before <= header.last_line or size + len(text) > MAX_ROW_CHARACTERS or "\0" in text:
+                yield lines_one_by_one(block, before)
+            else:
+                yield _with_plain_breaks(block, ending)
+                size += sum(map(len, block[max(first_line - before - 1, 0) :]))  # of the row that has not ended
+            before += len(block)
 
     reader = csv.reader(
-        lines(),
+        chain.from_iterable(blocks()),
         delimiter=header.delimiter,
         quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
         skipinitialspace=header.has_space_after_delimiter,
@@ -93,20 +119,28 @@ def _rows(file: TextFile, header: Header, quotes: bool) -> Iterator[tuple[int, i
         for cells in reader:
             last_line = header.last_line + reader.line_num
             # A table of one column writes an empty cell as "", and a blank line has no cell at all.
-            if "".join(cells).strip() or cells == [""]:
+            if (cells and cells[0].strip()) or "".join(cells).strip() or cells == [""]:
                 yield first_line, last_line, [cell.replace(_NUL, "\0") for cell in cells] if has_nul else cells
             first_line, size, has_nul = last_line + 1, 0, False
     except csv.Error:
         raise _unclosed(first_line) from None
 
 
+def _with_plain_breaks(lines: list[str], ending: str) -> list[str]:
+    """Inside quotes, the file's own line ending is read as a plain line break."""
+    if "\r" not in ending:
+        return lines
+    return [f"{line[: -len(ending)]}\n" if line.endswith(ending) else line for line in lines]
+
+
 def _unclosed(line: int) -> _QuoteError:
     return _QuoteError(f"line {line}: a cell begins with a quote and does not end with one")
 
 
-def _first_pass(rows: Iterator[tuple[int, int, list[str]]], header: Header, limit: int | None) -> _FirstPass:
+def _first_pass(rows: Iterator[_Row], header: Header, limit: int | None) -> _FirstPass:
     first_pass, width, counted = _FirstPass([CellType() for _ in header.cells]), len(header.cells), 0
     named = max((index for index, cell in enumerate(header.cells, 1) if cell.strip()), default=0)
+    undecided = list(enumerate(first_pass.types))
     for first_line, last_line, cells in rows:
         if cells == header.cells:
             first_pass.warnings.setdefault("a line that repeats the header is left out", first_line)
@@ -116,9 +150,11 @@ def _first_pass(rows: Iterator[tuple[int, int, list[str]]], header: Header, limi
         if last_line > first_line and width > 1 and _looks_like_rows(cells, header):
             warning = "a quoted cell spans lines that look like rows; if they are, pass --no-quotes"
             first_pass.warnings.setdefault(warning, first_line)
-        for cell_type, cell in zip(first_pass.types, cells, strict=False):
-            if cell and not cell_type.is_text:
-                cell_type.observe(cell)
+        for index, cell_type in undecided:
+            if index < len(cells) and cells[index]:
+                cell_type.observe(cells[index])
+                if cell_type.is_text:
+                    undecided = [column for column in undecided if column[0] != index]
         if (counted := counted + 1) == limit:
             break
     return first_pass
@@ -129,11 +165,10 @@ def _looks_like_rows(cells: list[str], header: Header) -> bool:
     return len(lines) > 1 and all(line.count(header.delimiter) == len(header.cells) - 1 for line in lines)
 
 
-def _converters(header: Header, first_pass: _FirstPass, columns: Columns) -> list[tuple[int, str, Convert, str | None]]:
-    """For each column its index, its name, how to read a cell, and what an empty one stands for."""
+def _converters(header: Header, first_pass: _FirstPass, columns: Columns) -> list[_Converter]:
     names = header.names()
     roles = columns.roles(names)
-    converters: list[tuple[int, str, Convert, str | None]] = []
+    converters: list[_Converter] = []
     for index, (name, cell_type) in enumerate(zip(names, first_pass.types, strict=True)):
         role = roles.get(name)
         if header.cells[index].strip() or not cell_type.is_empty:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import Record
+from ovbatch_core.errors import UsageError
 from ovbatch_core.readers.detect import as_rows, read_file
 
 log = logging.getLogger(__name__)
@@ -27,10 +28,6 @@ class Input(ABC):
     def read(self, warn: Warn) -> Iterator[Record]:
         """Either no record has typed columns, or all have the same. Raises UsageError if it cannot go on."""
 
-    @abstractmethod
-    def identity(self) -> Iterator[bytes]:
-        """For the resume key: bytes that change whenever the rows do."""
-
 
 class LocalFile(Input):
     file: Path
@@ -40,10 +37,6 @@ class LocalFile(Input):
         self.file = file
 
     def read(self, warn: Warn) -> Iterator[Record]:
-        return read_file(self.file, self.name, self.options, warn)
-
-    def identity(self) -> Iterator[bytes]:
-        """Its content, and not its name."""
-        with self.file.open("rb") as stream:
-            while chunk := stream.read(2**20):
-                yield chunk
+        if self.options.query is not None or self.options.file_column is not None:
+            raise UsageError("--query and --file-column do not apply to an upload")
+        yield from read_file(self.file, self.name, self.options, warn)

@@ -1,63 +1,54 @@
-"""Turns a pipe, a folder or an S3 object into one local file, since the readers need to read it twice."""
+"""Opens what is named by paths: one file, a pipe, or the many files of a list, a glob or a folder."""
 
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
-
-from pyarrow import fs
+from pathlib import Path, PurePosixPath
 
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
-from ovbatch_core.locations import Location, S3Object, locate
+from ovbatch_core.locations import HUB, locate
+from ovbatch_core.readers.detect import refusals_after
 from ovbatch_core.readers.inputs.base import Input, LocalFile
-from ovbatch_core.readers.inputs.parquet_folder import join_folder
 
 
 def name_of(paths: Sequence[str]) -> str:
-    place = locate(paths[0])
-    return (place.name or str(place)).encode(errors="replace").decode() if place else "standard input"
+    place = PurePosixPath(paths[0]) if paths[0].startswith(HUB) else locate(paths[0])
+    name = (place.name or str(place)).encode(errors="replace").decode() if place else "standard input"
+    return name + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
 
 
 @contextmanager
 def open_files(paths: Sequence[str], options: ReadOptions) -> Iterator[Input]:
-    location = locate(paths[0])
+    name = name_of(paths)
+    shown = name if len(paths) > 1 else paths[0] if paths[0].startswith(HUB) else locate(paths[0]) or name
     with tempfile.TemporaryDirectory(prefix="ovbatch-") as scratch:
-        try:
-            file = _fetch(location, Path(scratch, "input"))
-            if file.is_dir():
-                folder, file = file, Path(scratch, "joined")
-                join_folder(folder, file, options.limit)
-        except (OSError, UsageError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise UsageError(f"cannot read {location or 'standard input'}: {reason}") from None
-        yield LocalFile(name_of(paths), options, file)
+        with refusals_after(f"cannot read {shown}"):
+            source = _open(paths, name, options, Path(scratch))
+        yield source
 
 
-def _fetch(location: Location | None, copy: Path) -> Path:
-    if isinstance(location, S3Object):
-        _download(location, copy)
-        return copy
-    if location and location.is_dir():
-        return location
-    with location.open("rb") if location else nullcontext(sys.stdin.buffer) as stream:
-        if location and location.is_file():
-            return location
+def _open(paths: Sequence[str], name: str, options: ReadOptions, scratch: Path) -> Input:
+    names_its_file = options.file_column is not None or options.format == "documents"
+    if len(paths) == 1 and not paths[0].startswith(HUB):
+        place = locate(paths[0])
+        if place is None or (isinstance(place, Path) and place.exists() and not place.is_dir()):
+            if not names_its_file:
+                return LocalFile(name, options, _as_regular_file(place, scratch / "input"))
+            if place is None or not place.is_file():
+                raise UsageError("--file-column and --input-format documents need a file with a name")
+    from ovbatch_core.readers.inputs.selection import open_parts  # its imports would slow down every small job
+
+    return open_parts(paths, name, options, scratch)
+
+
+def _as_regular_file(path: Path | None, copy: Path) -> Path:
+    """A pipe is copied, since the readers need to read it twice."""
+    with path.open("rb") if path else nullcontext(sys.stdin.buffer) as stream:
+        if path and path.is_file():
+            return path
         with copy.open("wb") as target:
             shutil.copyfileobj(stream, target)
     return copy
-
-
-def _download(location: S3Object, copy: Path) -> None:
-    bucket, key = location.file_system(), str(location.key)
-    found = bucket.get_file_info(key)
-    if found.type == fs.FileType.NotFound:
-        raise UsageError("there is no such object")
-    for entry in [found] if found.is_file else bucket.get_file_info(fs.FileSelector(key, recursive=True)):
-        below = Path(entry.path).relative_to(key)
-        # A key is any text, and must not lead out of the copy.
-        if entry.is_file and ".." not in below.parts:
-            (copy / below).parent.mkdir(parents=True, exist_ok=True)
-            fs.copy_files(entry.path, str(copy / below), source_filesystem=bucket)

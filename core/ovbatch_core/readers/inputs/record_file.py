@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +15,8 @@ from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.json_codec import dump_json
 from ovbatch_core.readers.inputs.base import Input, LocalFile
 from ovbatch_core.readers.json import parse_line
-from ovbatch_core.readers.parquet import first_line, read_batches
+from ovbatch_core.readers.parquet import read_batches
+from ovbatch_core.readers.typed_rows import first_line
 
 # The input's typed columns follow these.
 _SCHEMA = pa.schema(
@@ -26,8 +28,12 @@ _GROUP_BYTES = 4 * 2**20
 
 class RecordFile(LocalFile):
     def read(self, warn: Warn) -> Iterator[Record]:
+        with self.file.open("rb") as stream:
+            yield from self._records(stream)
+
+    def _records(self, stream: BinaryIO) -> Iterator[Record]:
         try:
-            for batch in read_batches(self.file):
+            for batch in read_batches(stream):
                 own, typed = batch.select(_SCHEMA.names).cast(_SCHEMA), batch.drop_columns(_SCHEMA.names)
                 rows = zip(*own.to_pydict().values(), strict=True)
                 for index, (line, origin, fields, code, message) in enumerate(rows):
@@ -39,14 +45,15 @@ class RecordFile(LocalFile):
 
 
 @contextmanager
-def as_upload(source: Input, warn: Warn) -> Iterator[Path]:
+def as_upload(source: Input, warn: Warn) -> Iterator[LocalFile]:
     """The input's own file, or else a record file."""
     with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-        if (file := source.file) is None:
+        if not isinstance(source, LocalFile):
             write_records(source.records(warn, raw=True), file := Path(folder, "records"))
-        if not file.stat().st_size:
+            source = RecordFile(source.name, source.options, file)
+        if not source.file.stat().st_size:
             raise UsageError(f"{source.name} has no rows")
-        yield file
+        yield source
 
 
 def write_records(records: Iterable[Record], path: Path) -> None:

@@ -1,16 +1,20 @@
 """One load: rows are staged beside the user's table, checked against it, and merged into it in one transaction."""
 
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol.flat_results import LAST_FIELDS
-from ovbatch_core.writers.sql.dialects import Column, Target, quoted
+from ovbatch_core.writers.sql.dialects.base import Column, Target, quoted
 from ovbatch_core.writers.sql.vectors import MODEL_COLUMN, VectorColumn, of_any_width
 
-_STAGED = "ovbatch_staged"
+STAGED = "ovbatch_staged"
+# By which a sync knows what a row of the table was made from.
+REQUEST_HASH, ROW_HASH = "ovbatch_request", "ovbatch_row"
+OWN_COLUMNS = (MODEL_COLUMN, REQUEST_HASH, ROW_HASH)
 _BOOKKEEPING = {"row", *LAST_FIELDS}  # the columns that every load adds
 # How the names end of the result columns that a user is unlikely to have, unlike `label`, `confidence` or `score`.
 _DISTINCTIVE = ("finish_reason", "probabilities", "scored_tokens", "choice_tokens", "ranking", "embedding")
@@ -20,11 +24,15 @@ _DISTINCTIVE = ("finish_reason", "probabilities", "scored_tokens", "choice_token
 class LoadCounts:
     """Counts of rows."""
 
-    loaded: int
-    duplicates: int
-    failed_and_kept: int
-    failed_and_left_out: int
-    changed: dict[str, int]  # by carried column, where the input replaced a value with another
+    loaded: int = 0
+    duplicates: int = 0
+    failed_and_kept: int = 0
+    failed_and_left_out: int = 0
+    # By carried column, where the input replaced a value with another.
+    changed: Counter[str] = field(default_factory=Counter)
+
+    def __add__(self, other: "LoadCounts") -> "LoadCounts":
+        return LoadCounts(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 def result_names(schema: pa.Schema) -> list[str]:
@@ -52,9 +60,10 @@ class Load:
         self._present = self._target.columns_of(self._name)
         self._refuse_to_overwrite_user_columns()
         self._add_columns()
+        self._before_merge()
         kept, left_out = self._unstage_failures_with_answers(), self._unstage_failures_with_nulls()
         if "embedding" in self._answers and "embedding" in self._present:
-            vectors = VectorColumn(self._target, self._name, _STAGED, self._same_key)
+            vectors = VectorColumn(self._target, self._name, STAGED, self._same_key)
             vectors.prepare(self._present["embedding"].type, mix_models=mix_models)
         changed = self._count_changes()
         loaded = self._update() + self._insert()
@@ -68,19 +77,19 @@ class Load:
         target = self._target
         # The table's own types come first: these rows may have only nulls in a column, which shows no type.
         present = {name: column.type for name, column in target.columns_of(self._name).items()}
-        types = {field.name: present.get(field.name) or target.type_of(field) for field in self._schema}
+        types = {new.name: present.get(new.name) or target.type_of(new) for new in self._schema}
         if "embedding" in self._answers:
             types["embedding"] = of_any_width(types["embedding"])
         definition = ", ".join(f"{quoted(name)} {kind}" for name, kind in types.items())
-        target.execute(f"CREATE TEMPORARY TABLE {_STAGED} ({definition})")
-        target.copy(_STAGED, list(types.values()), batches)
-        target.execute(f"CREATE INDEX {_STAGED}_key ON {_STAGED} ({', '.join(self._key)})")
+        target.execute(f"CREATE TEMPORARY TABLE {STAGED} ({definition})")
+        target.copy(STAGED, list(types.values()), batches)
+        target.execute(f"CREATE INDEX {STAGED}_key ON {STAGED} ({', '.join(self._key)})")
 
     def _unstage_duplicates(self) -> int:
         """Of the rows that share an id, only the first that succeeded is kept."""
         rank = 'RANK() OVER (PARTITION BY custom_id ORDER BY error_code IS NOT NULL, "row")'
         return self._unstage(
-            f'"row" IN (SELECT "row" FROM (SELECT "row", {rank} AS place FROM {_STAGED}) AS ranked WHERE place > 1)'
+            f'"row" IN (SELECT "row" FROM (SELECT "row", {rank} AS place FROM {STAGED}) AS ranked WHERE place > 1)'
         )
 
     def _refuse_to_overwrite_user_columns(self) -> None:
@@ -108,6 +117,9 @@ class Load:
         else:
             target.execute(f"CREATE TABLE {self._table} ({', '.join(missing)}, PRIMARY KEY ({', '.join(self._key)}))")
 
+    def _before_merge(self) -> None:
+        """The table is locked, and has all the columns."""
+
     def _unstage_failures_with_answers(self) -> int:
         """A failed row would replace a good answer with null."""
         present = [quoted(name) for name in self._answers if name in self._present]
@@ -121,28 +133,31 @@ class Load:
         lacks = " OR ".join(f"{quoted(name)} IS NULL" if name in self._schema.names else "TRUE" for name in required)
         return self._unstage(f"error_code IS NOT NULL AND {self._is_new()} AND ({lacks or 'FALSE'})")
 
-    def _count_changes(self) -> dict[str, int]:
+    def _count_changes(self) -> Counter[str]:
         names = [name for name in self._updated_carried() if name in self._present]
         if not names:
-            return {}
+            return Counter()
         # As text, since not every type can be compared.
         differs = "COUNT(*) FILTER (WHERE CAST(earlier.{0} AS text) <> CAST(staged.{0} AS text))"
         (counts,) = self._target.query(
             f"SELECT {', '.join(differs.format(quoted(name)) for name in names)} "
-            f"FROM {_STAGED} AS staged JOIN {self._table} AS earlier ON {self._same_key}"
+            f"FROM {STAGED} AS staged JOIN {self._table} AS earlier ON {self._same_key}"
         )
-        return {name: count for name, count in zip(names, counts, strict=True) if count}
+        return +Counter(dict(zip(names, counts, strict=True)))
 
     def _update(self) -> int:
         """No upsert: that needs a value for each of the user's NOT NULL columns, even in a row that exists."""
+        changes = ", ".join(f"{name} = {value}" for name, value in self._new_values().items())
+        return self._target.execute(
+            f"UPDATE {self._table} AS earlier SET {changes} FROM {STAGED} AS staged WHERE {self._same_key}"
+        )
+
+    def _new_values(self) -> dict[str, str]:
         values = {name: f"staged.{name}" for name in map(quoted, self._results)}
         vector = ["embedding", MODEL_COLUMN] if "embedding" in self._answers else []
         for name in map(quoted, [*self._updated_carried(), *vector]):
             values[name] = f"COALESCE(staged.{name}, earlier.{name})"
-        changes = ", ".join(f"{name} = {value}" for name, value in values.items())
-        return self._target.execute(
-            f"UPDATE {self._table} AS earlier SET {changes} FROM {_STAGED} AS staged WHERE {self._same_key}"
-        )
+        return values | {quoted(name): "NULL" for name in (REQUEST_HASH, ROW_HASH) if name in self._present}
 
     def _insert(self) -> int:
         values = {name: quoted(name) for name in self._schema.names}
@@ -152,15 +167,15 @@ class Load:
         # ON CONFLICT also makes the database refuse a table whose key is not unique.
         return self._target.execute(
             f"INSERT INTO {self._table} ({', '.join(map(quoted, values))}) SELECT {', '.join(values.values())} "
-            f"FROM {_STAGED} AS staged WHERE {self._is_new()} ON CONFLICT ({', '.join(self._key)}) DO NOTHING"
+            f"FROM {STAGED} AS staged WHERE {self._is_new()} ON CONFLICT ({', '.join(self._key)}) DO NOTHING"
         )
 
     def _delete_surplus_chunks(self) -> None:
         """An edited text can have fewer chunks than it had."""
         self._target.execute(
             f"DELETE FROM {self._table} AS earlier "
-            f"WHERE custom_id IN (SELECT custom_id FROM {_STAGED} WHERE error_code IS NULL) "
-            f"AND NOT EXISTS (SELECT 1 FROM {_STAGED} AS staged WHERE {self._same_key})"
+            f"WHERE custom_id IN (SELECT custom_id FROM {STAGED} WHERE error_code IS NULL) "
+            f"AND NOT EXISTS (SELECT 1 FROM {STAGED} AS staged WHERE {self._same_key})"
         )
 
     def _updated_carried(self) -> list[str]:
@@ -171,4 +186,4 @@ class Load:
         return f"NOT EXISTS (SELECT 1 FROM {self._table} AS earlier WHERE {self._same_key})"
 
     def _unstage(self, condition: str) -> int:
-        return self._target.execute(f"DELETE FROM {_STAGED} AS staged WHERE {condition}")
+        return self._target.execute(f"DELETE FROM {STAGED} AS staged WHERE {condition}")

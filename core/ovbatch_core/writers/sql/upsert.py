@@ -2,18 +2,22 @@
 
 import logging
 import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import closing
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ovbatch_core.errors import UsageError
+from ovbatch_core.domain.jobs import TableDestination
+from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.settings import Settings
+from ovbatch_core.user_database import DatabaseUrl
 from ovbatch_core.writers.destination import Output, Write
 from ovbatch_core.writers.sql.dialects import open_target
-from ovbatch_core.writers.sql.merge import Load, LoadCounts, result_names
-from ovbatch_core.writers.sql.vectors import MODEL_COLUMN, with_model_column
+from ovbatch_core.writers.sql.dialects.base import Target
+from ovbatch_core.writers.sql.merge import OWN_COLUMNS, Load, LoadCounts, result_names
+from ovbatch_core.writers.sql.vectors import with_model_column
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,8 @@ _BATCH_ROWS = 1024
 
 class TableOutput(Output):
     """It loads from Parquet, so a remote job's results come the same way as a local one's."""
+
+    is_table = True
 
     def __init__(
         self,
@@ -34,27 +40,34 @@ class TableOutput(Output):
     ) -> None:
         super().__init__(None, changed_only=changed_only)
         self.format = "parquet"
-        self._name, self._url = name, url
+        self.name, self._url = name, url
         self._mix_models, self._kept_columns = mix_models, kept_columns
-        if not all(name.split(".")) or not name.isprintable():
-            raise UsageError(f"--to-table {name!r} must be a table's name, or SCHEMA.NAME")
-        with open_target(url) as target:
-            if (present := target.columns_of(name)) and "custom_id" not in present:
-                raise UsageError(f"{self} in {target.location} has no column custom_id; name another table")
+        with self.open() as target:
+            check_table(target, name)
+
+    @classmethod
+    def of(cls, table: TableDestination, settings: Settings, *, changed_only: bool = False) -> "TableOutput":
+        choices = {"mix_models": table.mix_models, "changed_only": changed_only}
+        return cls(table.name, url_of(table, settings), kept_columns=table.kept_columns, **choices)
 
     def __str__(self) -> str:
-        return f"the table {self._name}"
+        return f"the table {self.name}"
+
+    def open(self) -> AbstractContextManager[Target]:
+        return open_target(self._url)
+
+    def load(self, target: Target, schema: pa.Schema, results: Iterable[pa.Table]) -> LoadCounts:
+        load = Load(target, self.name, self._as_rows(schema.empty_table()).schema, in_chunks=_is_in_chunks(schema))
+        return load.run(map(self._as_rows, results), mix_models=self._mix_models)
 
     def _deliver(self, write: Write) -> None:
         with tempfile.TemporaryFile() as stream:
             write(stream)
             stream.seek(0)
             file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            with closing(file), open_target(self._url) as target:
-                schema = self._as_rows(file.schema_arrow.empty_table()).schema
-                load = Load(target, self._name, schema, in_chunks=_is_in_chunks(file.schema_arrow))
-                counts = load.run(map(self._as_rows, _batches(file)), mix_models=self._mix_models)
-        self._report(counts, target.location)
+            with closing(file), self.open() as target:
+                counts = self.load(target, file.schema_arrow, _batches(file))
+        self.report(counts)
 
     def _as_rows(self, results: pa.Table) -> pa.Table:
         """A row with no id gets one from its job, so that loading twice adds nothing."""
@@ -62,16 +75,16 @@ class TableOutput(Output):
         carried = set(results.column_names) - set(result_names(results.schema))
         if unknown := sorted(set(self._kept_columns) - carried):
             raise UsageError(f"--keep-column takes a column that the job carries from its input, not {unknown[0]!r}")
-        # An input that was read from such a table has the model column too, which describes its earlier vectors.
-        rows = results.drop_columns(list(carried & {*self._kept_columns, MODEL_COLUMN}))
+        # An input that was read from such a table has ovbatch's own columns too, which describe earlier results.
+        rows = results.drop_columns(list(carried & {*self._kept_columns, *OWN_COLUMNS}))
         own_ids = pc.binary_join_element_wise(provenance["ovbatch.job"], rows["row"].cast(pa.string()), "/")
         rows = rows.set_column(1, "custom_id", pc.coalesce(rows["custom_id"], own_ids))
         if _is_in_chunks(rows.schema):
             rows = _explode_chunks(rows)
         return with_model_column(rows, provenance) if "embedding" in result_names(rows.schema) else rows
 
-    def _report(self, counts: LoadCounts, location: str) -> None:
-        log.info("Loaded %s rows into %s in %s.", f"{counts.loaded:,}", self, location)
+    def report(self, counts: LoadCounts) -> None:
+        log.info("Loaded %s rows into %s in %s.", f"{counts.loaded:,}", self, DatabaseUrl(self._url, "--to-url"))
         for count, what in [
             (counts.duplicates, "rows are left out, as another row has the same custom_id."),
             (counts.failed_and_kept, "rows failed in the job, and keep their earlier values in the table."),
@@ -82,6 +95,27 @@ class TableOutput(Output):
         if counts.changed:
             columns = ", ".join(f"{name!r} ({count:,} rows)" for name, count in counts.changed.items())
             log.info("The input has changed the values of %s; --keep-column leaves a column alone.", columns)
+        with suppress(OvbatchError), self.open() as target:  # the rows are loaded, so an outage is no failure
+            suggest_search(target, self.name)
+
+
+def url_of(table: TableDestination, settings: Settings) -> str:
+    if table.url is None and settings.url and not settings.database_url:
+        raise UsageError("with OVBATCH_URL set, --to-table needs --to-url")
+    return table.url or settings.own_database_url
+
+
+def check_table(target: Target, name: str) -> None:
+    if not all(name.split(".")) or not name.isprintable():
+        raise UsageError(f"--to-table {name!r} must be a table's name, or SCHEMA.NAME")
+    if (present := target.columns_of(name)) and "custom_id" not in present:
+        raise UsageError(f"the table {name} in {target.location} has no column custom_id; name another table")
+
+
+def suggest_search(target: Target, name: str) -> None:
+    if statements := target.search_statements(name):
+        purpose = "To index it and try a search:" if len(statements) > 1 else "To try a search:"
+        log.info("%s", "\n  ".join([purpose, *statements]))
 
 
 def _batches(file: pq.ParquetFile) -> Iterator[pa.Table]:

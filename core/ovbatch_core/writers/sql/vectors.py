@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ovbatch_core.errors import UsageError
-from ovbatch_core.writers.sql.dialects import Target
+from ovbatch_core.writers.sql.dialects.base import Target
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,15 @@ from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.json_codec import parse_nested
 from ovbatch_core.protocol.fields import quote_value
-from ovbatch_core.readers.columns import Layout, NestedColumn, closest_name, folded, matching_names, quoted, splits
+from ovbatch_core.readers.mapping.columns import (
+    Layout,
+    NestedColumn,
+    closest_name,
+    folded,
+    matching_names,
+    quoted,
+    splits,
+)
 
 
 class _Missing(NamedTuple):

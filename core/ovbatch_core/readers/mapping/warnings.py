@@ -6,9 +6,10 @@ from typing import Any
 from ovbatch_core.domain.rows import GOLD, Fields
 from ovbatch_core.protocol import messages, sampling, sampling_params, shapes
 from ovbatch_core.protocol.fields import quote_value
+from ovbatch_core.protocol.kinds import KINDS
 from ovbatch_core.protocol.sampling import OPTIONS
-from ovbatch_core.readers.columns import Layout, closest_name, folded
-from ovbatch_core.readers.template import Template
+from ovbatch_core.readers.mapping.columns import Layout, closest_name, folded
+from ovbatch_core.readers.mapping.template import Template
 
 # Other tools' names for our options.
 _OTHER_NAMES = {
@@ -44,6 +45,7 @@ _CHAT_ONLY = sampling.ChatOptions.model_fields.keys() - sampling.CompletionOptio
 _PROMPT_ONLY = sampling.CompletionOptions.model_fields.keys() - sampling.ChatOptions.model_fields.keys()
 _OF_OTHER_KIND = {"prompt": sorted(_CHAT_ONLY), "messages": sorted(_PROMPT_ONLY)}
 _OF_A_BODY = OPTIONS | {"dimensions", "tools"}
+_WATCHED = {"body", "url", sampling_params.FIELD, *messages.FIELDS, *_CHAT_ONLY}
 
 
 def column_warnings(layout: Layout) -> Iterator[str]:
@@ -66,6 +68,11 @@ def column_warnings(layout: Layout) -> Iterator[str]:
         for name in layout.carried:
             if folded(name) in ("answer", "label", "target"):
                 yield f'{quote_value(name)} is only carried through; for an accuracy, name it "gold"'
+
+
+def may_draw_warnings(names: set[str]) -> bool:
+    """False where `row_warnings` has nothing to say, whatever the values of these fields."""
+    return len(names & KINDS.keys()) > 1 or not names.isdisjoint(_WATCHED)
 
 
 def row_warnings(fields: Fields, template: Template | None) -> Iterator[str]:

@@ -11,7 +11,7 @@ from ovbatch_core.domain.rows import GOLD, GROUP
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol import kinds, messages
 from ovbatch_core.protocol.fields import quote_value
-from ovbatch_core.readers.template import BRACES, Template
+from ovbatch_core.readers.mapping.template import BRACES, Template
 
 IDS = ("custom_id", "id")
 INPUTS = frozenset[str]().union(*kinds.PLAIN_INPUTS.values())

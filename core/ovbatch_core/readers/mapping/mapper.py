@@ -1,7 +1,7 @@
 """Puts each record's columns under the names that requests know, and makes its input where flags describe it."""
 
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 from ovbatch_core.domain.read_options import ReadOptions, Warn
@@ -13,9 +13,9 @@ from ovbatch_core.protocol.fields import (
     parse_text,
     quote_value,
 )
-from ovbatch_core.readers.columns import IDS, Columns, Layout
-from ovbatch_core.readers.nested import NestedValues
-from ovbatch_core.readers.warnings import column_warnings, row_warnings
+from ovbatch_core.readers.mapping.columns import IDS, Columns, Layout
+from ovbatch_core.readers.mapping.nested import NestedValues
+from ovbatch_core.readers.mapping.warnings import column_warnings, may_draw_warnings, row_warnings
 
 # With no input in so many rows, the rest of a large file is not worth the wait.
 _ROWS_WITHOUT_INPUT = 1000
@@ -27,7 +27,7 @@ class ColumnMapper:
         self._options = options
         self._columns = Columns(options)
         self._warn = lru_cache(maxsize=None)(warn)  # says each thing once
-        self._layout = lru_cache(maxsize=64)(self._new_layout)
+        self._steps = lru_cache(maxsize=64)(self._new_steps)
         named = (options.text_column, options.id_column, options.choices_column, options.query_column)
         chosen = (options.document_column, options.template, options.system, options.kind == "label")
         self._has_no_column_flags = not any((*named, *chosen))
@@ -42,15 +42,16 @@ class ColumnMapper:
         for count, record in enumerate(records, 1):
             names = tuple(record.fields)
             try:
-                layout = self._layout(names)
+                steps = self._steps(names)
             except UsageError as refusal:
                 raise UsageError(f"{record.place}: {refusal}") from None
             if count == _ROWS_WITHOUT_INPUT:
                 self._nested.refuse_if_never_found(self._names, only_required=True)
-            if layout:
+            if steps is not None:
                 found = True
-                record = self._nested.added_to(record, layout) if layout.nested else record
-                yield self._with_warnings(self._with_copies(self._mapped(record, layout), record, layout))
+                for step in steps:
+                    record = step(record)
+                yield record
                 continue
             if record.error is None and not (self._has_no_column_flags and shapes.shape_of(record.fields)):
                 error = RowError(ErrorCode.INVALID_ROW, self._columns.explain_missing_input(names))
@@ -67,7 +68,8 @@ class ColumnMapper:
         if found and (missing := self._columns.explain_missing_copy(list(self._names))):
             raise UsageError(missing)
 
-    def _new_layout(self, names: tuple[str, ...]) -> Layout | None:
+    def _new_steps(self, names: tuple[str, ...]) -> list[Callable[[Record], Record]] | None:
+        """What the records with these columns go through, or None if the input is not among them."""
         self._names |= dict.fromkeys(names)
         if len(self._names) > MAX_COLUMNS:
             raise UsageError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
@@ -76,15 +78,22 @@ class ColumnMapper:
         layout = self._columns.layout(names)
         for warning in column_warnings(layout):
             self._warn(warning)
-        return layout
-
-    def _mapped(self, record: Record, layout: Layout) -> Record:
-        if layout.target is None and not (layout.renamed or layout.nested) and self._options.document_column is None:
-            return record
-        error, given = record.error, record.fields
         # Like `prompt`, a column that is itself the input is not carried through. A template's columns are.
         consumed = [] if self._columns.template else [name for name in layout.sources if layout.names[name] not in IDS]
         consumed += [nested.name for nested in layout.nested if layout.names[nested.name] == nested.name]
+        mapped_names = {new for old, new in layout.names.items() if old not in consumed} | {layout.target or ""}
+        has_documents = self._options.document_column is not None
+        is_changed = layout.target or layout.renamed or layout.nested or layout.copies
+        steps: list[tuple[Callable[[Record], Record], object]] = [
+            (partial(self._nested.added_to, layout=layout), layout.nested),
+            (partial(self._mapped, layout, consumed), is_changed or has_documents),
+            (self._with_document_list, has_documents),
+            (self._with_warnings, may_draw_warnings(mapped_names)),
+        ]
+        return [step for step, is_needed in steps if is_needed]
+
+    def _mapped(self, layout: Layout, consumed: list[str], record: Record) -> Record:
+        error, given = record.error, record.fields
         fields = {layout.names[name]: value for name, value in given.items() if name not in consumed}
         if layout.target is not None:
             cells = [given[name] for name in layout.sources]
@@ -92,13 +101,14 @@ class ColumnMapper:
                 fields[layout.target] = self._input(cells, layout)
             except RowError as fault:
                 fields[layout.target], error = cells[0], error or fault
-            if shapes.shape_of(fields) == "openai":
+            if "body" in fields and shapes.shape_of(fields) == "openai":
                 flag = "--template" if self._columns.template else "--text-column, --kind or --system"
                 message = f'{flag} makes plain rows, and this is OpenAI\'s batch line, whose input is in "body"'
                 error = RowError(ErrorCode.INVALID_ROW, message)
+        for field, name in layout.copies.items():
+            fields[field] = None if name is None else given[name]
         typed = record.typed and self._rename_typed(record.typed, layout, consumed)
-        mapped = Record(record.line, fields, error, typed, layout.renamed, record.origin)
-        return mapped if self._options.document_column is None else self._with_document_list(mapped)
+        return Record(record.line, fields, error, typed, layout.renamed, record.origin)
 
     def _with_document_list(self, record: Record) -> Record:
         """The cell tells whether it is one document or a list. An empty one is of the same kind as the row before."""
@@ -113,14 +123,9 @@ class ColumnMapper:
         renamed = {**record.renamed, "documents": record.renamed.get("document", "document")}
         return record._replace(fields=fields, renamed=renamed)
 
-    @staticmethod
-    def _with_copies(mapped: Record, given: Record, layout: Layout) -> Record:
-        copies = {field: None if name is None else given.fields[name] for field, name in layout.copies.items()}
-        return mapped._replace(fields=mapped.fields | copies) if copies else mapped
-
     def _input(self, cells: list[Any], layout: Layout) -> Any:
         """A column is checked here, where an error can still give its own name and its own indexes."""
-        if all(cell in (None, "") for cell in cells):
+        if not cells[0] and all(cell in (None, "") for cell in cells):
             raise RowError(
                 ErrorCode.EMPTY_INPUT, f"there is nothing in {' or '.join(map(quote_value, layout.sources))}"
             )
