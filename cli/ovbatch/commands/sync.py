@@ -57,6 +57,6 @@ def sync(
     else:
         heading = f"A sync of {destination.name} would find" if dry_run else f"{destination.name} is up to date"
         heading += ", but for the rows that failed" * bool(counts.failed and not dry_run)
-        unit = "chunks" if job.embedding.chunk else "rows"
+        unit = "chunk" if job.embedding.chunk else "row"
         typer.echo(f"{heading}\n" + aligned(("", *line) for line in counts.lines(unit, dry_run=dry_run)))
     raise typer.Exit(ExitCode.SOME_ROWS_FAILED if counts.failed else ExitCode.SUCCEEDED)

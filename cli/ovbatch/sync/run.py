@@ -58,7 +58,7 @@ class SyncCounts:
     def lines(self, unit: str, *, dry_run: bool) -> Iterator[tuple[str, str]]:
         kinds = {name: getattr(self, name) for name in ("new", "changed", "updated", "unchanged", "failed")}
         yield "source", ", ".join(f"{count:,} {name}" for name, count in kinds.items() if count) or "empty"
-        yield "to compute" if dry_run else "computed", f"{self.computed:,} {unit}"
+        yield "to compute" if dry_run else "computed", f"{self.computed:,} {unit}{'s' * (self.computed != 1)}"
         if self.deleted:
             yield "to delete" if dry_run else "deleted", f"{self.deleted:,} that left the source"
         elif self.missing:
