@@ -56,7 +56,10 @@ class DatabaseConnection(Connection):
         with ExitStack() as open_input:
             source = open_input.enter_context(submission.open())
             key = submission.resume_key(source)
-            for job in self._service.resumable(key):
+            earlier = self._service.resumable(key)
+            if not (earlier or source.file or submission.strict):
+                earlier = self._service.resumable_like(submission.new_job())
+            for job in earlier:
                 if self._can_resume(source, job) and self._service.resume(job):
                     return log_resumption(self.status(job.id), submission)
             steps = self._read_in(submission, source, key, log.warning)

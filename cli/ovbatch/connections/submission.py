@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from ovbatch_core.constants import MAX_PRIORITY, Precision
-from ovbatch_core.domain.jobs import JobOptions, NewJob, TableDestination
+from ovbatch_core.domain.jobs import SUBMIT_KEY_PREFIX, JobOptions, NewJob, TableDestination
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.errors import UsageError
 from ovbatch_core.protocol.sampling import check_defaults
@@ -73,6 +73,6 @@ class Submission:
         return digest.hexdigest()
 
     def reading_key(self, source: Input) -> str:
-        """For `submit`, which resumes only a reading that broke off. No `run` has this key."""
+        """For `submit`, which resumes only a reading that broke off."""
         table = self.destination and hashlib.sha256(str(vars(self.destination)).encode()).hexdigest()
-        return f"submit-{self.resume_key(source)}-{table}"
+        return f"{SUBMIT_KEY_PREFIX}{self.resume_key(source)}-{table}"

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from ovbatch_core.db.connection import Repository
 from ovbatch_core.db.tables import batch_requests, files, jobs, shards
-from ovbatch_core.domain.jobs import Job, JobCounts, NewJob, Shape, Status
+from ovbatch_core.domain.jobs import SUBMIT_KEY_PREFIX, Job, JobCounts, NewJob, Shape, Status
 from ovbatch_core.errors import IngestEndedError, OvbatchError, UsageError, no_such_job
 
 # Built once: every status poll runs it, and building it costs more than running it.
@@ -22,6 +22,7 @@ _COUNTS = TypeAdapter(JobCounts)
 Time = sa.ColumnElement[float]
 
 ABANDONED = "the submitter stopped before the input was read; submit it again, with the same command"
+_IS_WHOLE = jobs.c.status.in_((Status.IN_PROGRESS.value, Status.COMPLETED.value)) & ~jobs.c.has_unread_input
 _IS_BEING_READ = jobs.c.has_unread_input & jobs.c.status.in_((Status.VALIDATING.value, Status.IN_PROGRESS.value))
 
 
@@ -77,9 +78,13 @@ class Jobs(Repository):
         return Counter(dict(self._database.rows(query)))
 
     def resumable(self, key: str) -> list[Job]:
-        statuses = (Status.IN_PROGRESS.value, Status.COMPLETED.value)
-        is_whole = jobs.c.status.in_(statuses) & ~jobs.c.has_unread_input
-        return self._select((jobs.c.resume_key == key) & is_whole) if key.isprintable() else []
+        return self._select((jobs.c.resume_key == key) & _IS_WHOLE) if key.isprintable() else []
+
+    def resumable_like(self, new: NewJob) -> list[Job]:
+        """Whatever their key, those of `run` with the same input's name and the same settings."""
+        same = (jobs.c[name] == getattr(new, name) for name in ("input_name", "model", "precision"))
+        found = self._select(sa.and_(~jobs.c.resume_key.startswith(SUBMIT_KEY_PREFIX), _IS_WHOLE, *same))
+        return [job for job in found if job.options == new.options]
 
     def mark_delivered(self, job_id: str) -> None:
         self._database.change(jobs.update().where(jobs.c.id == job_id).values(resume_key=None))

@@ -14,6 +14,8 @@ from ovbatch_core.domain.read_options import ReadOptions
 Shape = Literal["openai", "plain"]
 _Counts = TypeVar("_Counts", bound="MetricCounts")
 
+SUBMIT_KEY_PREFIX = "submit-"  # of a resume key that no `run` takes up
+
 
 class Status(str, Enum):
     """The statuses of OpenAI's batch object that a job can have."""

@@ -84,9 +84,11 @@ def begins_with_input_of(backend: Backend, job: Job, records: Iterable[Record]) 
     """Whether the job has stored these records, as far as it has read. Raises DamagedError for a damaged window."""
     files, records = JobFiles(backend.storage, job.id), iter(records)
     for window in range(job.windows):
-        stored = [(row.line, row.origin, row.fields_json) for row in files.read_window(window)]
-        if stored != [(each.line, each.origin, dump_json(each.fields)) for each in islice(records, len(stored))]:
-            return False
+        for row in files.read_window(window):
+            record = next(records, None)
+            # Version 1.0 stored no origins.
+            if record is None or row.fields_json != dump_json(record.fields) or row.origin not in (None, record.origin):
+                return False
     return job.has_unread_input or next(records, None) is None
 
 

@@ -81,6 +81,10 @@ class JobService:
         """The jobs of one command that still run, or whose results have not been delivered. Newest first."""
         return self.backend.jobs.resumable(key)
 
+    def resumable_like(self, new: NewJob) -> list[Job]:
+        """Version 1.0 made the key of a folder or a remote file from a copy, so only its rows can tell such a job."""
+        return self.backend.jobs.resumable_like(new)
+
     def mark_delivered(self, job_id: str) -> None:
         """From now on the same command makes a new job."""
         self.backend.jobs.mark_delivered(job_id)

@@ -1,10 +1,15 @@
 """Work starts while the input is being read, and a reading that broke off is taken up."""
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from ovbatch.connections.base import WorkerOptions
+from ovbatch.connections.database import DatabaseConnection
 from ovbatch.connections.submission import Submission
 from ovbatch_core.errors import UsageError
 from ovbatch_core.jobs.service import JobService
+from ovbatch_core.readers.detect import read_rows
 from tests.support.command_line import wait_until
 from tests.support.job_fixture import WIDTH, answer
 from tests.support.made_up_results import finish
@@ -67,3 +72,20 @@ def test_the_same_command_resumes_a_killed_submitter(cli, job_fixture):
     assert cli("submit", path, "--model", "model").stdout.strip() == begun.id
     job = job_fixture.backend.jobs.get(begun.id)
     assert (job.total, job.windows, job.has_unread_input) == (total, 25, False)
+
+
+@pytest.mark.parametrize(
+    ("key", "edit", "resumes"), [("1.0", [], True), ("1.0", ROWS[:1], False), ("submit-", [], False)]
+)
+def test_run_knows_a_folders_job_by_its_rows(job_fixture, monkeypatch, key, edit, resumes):
+    """The earlier job is as version 1.0 left it, with a key that is not made today and with no origins."""
+    monkeypatch.setattr(DatabaseConnection, "_needs_embedded_worker", lambda *_: False)
+    (folder := job_fixture.folder / "data").mkdir()
+    pq.write_table(pa.Table.from_pylist(ROWS), part := folder / "part-0.parquet")
+    submission = Submission(folder, model="model")
+    earlier = JobService(job_fixture.backend).submit(submission.new_job(key), read_rows(part))
+    pq.write_table(pa.Table.from_pylist(ROWS + edit), part)
+    connection = DatabaseConnection(job_fixture.backend, WorkerOptions())
+    job = connection.submit_or_resume(submission)
+    wait_until(lambda: not connection.status(job.id).has_unread_input)
+    assert (job.id == earlier.id) == resumes
