@@ -127,7 +127,7 @@ def test_the_kind_of_a_batch_reaches_the_worker(server):
         ({"template": "{a"}, "a lone {"),
         ({"prefix": "a", "prompt_name": "b"}, "give one of them"),
         ({"chunk": 0}, "chunk"),
-        ({"format": "xlsx"}, "format"),
+        ({"format": "docx"}, "format"),
         ({"defaults": {"template": "{a}"}}, "there is no option"),
         ({"lables": []}, "lables"),
     ],

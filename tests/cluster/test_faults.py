@@ -152,18 +152,32 @@ def test_a_crash_between_writing_and_recording_leaves_a_file_that_only_gc_sees(c
     cluster.check_whole(job)
 
 
-def test_a_submitter_that_is_killed_leaves_no_half_job(cluster):
+def job_of_a_killed_submitter(cluster, *flags):
     source = cluster.cli.write([{"context": f"row {number}", "continuation": " x"} for number in range(400_000)])
-    submitter = cluster.cli.start("submit", source, "--model", "tiny")
+    submitter = cluster.cli.start("submit", source, "--model", "tiny", *flags)
     storage = cluster.cli.folder / "home" / "storage"
-    wait_until(lambda: list(storage.glob("jobs/*/input-1.parquet")), "ingest to be under way")
+    wait_until(lambda: list(storage.glob("jobs/*/input-2.parquet")), "ingest to be under way")
     submitter.kill()
     cluster.start_worker()
     (job,) = cluster.backend.jobs.newest()
     job = cluster.wait(job.id)
-    assert (job.status, job.total, cluster.shards(job.id)) == ("failed", 0, [])
+    assert job.status == "failed"
     assert "submit it again" in job.error
+    return job
+
+
+def test_a_strict_submitter_that_is_killed_leaves_no_half_job(cluster):
+    job = job_of_a_killed_submitter(cluster, "--strict")
+    assert (job.total, cluster.shards(job.id)) == (0, [])
     assert collect_garbage(cluster.backend).folders == 1
+
+
+def test_the_job_of_a_killed_submitter_is_kept_and_never_passes_for_whole(cluster):
+    job = job_of_a_killed_submitter(cluster)
+    assert 0 < job.total == sum(shard.size for shard in cluster.shards(job.id)) < 400_000
+    assert not cluster.cli("results", job.id, status=1).stdout
+    assert "never read to the end" in cluster.cli("retry", job.id, status=2).stderr
+    assert collect_garbage(cluster.backend).folders == 0
 
 
 def test_gc_on_the_wrong_database_spares_the_jobs_until_it_is_told(cluster):
