@@ -60,7 +60,8 @@ def test_its_accuracy_cannot_be_measured(model):
         take_sample(ModelEngines(model, Device()))
 
 
-def test_a_row_that_needs_logits_fails_alone_and_check_says_so(source, cli):
+def test_a_row_that_needs_logits_fails_alone_and_check_says_so(source, cli, tmp_path):
+    cli.environment["OVBATCH_MODEL_CACHE"] = str(tmp_path / "cache")  # a model is described before its conversion
     plain = {"prompt": "a", "max_tokens": 2}
     rows = cli.write([plain, plain | {"logprobs": 1}, {"context": "a", "choices": ["b", "c"]}, plain])
     checked = cli("check", rows, "--model", source, status=ExitCode.SOME_ROWS_FAILED)
