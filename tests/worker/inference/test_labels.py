@@ -12,7 +12,7 @@ from ovbatch_core.domain.results import Likelihood, Result
 from ovbatch_core.errors import ErrorCode
 from ovbatch_core.protocol.openai.endpoints import DECISIONS
 from ovbatch_core.protocol.questions import job_questions
-from ovbatch_worker.inference.labels import label_prompt, reply_start
+from ovbatch_worker.inference.parts.labels import label_prompt, reply_start
 from ovbatch_worker.inference.planner import Planner
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.tokenizer import Tokenizer

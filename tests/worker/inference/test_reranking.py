@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ovbatch_core.domain.requests import ClassifyRequest, CompletionRequest, RerankRequest, Sampling
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.protocol.openai.endpoints import CLASSIFY, RERANK, SCORE
-from ovbatch_worker.inference.pairs import cross_encoder_parts
+from ovbatch_worker.inference.parts.pairs import cross_encoder_parts
 from ovbatch_worker.models.tokenizer import BACKEND_FILE
 from tests.reference import TOLERANCE, stored_reference
 from tests.reference.search_cases import DOCUMENTS, LONG_PAIRS, QUERY

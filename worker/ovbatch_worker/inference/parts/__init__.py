@@ -1,0 +1,1 @@
+"""How each kind of request becomes parts: its tokens, and the tasks that answer them."""
