@@ -163,6 +163,15 @@ def test_a_column_that_looks_like_an_option_is_warned_of(client, tiny_model, cap
     assert caplog.text.count('did you mean the option "max_tokens"') == 1
 
 
+@pytest.fixture
+def interruptible():
+    """SIGINT raises KeyboardInterrupt, even in a test run that a shell started in the background."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_an_interrupted_map_goes_on_in_the_same_client_and_in_a_new_one(client, tiny_model, monkeypatch):
     frame = pd.DataFrame({"prompt": [f"{number:060}" for number in range(600)]})
     options = {"model": tiny_model, "max_tokens": 40, "ignore_eos": True}
