@@ -54,8 +54,8 @@ class Planner:
             limits.check_size(tokens, limits.MAX_TOKENS, "tokens")
         return Plan(request, tuple(parts), assemble)
 
-    def chunk_spans(self, text: str, dimensions: int | None = None) -> list[Span]:
-        return self._embedding.chunk_spans(text, dimensions)
+    def chunk_spans(self, text: str) -> list[Span]:
+        return self._embedding.chunk_spans(text)
 
     def _parts_and_assembler(self, request: Request, row_key: str) -> tuple[Iterable[Part], Assembler]:
         """One case for each kind of model and request that go together."""

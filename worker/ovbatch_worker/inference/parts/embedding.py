@@ -6,9 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 from ovbatch_core.domain.jobs import JobOptions
-from ovbatch_core.domain.requests import (
-    Prompt,
-)
+from ovbatch_core.domain.requests import Prompt
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.base import EmbeddingTask
 from ovbatch_worker.inference import limits

@@ -4,13 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ovbatch_core.domain.requests import (
-    ChatRequest,
-    CompletionRequest,
-    Prompt,
-    Sampling,
-    Tokens,
-)
+from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, Prompt, Sampling, Tokens
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.base import LanguageTask, Preamble
 from ovbatch_worker.inference import limits

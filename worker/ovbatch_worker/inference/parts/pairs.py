@@ -7,6 +7,7 @@ from itertools import zip_longest
 from ovbatch_core.domain.requests import RerankRequest, Tokens
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.base import EmbeddingTask, LanguageTask
+from ovbatch_worker.inference.parts.prompts import wrong_model
 from ovbatch_worker.inference.plan import Part
 from ovbatch_worker.models.tokenizer import Side, Tokenizer
 
@@ -26,7 +27,7 @@ def cross_encoder_parts(
     """The longer text of a pair is cut first, as the tokenizers library does it."""
     if tokenizer.has_chat_template:
         message = "this classifier reads a pair through its chat template, which ovbatch cannot; name a cross-encoder"
-        raise RowError(ErrorCode.UNSUPPORTED_BY_MODEL, message)
+        raise wrong_model(message)
     room = max_length - len(tokenizer.join_pair((), ())[0])
     if room < 2:
         raise RowError(ErrorCode.CONTEXT_LENGTH_EXCEEDED, f"a length of {max_length} tokens has no room for a pair")
@@ -62,7 +63,7 @@ def yes_or_no_parts(request: RerankRequest, tokenizer: Tokenizer, max_length: in
 
     if any(len(encode(word)) != 1 for word in ("<|im_start|>", "<|im_end|>", "yes", "no")):
         message = "this language model cannot read the prompt of a reranker; name a cross-encoder or Qwen3-Reranker"
-        raise RowError(ErrorCode.UNSUPPORTED_BY_MODEL, message)
+        raise wrong_model(message)
     for query, given in _pairs(request):
         head, document = _around_document(query, given, request.instruction or _INSTRUCTION)
         before, after = encode(_OPENING) + encode(head), encode(_CLOSING)

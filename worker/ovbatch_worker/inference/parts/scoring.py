@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from ovbatch_core.domain.requests import (
-    Prompt,
-)
+from ovbatch_core.domain.requests import Prompt
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.base import LanguageTask
 from ovbatch_worker.inference import limits
