@@ -47,6 +47,12 @@ def test_the_steps_of_the_file_are_followed(tmp_path, cache, name, make):
     assert (ours.prefix_token, ours.adds_leading_space) == (0, False)
 
 
+def test_so_are_they_where_the_guessed_class_cannot_encode_at_all(tmp_path, cache):
+    folder = tiny_llama(tmp_path / "model")
+    (folder / "tokenizer_config.json").unlink()
+    assert Tokenizer(prepare(str(folder), cache)).encode(TEXT) == stated_tokens(folder)
+
+
 def test_the_harness_gets_the_same_tokens(tmp_path):
     pytest.importorskip("lm_eval")
     from ovbatch.harness.model_info import TokenizerOptions, describe_served

@@ -83,7 +83,10 @@ def write_tokenizer(tokenizer: Any, folder: Path, *, lower_case: bool) -> None:
 
 def same_tokens(one: tokenizers.Tokenizer, other: tokenizers.Tokenizer) -> bool:
     """Whether both give the same tokens for ordinary text."""
-    return all(_after_first_word(one, text) == _after_first_word(other, text) for text in _SAMPLES)
+    try:
+        return all(_after_first_word(one, text) == _after_first_word(other, text) for text in _SAMPLES)
+    except Exception:  # what tokenizers raises for an unknown piece when its vocabulary has no token for those
+        return False
 
 
 def check_round_trip(name: str, backend: tokenizers.Tokenizer, warn: Callable[[str], None]) -> None:
