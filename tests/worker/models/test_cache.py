@@ -128,3 +128,10 @@ def test_removing_keeps_files_that_another_name_uses(checkpoint, cache, tmp_path
     assert not model.folder.exists()
     with pytest.raises(ModelError, match="is not in the model cache"):
         remove_prepared(str(copy), cache)
+
+
+def test_a_record_that_another_process_removes_meanwhile_is_passed_over(checkpoint, cache):
+    model = prepare(str(checkpoint), cache)
+    (cache / "sources" / "listed-but-gone.json").symlink_to("nowhere")
+    assert [entry.model for entry in list_prepared(cache)] == [model]
+    assert remove_prepared(str(checkpoint), cache) > 0

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import product
@@ -233,7 +233,11 @@ def remove_prepared(source: str, cache: Path) -> int:
 
 
 def _sources(cache: Path) -> dict[Path, Source]:
-    return {record: Source.load(record) for record in cache.glob("sources/*.json")}
+    sources = {}
+    for record in cache.glob("sources/*.json"):
+        with suppress(FileNotFoundError):  # another process has just removed that model
+            sources[record] = Source.load(record)
+    return sources
 
 
 def _remove(folder: Path) -> int:
