@@ -91,8 +91,8 @@ def test_a_cache_that_cannot_be_written_is_named(checkpoint, cache):
     assert f"{cache} is writable" in refusal(checkpoint, cache)
 
 
-def test_compressing_needs_its_extra(checkpoint, cache):
-    assert "pip install 'ovbatch[compress]'" in refusal(checkpoint, cache, precision="int8")
+def test_int4_needs_its_extra(checkpoint, cache):
+    assert "pip install 'ovbatch[compress]'" in refusal(checkpoint, cache, precision="int4")
 
 
 def test_a_models_own_code_does_not_run_unasked(checkpoint, cache, tmp_path):
