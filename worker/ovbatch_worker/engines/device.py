@@ -10,6 +10,7 @@ from typing import Any
 
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.engines.int8_units import has_int8_units
 from ovbatch_worker.engines.memory import free_host_memory
 
 
@@ -86,6 +87,8 @@ class Device:
         properties: dict[str, Any] = {"INFERENCE_PRECISION_HINT": self.arithmetic(precision)}
         if precision in ("exact", "half"):
             properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
+        if precision == "int8" and self.is_cpu and not has_int8_units():
+            properties["LP_TRANSFORMS_MODE"] = "NO"  # the same rounded values, multiplied in floating point
         if self.is_cpu and self.threads:
             properties["INFERENCE_NUM_THREADS"] = self.threads
         return properties

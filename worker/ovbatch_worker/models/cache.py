@@ -81,6 +81,9 @@ def _plain_errors(source: str, cache: Path) -> Iterator[None]:
 def _folder_in_use(cache: Path, fingerprint: str, precision: Precision) -> Path:
     """The folder in the current format, unless the cache has the model only in format 1."""
     is_old = _folder(cache, fingerprint, 1).exists() and not _folder(cache, fingerprint, FORMAT).exists()
+    if precision == "int8":
+        # Release 1 may share the cache, and without VNNI it would compute today's int8 wrongly.
+        is_old = is_old and _folder(cache, fingerprint, 1, precision).exists()
     return _folder(cache, fingerprint, 1 if is_old else FORMAT, precision)
 
 

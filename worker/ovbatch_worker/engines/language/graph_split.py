@@ -48,7 +48,9 @@ def body_and_head(graph_file: Path, architecture: str) -> tuple[ov.Model, ov.Mod
 def _after_last_attention(nodes: list[ov.Node]) -> ov.Node:
     """The matrix product that joins the last attention's heads."""
     attention = [node for node in nodes if node.get_type_name() == "PagedAttentionExtension"][-1]
-    return next(node for node in _descendants(nodes, attention) if node.get_type_name() == "MatMul")
+    product = next(node for node in _descendants(nodes, attention) if node.get_type_name() == "MatMul")
+    # In int8 it begins with a rotation, for which each token's vector is first cut into blocks.
+    return product.input_value(0).node if product.get_input_partial_shape(0).rank == 4 else product
 
 
 def _inputs_at_cut(nodes: list[ov.Node], first: ov.Node) -> list[ov.Input]:
