@@ -1,5 +1,7 @@
 """The tree and its scheduler, over a cache that holds token ids where the real one holds keys and values."""
 
+from itertools import chain
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,15 +9,23 @@ from ovbatch_worker.engines.language.prefix_cache import PrefixCache
 from ovbatch_worker.engines.language.scheduler import Scheduler, Sequence
 
 BLOCK = 4
-sequences = st.lists(st.integers(0, 2), min_size=1, max_size=5 * BLOCK)
+# Runs of one token, so that sequences also share whole blocks of a GPU's 16 tokens, and of a CPU's 32.
+runs = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 1, 2, 3, 15, 16])), min_size=1, max_size=20)
+sequences = runs.map(lambda runs: [token for token, length in runs for _ in range(length)])
 waves = st.lists(st.lists(sequences, min_size=1, max_size=8), min_size=1, max_size=4)
+block_sizes = st.sampled_from([BLOCK, 16, 32])
+
+
+def cut_to(length, waves):
+    return [[tokens[:length] for tokens in wave] for wave in waves]
 
 
 class Machine:
-    def __init__(self, block_count, step_tokens):
-        self.tree = PrefixCache(block_count, BLOCK)
+    def __init__(self, block_count, step_tokens, block_size=BLOCK):
+        self.tree = PrefixCache(block_count, block_size)
         self.scheduler = Scheduler(self.tree, step_tokens)
-        self.cache = [[None] * BLOCK for _ in range(block_count)]
+        self.cache = [[None] * block_size for _ in range(block_count)]
+        self.states = {}  # by slot, the tokens up to the one that was computed there
         self.step_tokens = step_tokens
 
     def run(self, sequences, continuation_from=None):
@@ -25,10 +35,10 @@ class Machine:
         for _ in range(10_000):
             self.compute(self.scheduler.schedule(active))
             for sequence in [sequence for sequence in active if not sequence.remaining]:
-                table = self.tree.block_table(sequence.path[-1])
-                assert [token for block in table for token in self.cache[block]][
-                    : len(sequence.tokens)
-                ] == sequence.tokens
+                assert self.read(self.tree.block_table(sequence.path[-1]), sequence.reached) == sequence.tokens
+                for position in range(sequence.reached):
+                    slot = self.tree.prediction(sequence.block_at(position), position).slot
+                    assert self.states[slot] == sequence.tokens[: position + 1]
                 self.scheduler.release(sequence)
                 active.remove(sequence)
             if not active:
@@ -37,29 +47,34 @@ class Machine:
 
     def compute(self, segments):
         assert sum(len(segment.tokens) for segment in segments) <= self.step_tokens
+        size = self.tree.block_size
         for source, target in self.tree.take_copies():
             self.cache[target] = list(self.cache[source])
         for segment in segments:
-            for token, node in zip(segment.tokens, segment.nodes, strict=True):
-                self.cache[segment.block_table[node.position // BLOCK]][node.position % BLOCK] = token
-                node.is_computed = True
+            for position, token in enumerate(segment.tokens, segment.start):
+                block = segment.block_table[position // size]
+                self.cache[block][position % size] = token
+                self.states[block * size + position % size] = self.read(segment.block_table, position + 1)
+
+    def read(self, table, count):
+        return list(chain.from_iterable(self.cache[block] for block in table))[:count]
 
 
-@given(waves, st.integers(1, 30))
-def test_each_distinct_prefix_is_computed_once_while_the_cache_has_room(waves, step_tokens):
-    machine = Machine(400, step_tokens)
+@given(waves, st.integers(1, 70), block_sizes)
+def test_each_distinct_prefix_is_computed_once_while_the_cache_has_room(waves, step_tokens, block_size):
+    machine, waves = Machine(400, step_tokens, block_size), cut_to(5 * block_size, waves)
     prefixes = {tuple(tokens[: end + 1]) for wave in waves for tokens in wave for end in range(len(tokens))}
     assert sum(machine.run(wave) for wave in waves) == len(prefixes)
 
 
-@given(waves, st.integers(1, 30), st.integers(5, 9), st.none() | st.integers(1, 3 * BLOCK))
-def test_a_cache_that_holds_one_sequence_serves_any_number(waves, step_tokens, block_count, continuation_from):
-    machine = Machine(block_count, step_tokens)
-    for wave in waves:
+@given(waves, st.integers(1, 70), block_sizes, st.integers(5, 9), st.none() | st.integers(1, 40))
+def test_a_cache_that_holds_one_sequence_serves_any_number(waves, step_tokens, size, block_count, continuation_from):
+    machine = Machine(block_count, step_tokens, size)
+    for wave in cut_to(5 * size, waves):
         machine.run(wave, continuation_from)
     machine.tree.clear()
     assert not machine.tree.root.children
-    assert machine.run([[7] * BLOCK * block_count]) == BLOCK * block_count, "a block was lost"
+    assert machine.run([[7] * size * block_count]) == size * block_count, "a block was lost"
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():

@@ -6,11 +6,11 @@ from itertools import chain
 
 import numpy as np
 import openvino as ov
+from numpy.typing import NDArray
 
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.language.graph_split import body_and_head
 from ovbatch_worker.engines.language.kv_cache import KvCache
-from ovbatch_worker.engines.language.prefix_cache import Node
 from ovbatch_worker.engines.language.sampler import Floats
 from ovbatch_worker.engines.language.scheduler import Segment
 from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
@@ -27,44 +27,51 @@ class ModelRunner:
         self.cache = KvCache(compiled, self._body, cache_tokens, device)
         slots = self.cache.block_count * self.cache.block_size
         self._states = [np.zeros((slots, 1, port.partial_shape[2].get_length()), np.float32) for port in head.inputs]
+        self._unstored: NDArray[np.int32] | None = None  # the slots of the step under way
 
-    def forward(self, segments: Sequence[Segment]) -> None:
-        """Runs the body over the segments, and stores each token's keys, values and hidden states."""
-        nodes = [node for segment in segments for node in segment.nodes]
-        positions = np.array([node.position for node in nodes], np.int64)
+    def start(self, segments: Sequence[Segment]) -> None:
+        """Starts the body on the segments. It stores each token's keys and values in the cache."""
+        starts = np.array([segment.start for segment in segments], np.int32)
+        lengths = [len(segment.tokens) for segment in segments]
+        begins = np.cumsum([0, *lengths], dtype=np.int32)
+        positions = np.arange(begins[-1]) + np.repeat(starts - begins[:-1], lengths)
+        blocks = np.fromiter(chain.from_iterable(segment.block_table for segment in segments), np.int32)
+        block_begins = np.cumsum([0, *(len(segment.block_table) for segment in segments)], dtype=np.int32)
         inputs = {
             "input_ids": np.fromiter(chain.from_iterable(segment.tokens for segment in segments), np.int64),
             "position_ids": positions,
             "max_context_len": np.array(positions.max() + 1, np.int32),
-            "past_lens": np.array([segment.nodes[0].position for segment in segments], np.int32),
-            "subsequence_begins": np.cumsum([0, *(len(segment.nodes) for segment in segments)], dtype=np.int32),
-            "block_indices": np.fromiter(chain.from_iterable(segment.block_table for segment in segments), np.int32),
-            "block_indices_begins": np.cumsum([0, *(len(segment.block_table) for segment in segments)], dtype=np.int32),
+            "past_lens": starts,
+            "subsequence_begins": begins,
+            "block_indices": blocks,
+            "block_indices_begins": block_begins,
         }
         for name, value in inputs.items():
             self._body.set_tensor(name, ov.Tensor(value))
-        slots = self._slots(nodes)
-        for kept, computed in zip(self._states, _run(self._body), strict=True):
-            kept[slots] = computed
+        in_table, in_block = np.divmod(positions, self.cache.block_size)
+        self._unstored = blocks[np.repeat(block_begins[:-1], lengths) + in_table] * self.cache.block_size + in_block
+        self._body.start_async()
 
-    def logits_after(self, nodes: Sequence[Node]) -> tuple[Floats, Floats]:
-        """A row of logits for each node, and the number that turns each row into logprobs when subtracted.
+    def wait(self) -> None:
+        """For the body, if it was started, and stores each token's hidden states."""
+        if self._unstored is not None:
+            for kept, computed in zip(self._states, _outputs(self._body), strict=True):
+                kept[self._unstored] = computed
+            self._unstored = None
+
+    def logits(self, slots: Sequence[int]) -> tuple[Floats, Floats]:
+        """A row of logits after the token in each slot, and the number to subtract from each row for its logprobs.
 
         Both are views that the next call overwrites.
         """
-        slots = self._slots(nodes)
         for index, kept in enumerate(self._states):
             self._head.set_input_tensor(index, ov.Tensor(kept[slots]))
-        logits, log_sums = _run(self._head)
+        self._head.start_async()
+        logits, log_sums = _outputs(self._head)
         return logits[:, 0], log_sums[:, 0, 0]
 
-    def _slots(self, nodes: Sequence[Node]) -> list[int]:
-        size = self.cache.block_size
-        return [node.block.index * size + node.position % size for node in nodes if node.block]
 
-
-def _run(request: ov.InferRequest) -> list[Floats]:
+def _outputs(request: ov.InferRequest) -> list[Floats]:
     # Unlike infer(), this copies no output.
-    request.start_async()
     request.wait()
     return [tensor.data for tensor in request.output_tensors]

@@ -30,7 +30,8 @@ class Sampler:
         if allowed is None:
             return self._pick(logits)
         tokens = np.flatnonzero(allowed)
-        return int(tokens[self._pick(logits[tokens])])
+        # A forced token draws no random number, so a seed gives the same text whether or not it takes a step.
+        return int(tokens[self._pick(logits[tokens]) if len(tokens) > 1 else 0])
 
     def _pick(self, logits: Floats) -> int:
         if is_greedy(self._sampling):
