@@ -15,6 +15,7 @@ from ovbatch_core.domain.requests import Tokens
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.models.piecewise_tokenizer import PIECE_CHARACTERS, cut_before, pieces
 from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.models.token_cache import TokenCache
 
 BACKEND_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_settings.json"
@@ -61,6 +62,8 @@ class Tokenizer:
         self.adds_leading_space: bool = self._settings["adds_leading_space"]
         self.truncation_side: Side = self._settings["truncation_side"]
         self._shared_ids: dict[int, int] = {}
+        # Texts to embed rarely share a beginning.
+        self._cache = TokenCache(self._backend, self._in_one_call) if model.kind == "language" else None
         probe = self._backend.encode("a")
         before = len(list(takewhile(lambda sequence: sequence is None, probe.sequence_ids)))
         self._special_before = tuple(probe.ids[:before])
@@ -71,19 +74,18 @@ class Tokenizer:
 
     def stream(self, text: str, *, special_tokens: bool = True) -> Iterator[int]:
         """The tokens of `encode`. A long text is tokenised only as far as they are read."""
-        runs: Iterable[list[int]]
+        tokens: Iterator[int]
         if len(text) <= _ONE_CALL_CHARACTERS:
-            # The batch call is the one that skips the work of tracking offsets.
-            runs = [self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids]
+            tokens = iter(self._whole(text))
         else:
-            runs = (piece.tokens for piece in pieces(self._backend, text))
-        tokens = self._flatten(runs)
+            tokens = self._flatten(piece.tokens for piece in pieces(self._backend, text))
         return chain(self._special_before, tokens, self._special_after) if special_tokens else tokens
 
     def excerpt(self, text: str, count: int, side: Side = "right", *, special_tokens: bool = True) -> Excerpt:
         """Enough of the text's tokens to cut them on that side to `count`, and to see whether any are lost."""
         if len(text) <= _ONE_CALL_CHARACTERS:
-            return Excerpt(tuple(self.stream(text, special_tokens=special_tokens)))
+            tokens = self._whole(text)
+            return Excerpt(self._special_before + tokens + self._special_after if special_tokens else tokens)
         if side == "right":
             tokens = tuple(islice(self.stream(text, special_tokens=special_tokens), count + 1))
         else:
@@ -95,6 +97,8 @@ class Tokenizer:
 
     def ending(self, text: str) -> str:
         """A short end of the text, after which more text gets the same tokens as after the whole."""
+        if self._cache and len(ending := self._cache.ending(text)) <= _ENDING_CHARACTERS:
+            return ending
         if len(text) <= _ENDING_CHARACTERS:
             return text
         (last,) = deque(pieces(self._backend, text, cut_before(text, _ENDING_CHARACTERS)), 1)
@@ -164,6 +168,14 @@ class Tokenizer:
             chat_template=self._settings["chat_template"],
             **self._settings["named_tokens"],
         )
+
+    def _whole(self, text: str) -> Tokens:
+        return self._cache.encode(text) if self._cache else self._in_one_call(text)
+
+    def _in_one_call(self, text: str) -> Tokens:
+        # The batch call is the one that skips the work of tracking offsets.
+        ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return tuple(map(self._shared_ids.setdefault, ids, ids))
 
     def _flatten(self, runs: Iterable[list[int]]) -> Iterator[int]:
         # With one object for each id, a token takes 8 bytes instead of 40.
