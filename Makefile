@@ -27,7 +27,7 @@ test-peers reference: export ATEN_CPU_CAPABILITY = avx2
 test-peers: .venv-peers/.installed ## Live comparisons with transformers and the other references
 	.venv-peers/bin/pytest tests/peers $(TESTS)
 
-bench: .venv/.dev .venv-peers/.installed .peers/vllm/.installed .peers/onnx/.installed .peers/llama.cpp/.installed
+bench: .venv/.dev .venv-peers/.installed .peers/vllm/.installed .peers/onnx/.installed .peers/llama-cpp-python/.installed
 	.venv/bin/python $(PIP) matplotlib
 	.venv/bin/python -m benchmarks.compare --data $(or $(DATA),$(error give the workloads' folder as DATA=...)) $(BENCH)
 
@@ -77,10 +77,13 @@ servers:
 
 .peers/onnx/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet onnxruntime 'tokenizers<1' huggingface-hub
+	$(@D)/bin/pip install --quiet onnxruntime onnx 'tokenizers<1' huggingface-hub
 	@touch $@
 
-.peers/llama.cpp/.installed:
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge 'llama.cpp=9222=cpu_*' python=3.11 pip
-	$(@D)/bin/pip install --quiet cffi setuptools gguf ml-dtypes safetensors 'tokenizers<1' huggingface-hub
+# pip compiles it, for this processor. That takes a C++ compiler and some minutes.
+.peers/llama-cpp-python/.installed:
+	$(PYTHON) -m venv $(@D)
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF' \
+	$(@D)/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38
+	$(@D)/bin/pip install --quiet gguf ml-dtypes safetensors 'tokenizers<1' huggingface-hub
 	@touch $@

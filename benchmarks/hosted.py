@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.contenders import Row, Setup
+from benchmarks.contenders import TOPICS, Row, Setup
 from benchmarks.roster import Entrant
 
 ROOT = Path(__file__).parents[1]
@@ -26,12 +26,18 @@ OUTPUT = ROOT / "build/bench"
 _WARM_UP = {
     "score": {"context": "~ Warming", "choices": [" up"]},
     "generate": {"prompt": "~ Warming", "max_tokens": 1},
+    "label": {"text": "~ Warming", "context": "~ Warming", "choices": [f" {topic}" for topic in TOPICS]},
+    "extract": {"prompt": "~ The Mint in Paris made money. As JSON:"},
     "embed": {"text": "Warming up"},
     "rerank": {"query": "Warm up", "documents": ["Ready"]},
     "classify": {"text": "Warm up"},
 }
 _NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 _SLICE_SECONDS = 0.5  # of the fastest contender
+
+
+class ContenderError(SystemExit):
+    """Uncaught, it ends the benchmark with its message."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,15 @@ class Turn:
 
 class Hosted:
     def __init__(self, entrant: Entrant, setup: Setup) -> None:
-        self._entrant, self._setup, self._log = entrant, setup, OUTPUT / f"{entrant.name}.log"
+        self._entrant, self._setup = entrant, setup
+        self._log = OUTPUT / f"{entrant.name}, {setup.kind}, {setup.precision}.log"
         OUTPUT.mkdir(parents=True, exist_ok=True)
 
     def __enter__(self) -> "Hosted":
         """Starts it, and has it answer one short row that shares nothing with a workload."""
+        if not (python := ROOT / self._entrant.environment / "bin/python").exists():
+            raise ContenderError(f"{self._entrant.name} is not installed; `make bench` installs it")
         self._home = tempfile.TemporaryDirectory()
-        python = ROOT / self._entrant.environment / "bin/python"
         command = [python, "-m", "benchmarks.contenders", self._entrant.module, json.dumps(asdict(self._setup))]
         environment = os.environ | _NO_TELEMETRY | {"OVBATCH_HOME": self._home.name}
         started = time.perf_counter()
@@ -101,7 +109,7 @@ class Hosted:
         self._signal("suspend")
         self._find_family()
         if is_done and not reply:
-            raise SystemExit(f"{self._entrant.name} has failed; see {self._log}")
+            raise ContenderError(f"{self._entrant.name} has failed; see {self._log}")
         return Turn(self._seconds, peak_bytes=self._peak_bytes, **json.loads(reply)) if is_done else None
 
     def _find_family(self) -> None:

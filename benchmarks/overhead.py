@@ -11,7 +11,7 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.compare import disagreement
+from benchmarks.answers import by_row, disagreement
 from benchmarks.contenders import Setup
 from benchmarks.hosted import OUTPUT, Hosted, Request, in_slices
 from benchmarks.roster import OVBATCH, Entrant
@@ -40,13 +40,13 @@ def measure(workload: str, options: argparse.Namespace) -> None:
     if options.scorer and kind == "score":
         entrants.append(Entrant(options.scorer, ".venv", options.scorer))
     with ExitStack() as stack:
-        hosts = [stack.enter_context(Hosted(each, Setup(SMOLLM, kind, False, each.variant))) for each in entrants]
+        hosts = [stack.enter_context(Hosted(each, Setup(SMOLLM, kind, "exact", each.variant))) for each in entrants]
         turns = in_slices({host: Request(rows, each.sizes[0]) for host, each in zip(hosts, entrants, strict=True)})
     ours, tokens = turns[hosts[0]], Arithmetic(SMOLLM, kind).scored_tokens(rows)
     print(f"{workload}, {len(rows)} rows")
     for host, entrant in zip(hosts, entrants, strict=True):
         turn = turns[host]
-        fault = disagreement(kind, ours.results, turn.results, tokens, is_half=False)
+        fault = disagreement(kind, by_row(rows, kind, ours.results), by_row(rows, kind, turn.results), tokens)
         outcome = fault or f"{turn.seconds:.1f} s, {turn.seconds / ours.seconds:.2f} times ovbatch's"
         if fault:
             (kept := OUTPUT / f"{workload}.json").write_text(json.dumps([vars(ours), vars(turn)]))

@@ -2,6 +2,7 @@
 
 import subprocess
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,16 @@ def _graph_and_tokenizer(setup: Setup) -> tuple[str, str]:
     return str(folder / "model.onnx"), str(folder / "tokenizer.json")
 
 
+def _in_8_bits(graph: str, setup: Setup) -> str:
+    """Its documentation advises dynamic quantisation for transformers, and 7-bit weights where there is no VNNI."""
+    if not (quantised := setup.converted("int8.onnx")).exists():
+        from onnxruntime.quantization import quantize_dynamic
+
+        saturates = "vnni" not in Path("/proc/cpuinfo").read_text()
+        quantize_dynamic(graph, quantised, per_channel=True, reduce_range=saturates)
+    return str(quantised)
+
+
 class Contender:
     version = f"onnxruntime {onnxruntime.__version__}"
 
@@ -33,6 +44,8 @@ class Contender:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = CORES
         graph, tokenizer = _graph_and_tokenizer(setup)
+        if setup.precision == "int8":
+            graph = _in_8_bits(graph, setup)
         self._session = onnxruntime.InferenceSession(graph, options)
         self._tokenizer = Tokenizer.from_file(tokenizer)
         self._tokenizer.no_padding()

@@ -13,7 +13,7 @@ class Contender:
     version = f"sentence-transformers {version('sentence-transformers')}, torch {version('torch')}"
 
     def __init__(self, setup: Setup) -> None:
-        dtype = "bfloat16" if setup.is_half else "float32"
+        dtype = "bfloat16" if setup.precision == "half" else "float32"
         loader = SentenceTransformer if setup.kind == "embed" else CrossEncoder
         self._model = loader(setup.model, device="cpu", model_kwargs={"dtype": dtype})
 
