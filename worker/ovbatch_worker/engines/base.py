@@ -80,6 +80,7 @@ class Progress:
 class Outcome:
     scores: tuple[TokenScore, ...] = ()  # from `score_from` on, and then the generated tokens' if asked for
     likelihood: Likelihood | None = None  # replaces `scores` where only their sum is wanted
+    greedy_lead: float | None = None  # with that sum: the least lead of a scored token over the likeliest other one
     generated: Tokens = ()
     text: str = ""
     finish_reason: FinishReason = "length"

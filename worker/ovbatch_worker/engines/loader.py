@@ -43,6 +43,7 @@ class ModelEngines:
         self.model = model
         self.device = device
         self.tokenizer = Tokenizer(model)
+        self.build_count = 0
         self._budget = budget or MemoryBudget(device.free_memory)
 
     def get(self, kind: EngineKind) -> Engine[Any]:
@@ -69,6 +70,7 @@ class ModelEngines:
             raise ModelError(message) from error
 
     def build(self, kind: EngineKind, cache_tokens: int) -> Engine[Any]:
+        self.build_count += 1
         model, tokenizer = self.model, self.tokenizer
         if kind == "embedding":
             return EmbeddingEngine(model, self.device)

@@ -21,7 +21,7 @@ from ovbatch_core.domain.requests import (
 )
 from ovbatch_core.domain.results import Alternative, Classification, Generation, Likelihood, Position, Result
 from ovbatch_core.json_schemas import check_answer
-from ovbatch_worker.engines.base import Outcome, Task
+from ovbatch_worker.engines.base import Outcome, Task, TokenScore
 from ovbatch_worker.inference.plan import Answered, Part, Plan
 from ovbatch_worker.inference.positions import Offsets, is_as_sent, positions_of, prompt_text
 from ovbatch_worker.inference.replies import ReplyReader, cut_off
@@ -40,7 +40,12 @@ def summed(plan: Plan, outcome: Outcome) -> Outcome:
     if isinstance(plan.request, GenerationRequest) or not (scores := outcome.scores):
         return outcome
     total, is_greedy = sum(score.logprob for score in scores), all(score.is_greedy for score in scores)
-    return replace(outcome, scores=(), likelihood=Likelihood(total, is_greedy, len(scores)))
+    lead = min(map(_lead, scores)) if len(scores[0].alternatives) > 1 else None
+    return replace(outcome, scores=(), likelihood=Likelihood(total, is_greedy, len(scores)), greedy_lead=lead)
+
+
+def _lead(score: TokenScore) -> float:
+    return score.logprob - next(logprob for token, logprob in score.alternatives if token != score.token)
 
 
 def assemble(plan: Plan, outcomes: Mapping[Task, Outcome]) -> Result:

@@ -144,7 +144,7 @@ class Executor:
         except RowError as error:
             self._fail(active, error)
         else:
-            active.on_done(result, list(active.outcomes.values()))
+            active.on_done(result, [active.outcomes[task] for task in active.plan.tasks])
 
     def _fail(self, active: ActiveRequest, error: RowError) -> None:
         self.cancel(active)
