@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-Precision = Literal["exact", "half", "int8", "int4"]
+Precision = Literal["exact", "auto", "half", "int8", "int4"]
+DraftPrecision = Literal["half", "int8"]
 InputKind = Literal["complete", "chat", "embed", "score", "label"]
 Activation = Literal["softmax", "sigmoid", "identity"]
 Side = Literal["left", "right"]

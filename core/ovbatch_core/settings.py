@@ -6,6 +6,7 @@ import platformdirs
 from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from ovbatch_core.constants import DraftPrecision
 from ovbatch_core.errors import UsageError
 
 _PREFIX = "OVBATCH_"
@@ -40,6 +41,10 @@ class Settings(BaseSettings):
     )
     hang_seconds: float = Field(
         default=300, ge=1, description="How long one engine step may take before the engine counts as hung."
+    )
+    draft_precision: DraftPrecision | None = Field(
+        default=None,
+        description="What a worker drafts in for `--precision auto`: half or int8. By default, its device decides.",
     )
     url: str | None = Field(
         default=None, repr=False, description="Where `ovbatch serve` listens. With it, the job commands go through it."

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ovbatch_core.constants import GoldForm, Precision, Side
+from ovbatch_core.domain.auto import NO_AUTO_COUNTS, AutoCounts
 from ovbatch_core.domain.questions import Classifier, Question
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.domain.teams import OPERATOR
@@ -125,6 +126,7 @@ class JobCounts(MetricCounts):
     estimated_tokens: int = 0  # the part of computed_tokens that the generation pipeline cannot confirm
     shared_tokens: int = 0  # were not computed, because another request had the same prefix
     groups: dict[str, MetricCounts] = field(default_factory=dict)  # by the value of the --group-by column
+    auto: AutoCounts = field(default_factory=lambda: NO_AUTO_COUNTS)
 
     @property
     def failed(self) -> int:

@@ -12,6 +12,9 @@ Fields = dict[str, Any]
 
 # Where a row keeps a copy of the cells that --gold-column and --group-by name, whatever becomes of their columns.
 GOLD, GROUP = "ovbatch.gold", "ovbatch.group"
+# How the harness tells `--precision auto` the lists of lengths by which its metrics divide a row's logprobs. Any other
+# value, such as null, says that they are used outside the row, and so must be exact.
+LENGTHS = "ovbatch.lengths"
 
 
 def place_of(line: int, origin: str | None) -> str:

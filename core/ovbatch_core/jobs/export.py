@@ -1,5 +1,6 @@
 """A job's rows with their results, in input order, one window in memory at a time."""
 
+import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -73,6 +74,7 @@ class Export:
             "ovbatch.model": self.job.model,
             "ovbatch.fingerprint": self.job.fingerprint,
             "ovbatch.precision": self.job.precision,
+            "ovbatch.auto": json.dumps(vars(self.job.counts.auto)) if self.job.precision == "auto" else None,
             ARITHMETIC: "; ".join(sorted(self._arithmetic)),
         }
         return {name: value for name, value in facts.items() if value}

@@ -64,8 +64,10 @@ class EarlierResults:
 def _incompatibility(earlier: Job, job: Job) -> str | None:
     if earlier.fingerprint is None:
         return "it has none"
-    if earlier.precision != job.precision:
+    if earlier.precision != job.precision and (earlier.precision, job.precision) != ("exact", "auto"):
         return f"it ran with --precision {earlier.precision}"
+    if earlier.precision == "auto" and (earlier.options.calibrate or job.options.calibrate):
+        return "--calibrate changes which labels are close, and it ran with --precision auto"
     if job.options.text_kind == ("score" if earlier.embedding_width else "embed"):
         return "it ran on another kind of model"
     differing = [flag for name, flag in _FLAGS.items() if getattr(earlier.options, name) != getattr(job.options, name)]

@@ -1,5 +1,6 @@
 """Choices as published evaluation files hold them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ovbatch_core.json_codec import as_text
@@ -21,6 +22,11 @@ def split_choices(value: Any) -> tuple[Any, list[str]]:
         case _:
             return value, []
     return [as_text(text) if isinstance(text, int | float) else text for text in texts], list(map(as_text, labels))
+
+
+def choice_lengths(choices: Iterable[Any]) -> list[int]:
+    """As lm-eval's acc_norm counts characters: without the space that joins a choice to its context."""
+    return [max(len(choice.removeprefix(" ") if isinstance(choice, str) else choice), 1) for choice in choices]
 
 
 def with_space(context: str, choice: str) -> str:

@@ -10,7 +10,7 @@ from ovbatch_core.domain.jobs import JobOptions, MetricCounts
 from ovbatch_core.domain.questions import decide
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import GOLD, Fields
-from ovbatch_core.protocol.choices import split_choices
+from ovbatch_core.protocol.choices import choice_lengths, split_choices
 from ovbatch_core.protocol.grading.gold import Readings, is_blank, read_choice, read_gold_field, read_label
 from ovbatch_core.protocol.grading.matching import parse_match
 from ovbatch_core.protocol.messages import listed
@@ -89,9 +89,7 @@ class ChoicesGrader(Grader):
     def grade(self, fields: Fields, result: Result) -> Grade:
         (choices, _), (gold, readings) = split_choices(fields["choices"]), self.read_gold(fields)
         logprobs = [likelihood.logprob for likelihood in result.likelihoods]
-        # As lm-eval's acc_norm counts characters: without the space that joins a choice to its context.
-        lengths = [max(len(choice.removeprefix(" ") if isinstance(choice, str) else choice), 1) for choice in choices]
-        normalised = [logprob / length for logprob, length in zip(logprobs, lengths, strict=True)]
+        normalised = [logprob / length for logprob, length in zip(logprobs, choice_lengths(choices), strict=True)]
         best, right = logprobs.index(max(logprobs)), next(iter(readings.values()), None)
         correct = None if right is None else best == right
         counts = _verdict(correct, gold) if self.honours(fields) else MetricCounts()

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from ovbatch_core.constants import Precision
+from ovbatch_core.domain.auto import AutoCounts
 from ovbatch_core.domain.batch_requests import BatchParams, result_file_ids
 from ovbatch_core.domain.jobs import Job, Status
 from ovbatch_core.protocol.grading.metrics import GroupMetrics, Metrics, group_metrics, metrics_of
@@ -83,6 +84,7 @@ class OpenAIBatch(BaseModel):
 class Batch(Metrics, OpenAIBatch):
     input_name: str
     precision: Precision
+    auto: AutoCounts | None = None  # only at that precision
     fingerprint: str | None
     priority: int
     computed_tokens: int
@@ -122,6 +124,7 @@ class Batch(Metrics, OpenAIBatch):
             ),
             input_name=job.input_name,
             precision=job.precision,
+            auto=counts.auto if job.precision == "auto" else None,
             fingerprint=job.fingerprint,
             priority=job.priority,
             computed_tokens=counts.computed_tokens,
