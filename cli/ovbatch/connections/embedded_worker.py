@@ -10,8 +10,8 @@ from ovbatch_core.domain.jobs import Job, Status
 from ovbatch_core.errors import UnavailableError
 from ovbatch_core.jobs.service import JobService
 from ovbatch_core.protocol.openai.batch import Batch
-from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.process.config import ServedModel, worker_config
+from ovbatch_worker.process.models import prepare_served
 from ovbatch_worker.process.supervisor import Supervisor
 from ovbatch_worker.process.upkeep import deregister_dead_local_workers
 
@@ -77,8 +77,13 @@ class EmbeddedWorker:
 
     def _prepare(self, name: str | None, precision: Precision) -> ServedModel:
         assert name is not None, "ingest publishes no job without a model"
-        folder, options = self._backend.settings.model_cache, self._options
-        model = prepare(
-            name, folder, precision=precision, base=options.base, trust_remote_code=options.trust_remote_code
+        settings, options = self._backend.settings, self._options
+        return prepare_served(
+            name,
+            name,
+            precision,
+            settings,
+            options.device,
+            base=options.base,
+            trust_remote_code=options.trust_remote_code,
         )
-        return ServedModel(name, model)

@@ -39,8 +39,9 @@ def prepare(
 ) -> PreparedModel:
     """The model that `source` names, a folder, a GGUF file or a Hugging Face `id[@revision][:file]`, ready to load.
 
-    Where it must be downloaded or converted, `announce` is called first.
+    Where it must be downloaded or converted, `announce` is called first. The files of `auto` are those of `exact`.
     """
+    precision = "exact" if precision == "auto" else precision
     with _plain_errors(source, cache), Progress(source) as progress:
         return _prepare(_named(source, base), cache.absolute(), precision, trust_remote_code, progress, announce)
 
@@ -51,6 +52,7 @@ def describe(
     """What `prepare` would announce or refuse, with no weights downloaded and nothing prepared."""
     from ovbatch_worker.models.inspection import inspect
 
+    precision = "exact" if precision == "auto" else precision
     with _plain_errors(source, cache):
         named = _named(source, base)
         with named.preview(with_code=trust_remote_code) as (files, _):

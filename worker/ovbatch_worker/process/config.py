@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+from ovbatch_core.constants import Precision
 from ovbatch_core.domain.jobs import ModelVersion
 from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device
@@ -18,13 +19,19 @@ from ovbatch_worker.process.host_lock import new_worker_id
 @dataclass(frozen=True)
 class ServedModel:
     name: str  # the name that jobs use
-    prepared: PreparedModel
+    prepared: PreparedModel  # for `auto`, the exact one
+    is_auto: bool = False
+    draft: PreparedModel | None = None  # what `auto` computes with first, if anything is faster
+
+    @property
+    def precision(self) -> Precision:
+        return "auto" if self.is_auto else self.prepared.precision
 
     @property
     def version(self) -> ModelVersion:
         model = self.prepared
         width = model.width if model.kind == "embedding" else None
-        return ModelVersion(self.name, model.precision, model.fingerprint, width, model.classifier)
+        return ModelVersion(self.name, self.precision, model.fingerprint, width, model.classifier)
 
 
 class WorkerConfig(BaseModel):

@@ -100,7 +100,7 @@ class Consumer:
         setup_worker_optimizations(app, hostname)  # as `celery worker` does; by it the pool's threads find the task
         worker = app.WorkController(
             hostname=hostname,
-            queues=[queue_name(model.name, model.prepared.precision) for model in self._config.models],
+            queues=[queue_name(model.name, model.precision) for model in self._config.models],
             consumer_cls=_PromptConsumer,
             without_gossip=True,
             without_mingle=True,

@@ -14,9 +14,9 @@ from ovbatch_core.constants import Precision
 from ovbatch_core.domain.workers import Registration
 from ovbatch_core.errors import ModelError, UnavailableError, UsageError
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.process.config import ServedModel, WorkerConfig, worker_config
 from ovbatch_worker.process.host_lock import new_worker_id
+from ovbatch_worker.process.models import prepare_served
 from ovbatch_worker.process.supervisor import Supervisor
 from ovbatch_worker.process.table_loads import TableLoader
 from ovbatch_worker.shared_state import Phase
@@ -36,12 +36,13 @@ def prepare_worker(
 ) -> AbstractContextManager[WorkerConfig]:
     """Each of `models` is the name that jobs use, a Hugging Face id or a folder, and a precision."""
     served: dict[tuple[str, str], ServedModel] = {}
-    cache = backend.settings.model_cache
     for name, source, precision in models:
         if (name, precision) in served:
             raise UsageError(f"--model names {name} twice")
         try:
-            model = prepare(source, cache, precision=precision, base=base, trust_remote_code=trust_remote_code)
+            served[name, precision] = prepare_served(
+                name, source, precision, backend.settings, device, base=base, trust_remote_code=trust_remote_code
+            )
         except ModelError as error:
             # The failure is registered, so that the jobs that wait for this model can say why.
             failed = Registration(
@@ -55,7 +56,6 @@ def prepare_worker(
             with suppress(UnavailableError):
                 backend.workers.register(failed.id, [failed])
             raise
-        served[name, precision] = ServedModel(name, model)
     return worker_config(backend.settings, list(served.values()), device)
 
 
@@ -63,7 +63,7 @@ def serve(
     backend: Backend, config: WorkerConfig, *, idle_seconds: float | None = None, health_file: Path | None = None
 ) -> None:
     """Until SIGTERM or SIGINT, or `idle_seconds` with no work. Then it commits its finished rows."""
-    names = ", ".join(f"{model.name} ({model.prepared.precision})" for model in config.models)
+    names = ", ".join(f"{model.name} ({model.precision})" for model in config.models)
     log.info("Worker %s serves %s on %s.", config.worker_id, names, config.device.name)
     broker = backend.broker.location if backend.broker else "none"
     log.info("Database: %s. Storage: %s. Broker: %s.", backend.database.location, backend.storage.location, broker)

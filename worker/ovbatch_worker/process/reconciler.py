@@ -59,7 +59,7 @@ class BrokerWatch(threading.Thread):
     def __init__(self, broker: Broker, config: WorkerConfig, supervisor: Supervisor, finished: threading.Event) -> None:
         super().__init__(daemon=True)
         self._broker = broker
-        self._models = [(model.name, model.prepared.precision) for model in config.models]
+        self._models = [(model.name, model.precision) for model in config.models]
         self._supervisor = supervisor
         self._finished = finished
         self._consumer_seen_at = -_CONSUMER_SILENCE_SECONDS

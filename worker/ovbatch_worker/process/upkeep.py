@@ -86,7 +86,7 @@ class Upkeep:
             Registration(
                 id=config.worker_id,
                 model=model.name,
-                precision=model.prepared.precision,
+                precision=model.precision,
                 fingerprint=model.prepared.fingerprint,
                 device=config.device.name,
                 job_id=self._state.job_id,
