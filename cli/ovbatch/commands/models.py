@@ -33,6 +33,8 @@ def add(model: Model, source: SourceFlags, precision: PrecisionFlag = "exact", d
     """
     from ovbatch.diagnostics.model import model_report
     from ovbatch_core.settings import read_settings
+    from ovbatch_worker.engines.device import Device
+    from ovbatch_worker.engines.draft import draft_precision
     from ovbatch_worker.models.cache import describe, prepare
     from ovbatch_worker.models.overview import Overview
 
@@ -46,6 +48,8 @@ def add(model: Model, source: SourceFlags, precision: PrecisionFlag = "exact", d
         announce(describe(model, cache, precision=precision, **vars(source)))
         return
     ready = prepare(model, cache, precision=precision, announce=announce, **vars(source))
+    if precision == "auto" and (draft := draft_precision(ready, Device(), read_settings().draft_precision)):
+        prepare(model, cache, precision=draft, **vars(source))
     if not announced:
         announce(Overview.of(ready))
     typer.echo(
@@ -106,13 +110,19 @@ def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: D
     ovbatch models check HuggingFaceTB/SmolLM2-135M-Instruct --precision int8
     """
     from ovbatch.terminal.reports import table
+    from ovbatch_core.errors import UsageError
     from ovbatch_core.settings import read_settings
     from ovbatch_worker.engines.accuracy import take_sample
+    from ovbatch_worker.engines.draft import fastest_precision
     from ovbatch_worker.engines.loader import ModelEngines
     from ovbatch_worker.models.cache import prepare
 
     cache, chosen = read_settings().model_cache, device.to_device()
     chosen.check_present()
+    if precision == "auto":
+        if not (draft := read_settings().draft_precision or fastest_precision(chosen)):
+            raise UsageError(f"{chosen.name} has nothing faster than float32 here, so --precision auto is exact")
+        precision = draft
     other, exact = (prepare(model, cache, precision=each, **vars(source)) for each in (precision, "exact"))
     expected, sample = (take_sample(ModelEngines(each, chosen), _CHECK_REPEATS) for each in (exact, other))
     drift = sample.drift_from(expected)

@@ -62,6 +62,7 @@ def run(
 
 
 def _run(jobs: "Connection", submission: "Submission", destination: "Output", *, to_terminal: bool) -> None:
+    from ovbatch.terminal.auto import auto_hint
     from ovbatch.terminal.preview import example_table, terminal_width
     from ovbatch.terminal.progress import progress_display
     from ovbatch.terminal.reports import summary
@@ -76,7 +77,8 @@ def _run(jobs: "Connection", submission: "Submission", destination: "Output", *,
     except KeyboardInterrupt:
         typer.echo(f"Interrupted. Finished rows are kept; run the same command to resume {batch.id}.", err=True)
         raise typer.Exit(ExitCode.INTERRUPTED) from None
-    typer.echo(summary(batch, speed=display.speed, written_to=str(destination)), err=True)
+    hint = auto_hint(batch, display.speed.seconds, jobs.local_device)
+    typer.echo(summary(batch, speed=display.speed, written_to=str(destination), hint=hint), err=True)
     if batch.status == "completed" and not to_terminal:
         with suppress(OvbatchError):  # the results are delivered, so an outage must not fail the command
             typer.echo("\n" + example_table(jobs.examples(batch.id), terminal_width(sys.stderr)), err=True)

@@ -47,6 +47,7 @@ class WorkerOptions:
 
 class Connection(ABC):
     _worker_options: WorkerOptions
+    local_device: Device | None = None  # that the embedded worker has run a job on
 
     @abstractmethod
     def submit(self, submission: Submission, warn: Warn = log.warning) -> Batch: ...

@@ -162,6 +162,7 @@ class DatabaseConnection(Connection):
         if error := self._local_error(job):
             raise error
         self._worker.run(job, on_progress)
+        self.local_device = self._worker_options.device
         return self.wait(job_id, on_progress)
 
     def _poll(self, job_id: str) -> Batch:

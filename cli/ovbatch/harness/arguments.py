@@ -13,7 +13,7 @@ from ovbatch_worker.engines.device import Device
 # The harness hands these to every backend, or they tune only how `hf` reaches the same answer.
 _IGNORED = {"batch_size", "max_batch_size", "logits_cache", "parallelize", "use_fast_tokenizer"}
 _ADVICE = {
-    "dtype": "choose the arithmetic with precision=exact, half, int8 or int4",
+    "dtype": "choose the arithmetic with precision=exact, auto, half, int8 or int4",
     "peft": "name the adapter as the model, and its base is found",
 }
 

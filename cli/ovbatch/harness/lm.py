@@ -1,7 +1,8 @@
 """The harness's `LM` class: it makes the tokens that the `hf` backend would, and has jobs answer them."""
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import replace
@@ -23,8 +24,9 @@ from ovbatch.harness.arguments import Arguments, read_arguments
 from ovbatch.harness.generation import Generations
 from ovbatch.harness.jobs import EvaluationJobs
 from ovbatch.harness.model_info import ModelInfo, describe_local, describe_served
-from ovbatch.harness.scoring import Pair, choice_rows, likelihoods
+from ovbatch.harness.scoring import Pair, choice_rows, document_row, likelihoods
 from ovbatch_core.domain.requests import Tokens
+from ovbatch_core.domain.rows import LENGTHS
 from ovbatch_core.errors import ModelError, UsageError
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.settings import Settings, read_settings
@@ -47,6 +49,7 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
         model = _model_info(arguments, settings)
         self.tokenizer, self.max_length = model.tokenizer, model.max_length
         self._arguments = arguments
+        self._documents: list[Hashable] = []  # of the requests that are being scored
         self._generations = Generations(model, arguments.seed, arguments.think_end_token)
         self._prefix_text = self.tokenizer.decode(self.prefix_token_id)
         # The harness asks for a question's context once for each of its choices.
@@ -107,6 +110,7 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
             raise UsageError("enable_thinking=True applies to generation, and these tasks score given answers")
         if any(request.args == ("", "") for request in requests):
             raise UsageError("a request has neither a context nor a continuation; check the task's documents")
+        self._documents = [(request.task_name, request.doc_id) for request in requests]
         return list(super().loglikelihood(requests, disable_tqdm=True))
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
@@ -131,10 +135,31 @@ class OvbatchLM(TemplateLM):  # type: ignore[misc]
             pairs.append(Pair(tuple(context) or (self.prefix_token_id,), tuple(continuation)))
         fitted = [pair.truncated(self.max_length) for pair in pairs]
         self._warn_of_truncation(pairs, fitted)
+        if self._arguments.precision == "auto":
+            return self._score_by_document(fitted, [text for (_, text), _, _ in requests])
         return self._score("loglikelihood", fitted)
 
+    def _score_by_document(self, pairs: Sequence[Pair], texts: Sequence[str]) -> list[tuple[float, bool]]:
+        """A document whose requests make no one row has no margin that a worker could see, so it is scored exactly."""
+        documents = defaultdict[Hashable, list[int]](list)
+        for index, document in zip(range(len(pairs)), self._documents, strict=True):
+            documents[document].append(index)
+        rows = {
+            tuple(indexes): row
+            for indexes in documents.values()
+            if (row := document_row([pairs[index] for index in indexes], [texts[index] for index in indexes]))
+        }
+        scores: dict[int, tuple[float, bool]] = {}
+        for row_indexes, result in zip(rows, self._jobs.run("loglikelihood", list(rows.values())), strict=True):
+            answers = zip(result["choice_logprobs"], result["choice_is_greedy"], strict=True)
+            scores.update(zip(row_indexes, answers, strict=True))
+        others = [index for index in range(len(pairs)) if index not in scores]
+        scores.update(zip(others, self._score("loglikelihood-exact", [pairs[index] for index in others]), strict=True))
+        return [scores[index] for index in range(len(pairs))]
+
     def _score(self, name: str, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
-        rows = list(choice_rows(pairs))
+        no_draft = {LENGTHS: None} if self._arguments.precision == "auto" else {}
+        rows = [row | no_draft for row in choice_rows(pairs)]
         scores = likelihoods(rows, self._jobs.run(name, rows))
         return [scores[pair] for pair in pairs]
 

@@ -50,7 +50,7 @@ class ServedFlags:
     ] = None
     precisions: Annotated[
         list[str] | None,
-        typer.Option("--precision", metavar="[exact|half|int8|int4]", help="Default: exact. Repeatable."),
+        typer.Option("--precision", metavar="[exact|auto|half|int8|int4]", help="Default: exact. Repeatable."),
     ] = None
 
     def choices(self) -> list[tuple[str, str, Precision]]:

@@ -93,7 +93,7 @@ def sync_table(
             state,
             validator,
             options,
-            model_version=f"{model.fingerprint}/{model.precision}",
+            model_version=f"{model.fingerprint}/{submission.precision}",
             cut=_cutter(model, options) if options.chunk else None,
             kept_columns=asked.table.kept_columns,
         )

@@ -5,6 +5,7 @@ from datetime import datetime
 from itertools import zip_longest
 from typing import Any
 
+from ovbatch.terminal.auto import auto_lines
 from ovbatch.terminal.metrics import metric_lines
 from ovbatch.terminal.progress import Speed, duration
 from ovbatch_core.domain.workers import WorkerStatus
@@ -12,11 +13,13 @@ from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.openai.endpoints import CLASSIFY, EMBEDDINGS, RERANK, SCORE
 
 
-def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None = None) -> str:
+def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None = None, hint: str | None = None) -> str:
     lines = list(_summary_lines(batch))
     if speed and speed.rows > 0 and speed.seconds > 0:
         rates = f"{speed.rows / speed.seconds:,.1f} rows/s, {speed.tokens / speed.seconds:,.0f} tokens/s"
         lines.append(("speed", f"{rates}, {duration(speed.seconds)} with loading"))
+    if hint:
+        lines.append(("hint", hint))
     if batch.status == "completed" and written_to:
         lines.append(("results", written_to))
     elif batch.status != "completed" and batch.status.is_final and batch.in_progress_at:
@@ -129,6 +132,8 @@ def _summary_lines(batch: Batch) -> Iterator[tuple[str, str]]:
         yield "failures", ", ".join(f"{count:,} {code}" for code, count in batch.failures.items())
     if batch.reused_rows or batch.repeated_rows:
         yield "copied", f"{batch.reused_rows:,} rows from an earlier job, {batch.repeated_rows:,} from identical rows"
+    if batch.auto:
+        yield from auto_lines(batch.auto)
     for heading, content in metric_lines(batch):
         yield from zip_longest(
             [heading], [content] if isinstance(content, str) else table(content).split("\n"), fillvalue=""
@@ -137,10 +142,12 @@ def _summary_lines(batch: Batch) -> Iterator[tuple[str, str]]:
         yield "tokens", f"{usage.input_tokens:,} in, {usage.output_tokens:,} out"
         about = "about " * batch.computed_tokens_is_estimate
         saved = usage.input_tokens_details.cached_tokens
-        share = saved / max(saved + batch.computed_tokens, 1)
+        again = batch.auto.recomputed_tokens if batch.auto else 0
+        once = batch.computed_tokens - again
+        share = saved / max(saved + once, 1)
         saving = f"; prefix sharing saved {about}{saved:,} ({share:.0%})" if saved else ""
-        yield "computed", f"{about}{batch.computed_tokens:,} tokens{saving}"
-        if rest := usage.total_tokens - batch.computed_tokens - saved:
+        yield "computed", f"{about}{once:,} tokens" + f", and {again:,} again in float32" * bool(again) + saving
+        if rest := usage.total_tokens - once - saved:
             yield _token_balance(batch, rest)
     if batch.waiting_reason:
         yield "waits", batch.waiting_reason

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import Lease
@@ -20,7 +20,9 @@ from ovbatch_worker.engines.accuracy import check_against_cpu
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.engines.memory import MemoryBudget
 from ovbatch_worker.inference.executor import Executor
+from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.process.config import WorkerConfig
+from ovbatch_worker.runner.auto.jobs import AutoJob
 from ovbatch_worker.runner.calibration import Calibration, needs_calibration, read_sample
 from ovbatch_worker.runner.claims import Claim, Claims
 from ovbatch_worker.runner.direct_requests import DirectRequestHandler
@@ -34,6 +36,7 @@ log = logging.getLogger(__name__)
 # How long a job whose files cannot be read is left to other workers.
 _SKIP_SECONDS = 2.0
 _IDLE_SECONDS = 0.02  # what a direct request or a message waits, at most, before an idle runner sees it
+_REMEMBERED_AUTO_JOBS = 256
 
 
 class Runner:
@@ -45,7 +48,9 @@ class Runner:
         self._state = RunnerState(config.state_file)
         self._state.attach()
         self._executor = Executor(self._state.beat, lambda: self._state.during(Phase.LOADING))
-        self._engines: dict[tuple[str, str], ModelEngines] = {}
+        self._served = {(model.name, str(model.precision)): model for model in config.models}
+        self._engines: dict[PreparedModel, ModelEngines] = {}
+        self._auto_job = lru_cache(_REMEMBERED_AUTO_JOBS)(self._new_auto_job)
         self._budget = MemoryBudget(config.device.free_memory)
         self._pace = Pace()
         self._polling = Polling(self._state, has_broker=bool(config.settings.broker_url))
@@ -99,6 +104,8 @@ class Runner:
                 return True
         with self._state.during(Phase.COMPUTING):
             self._executor.step()
+            for shard in self._claims.shards:
+                shard.review_drafts()
         self._measure(time.monotonic() - began)
         self._report_progress()
         is_busy = bool(self._claims) or self._direct_requests.is_busy
@@ -187,8 +194,10 @@ class Runner:
         self._claims.hand_back_unstarted(claim)
 
     def _prepare(self, claim: Claim, lease: Lease, rows: list[Row], sample: list[Request] | None) -> None:
-        engines = self._engines_for(lease.job.model or "", lease.job.precision)
-        self._waiting = ActiveShard(lease, rows, engines, self._executor)
+        job, model = lease.job, lease.job.model or ""
+        engines = self._engines_for(model, job.precision)
+        auto_job = self._auto_job(job.id, model) if job.precision == "auto" else None
+        self._waiting = ActiveShard(lease, rows, engines, self._executor, auto_job)
         claim.active.append(self._waiting)
         self._state.running_shards = [shard.lease.shard for shard in self._claims.shards if not shard.is_closed]
         if sample is not None:
@@ -224,12 +233,19 @@ class Runner:
             shard.submit(calibration.answers if calibration else {})
 
     def _engines_for(self, model: str, precision: str) -> ModelEngines:
-        if (model, precision) not in self._engines:
-            served = next(m for m in self._config.models if (m.name, m.prepared.precision) == (model, precision))
+        """For `auto`, the exact ones."""
+        return self._load(model, self._served[model, precision].prepared)
+
+    def _new_auto_job(self, _job_id: str, model: str) -> AutoJob:
+        draft = self._served[model, "auto"].draft
+        return AutoJob(self._load(model, draft) if draft else None)
+
+    def _load(self, model: str, prepared: PreparedModel) -> ModelEngines:
+        if prepared not in self._engines:
             with self._state.during(Phase.LOADING):
                 try:
                     load = pkgutil.resolve_name(self._config.engines)
-                    engines = load(served.prepared, self._config.device, self._budget)
+                    engines = load(prepared, self._config.device, self._budget)
                     if not self._config.device.is_cpu:
                         check_against_cpu(engines)
                 except ModelError:
@@ -238,8 +254,8 @@ class Runner:
                     # No row is involved, so a new runner would only compile the model and fail again.
                     device = self._config.device.name
                     raise ModelError(f"cannot load {model} on {device}: {_one_line(error)}") from error
-                self._engines[model, precision] = engines
-        return self._engines[model, precision]
+                self._engines[prepared] = engines
+        return self._engines[prepared]
 
     def _commit_finished_rows(self) -> None:
         """Before stopping. If an outage prevents it, the supervisor releases the shards."""

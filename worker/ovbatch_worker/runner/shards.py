@@ -1,10 +1,12 @@
 """A leased shard: it submits its rows to the executor, collects their results, and writes them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from ovbatch_core.db.shards import Commit
+from ovbatch_core.domain.auto import NO_AUTO_COUNTS, AutoCounts
 from ovbatch_core.domain.jobs import Job, JobCounts, Lease
 from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
@@ -18,6 +20,8 @@ from ovbatch_worker.engines.base import Outcome
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.inference.executor import ActiveRequest, Executor
 from ovbatch_worker.inference.planner import Planner
+from ovbatch_worker.runner.auto.drafts import Drafts
+from ovbatch_worker.runner.auto.jobs import AutoJob
 
 MAX_CRASHES_ALONE = 2
 
@@ -26,13 +30,17 @@ _Duplicates = list[tuple[Row, Request]]
 
 
 class ActiveShard:
-    def __init__(self, lease: Lease, rows: list[Row], engines: ModelEngines, executor: Executor) -> None:
+    def __init__(
+        self, lease: Lease, rows: list[Row], engines: ModelEngines, executor: Executor, auto_job: AutoJob | None
+    ) -> None:
         self.lease = lease
         self.counts = JobCounts()
         self.is_closed = False  # no more results will come
         self._rows = rows
         self._engines = engines
         self._executor = executor
+        self._auto_job = auto_job
+        self._drafts: Drafts | None = None
         self._submitted: list[ActiveRequest] = []
         self._results: list[Result] = []
         self._result_name: str | None = None
@@ -42,22 +50,36 @@ class ActiveShard:
         """It takes the answers that the job already has out of `answered`."""
         job = self.lease.job
         planner = Planner(self._engines.model, self._engines.tokenizer, job.options)
+        calibrated = NO_AUTO_COUNTS
+        if self._auto_job:
+            self._drafts = Drafts(self.lease, self._auto_job, self._engines, self._executor)
+            calibrated = AutoCounts(exact_only=Counter(["calibration"]))
         for duplicates in self._distinct_requests():
             row, request = duplicates[0]
             if answered and (known := answered.pop(request.cache_key(), None)):
-                self._on_done(duplicates, *known)
+                self._on_done(duplicates, *known, calibrated)
                 continue
             try:
                 plan = planner.plan(request, f"{job.id}/{row.number}")
             except RowError as error:
                 self._on_done(duplicates, error, ())
+                continue
+            on_done = partial(self._on_done, duplicates)
+            if self._drafts:
+                self._drafts.submit(plan, [row for row, _ in duplicates], on_done)
             else:
-                self._submitted.append(self._executor.submit(plan, self._engines, partial(self._on_done, duplicates)))
+                self._submitted.append(self._executor.submit(plan, self._engines, on_done))
+
+    def review_drafts(self) -> None:
+        if self._drafts:
+            self._drafts.review()
 
     def close(self) -> None:
         """Cancels the rows that are not finished."""
         for active in self._submitted:
             self._executor.cancel(active)
+        if self._drafts:
+            self._drafts.cancel()
         self.is_closed = True
 
     def write_results(self, storage: Storage) -> Commit | None:
@@ -99,7 +121,15 @@ class ActiveShard:
                 groups.setdefault(request.cache_key() or row.number, []).append((row, request))
         return list(groups.values())
 
-    def _on_done(self, duplicates: _Duplicates, answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:
+    def _on_done(
+        self,
+        duplicates: _Duplicates,
+        answer: Result | RowError,
+        outcomes: Sequence[Outcome],
+        auto: AutoCounts = NO_AUTO_COUNTS,
+    ) -> None:
+        if auto and isinstance(answer, Result):
+            self.counts.auto += auto
         for index, (row, _) in enumerate(duplicates):
             if isinstance(answer, RowError):
                 self._add(row, Result.failure(row.number, row.place, answer))
@@ -114,10 +144,13 @@ class ActiveShard:
 
     def _provenance(self) -> dict[str, str]:
         model, device = self._engines.model, self._engines.device
+        arithmetic = device.arithmetic(model.precision)
+        if self._drafts and (draft := self._drafts.draft_engines):
+            arithmetic += f" after {draft.model.precision} drafts in {device.arithmetic(draft.model.precision)}"
         return {
             "ovbatch.fingerprint": model.fingerprint,
-            "ovbatch.precision": model.precision,
-            "ovbatch.arithmetic": device.arithmetic(model.precision),
+            "ovbatch.precision": self.lease.job.precision,
+            "ovbatch.arithmetic": arithmetic,
         }
 
 
