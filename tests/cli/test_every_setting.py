@@ -11,9 +11,6 @@ import warnings
 from functools import cache
 from types import SimpleNamespace
 
-import numpy as np
-import openvino as ov
-import openvino.opset15 as op
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -28,9 +25,14 @@ from ovbatch_core.protocol.sampling import OPTIONS
 from ovbatch_core.readers.detect import read_rows
 from ovbatch_core.readers.mapping.columns import INPUTS
 from ovbatch_core.settings import read_settings
-from ovbatch_worker.models.architectures import layers
 from ovbatch_worker.models.cache import remove_prepared
-from tests.support.tiny_models import VOCABULARY_SIZE, byte_tokenizer, tiny_embedder, tiny_llama, write_json
+from tests.support.tiny_models import (
+    byte_tokenizer,
+    tiny_classifier,
+    tiny_embedder,
+    tiny_llama,
+    write_json,
+)
 from tests.worker.engine_fixture import EngineFixture
 
 with warnings.catch_warnings():
@@ -259,21 +261,6 @@ def submission_of(path, **flags):
         for group, kind in GROUPS.items()
     }
     return JobFlags(**{"inputs": [str(path)], "model": "model"} | groups | flags).submission()
-
-
-def tiny_classifier(folder, labels):
-    """Its logits are the mean of a random table's rows."""
-    ids, mask = map(layers.token_input, ("input_ids", "attention_mask"))
-    table = np.random.default_rng(0).standard_normal((VOCABULARY_SIZE, labels), np.float32)
-    table[:, 0] += 1  # so that the first label wins
-    weights = op.unsqueeze(op.convert(mask, "f32"), 2)
-    total = op.reduce_sum(op.gather(op.constant(table), ids, 0) * weights, 1)
-    graph = ov.Model([layers.named(total / op.reduce_sum(weights, 1), "logits")], [ids, mask])
-    config = {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "vocab_size": VOCABULARY_SIZE}
-    write_json(folder / "config.json", config | {"max_position_embeddings": 400, "num_labels": labels})
-    ov.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
-    byte_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def tiny_language_reranker(folder):

@@ -74,6 +74,22 @@ def tiny_embedder(folder: Path, *, seed: int = 0) -> Path:
     return folder
 
 
+def tiny_classifier(folder: Path, labels: int, *, lead: float = 1, noise: float = 0, **changes: Any) -> Path:
+    """Its logits are the mean of a random table's rows. The first label is ahead by about `lead`."""
+    ids, mask = map(layers.token_input, ("input_ids", "attention_mask"))
+    table = np.random.default_rng(0).standard_normal((VOCABULARY_SIZE, labels), np.float32)
+    table += noise * np.random.default_rng(1).standard_normal(table.shape, np.float32)
+    table[:, 0] += lead
+    weights = op.unsqueeze(op.convert(mask, "f32"), 2)
+    total = op.reduce_sum(op.gather(op.constant(table), ids, 0) * weights, 1)
+    graph = ov.Model([layers.named(total / op.reduce_sum(weights, 1), "logits")], [ids, mask])
+    config = {"model_type": "bert", "architectures": ["BertForSequenceClassification"], "vocab_size": VOCABULARY_SIZE}
+    write_json(folder / "config.json", config | {"max_position_embeddings": 400, "num_labels": labels} | changes)
+    ov.save_model(graph, folder / "openvino_model.xml", compress_to_fp16=False)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
 def tensors_of(folder: Path) -> dict[str, Array]:
     weights = Weights(checkpoint_files(folder))
     return {name: weights.read(name) for name in weights.names}

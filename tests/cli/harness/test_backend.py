@@ -1,5 +1,6 @@
 """The `LM` class: resuming, one fingerprint, sampling, the cluster, and what it refuses."""
 
+import numpy as np
 import psutil
 import pytest
 from lm_eval.api.instance import Instance
@@ -49,6 +50,28 @@ def test_repeats_are_sampled_apart_and_the_same_seed_samples_them_again(tiny):
     assert len({*first, *second}) == 6
     with OvbatchLM(tiny) as model:
         assert model.generate_until(SAMPLES) == first
+
+
+def test_auto_drafts_a_document_with_one_context_and_scores_the_others_exactly(tiny, cli, monkeypatch):
+    monkeypatch.setenv("OVBATCH_DRAFT_PRECISION", "int8")
+    choices = [[(f"{number} is", " ab"), (f"{number} is", " cé")] for number in range(70)]
+    contexts = [[(f"{number} a", " is"), (f"{number} b", " is")] for number in range(40)]
+    asked = [
+        Instance("loglikelihood", {}, pair, index, ("task", number, 1))
+        for number, document in enumerate(choices + contexts)
+        for index, pair in enumerate(document)
+    ]
+    with OvbatchLM(tiny, precision="auto") as model:
+        scores = np.array(model.loglikelihood(asked))
+        drafted, undrafted = (cli.status(job)["auto"] for job in model.get_model_info()["ovbatch_jobs"])
+        # One document with many contexts is exact.
+        exact = np.array(model.loglikelihood(requests(*(each.args for each in asked))))
+    assert (drafted["drafted"], undrafted["exact_only"]) == ({"int8": 70}, {"no_decision": 80})
+    assert list(scores[:, 1]) == list(exact[:, 1])
+    for lengths in ([1, 1], [2, 3]):
+        best, expected = ((each[:, 0].reshape(-1, 2) / lengths).argmax(axis=1) for each in (scores, exact))
+        assert list(best) == list(expected)
+    np.testing.assert_allclose(scores[140:], exact[140:], atol=1e-3)
 
 
 def test_a_row_that_fails_stops_the_evaluation(tiny):

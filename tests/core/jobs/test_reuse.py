@@ -1,5 +1,6 @@
 import pytest
 
+from ovbatch_core.domain.questions import YES_OR_NO, Question
 from ovbatch_core.domain.results import Result
 from ovbatch_core.errors import ErrorCode, NotFoundError, RowError
 from ovbatch_core.jobs.service import JobService
@@ -61,6 +62,23 @@ def test_a_job_that_would_answer_differently_reuses_nothing_and_says_why(
     job = job_fixture.submit([{"text": "a"}], options={"reuse": earlier.id, **options}, precision=precision)
     assert offered(job_fixture, job) == [None]
     assert reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "calibrates", "is_reused"),
+    [
+        ("auto", "exact", False, False),
+        ("exact", "auto", True, True),
+        ("auto", "auto", False, True),
+        ("auto", "auto", True, False),
+    ],
+)
+def test_a_draft_is_reused_only_where_its_margin_still_holds(job_fixture, before, after, calibrates, is_reused):
+    asked = {"questions": [Question("predicate", "Is it?", YES_OR_NO)]}
+    earlier = job_fixture.run([{"text": "a"}], options=asked, precision=before)
+    options = asked | {"reuse": earlier.id, "calibrate": calibrates}
+    (copy,) = offered(job_fixture, job_fixture.submit([{"text": "a"}], options=options, precision=after))
+    assert bool(copy) == is_reused
 
 
 def test_another_truncation_costs_only_the_rows_that_were_cut(job_fixture):
