@@ -16,12 +16,13 @@ from ovbatch_api.services.job_list import JobList
 from ovbatch_api.services.models import Alias, Served, ServedModels
 from ovbatch_api.services.quota import Quota
 from ovbatch_api.services.status_cache import StatusCache
-from ovbatch_api.services.uploads import Uploads, remove_stale_copies
+from ovbatch_api.services.uploads import Uploads
 from ovbatch_api.services.webhooks import WebhookSender
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.teams import OPERATOR
 from ovbatch_core.jobs.cleanup import apply_retention
 from ovbatch_core.jobs.service import JobService
+from ovbatch_core.scratch import remove_abandoned_folders
 
 TEAM = "ovbatch.team"  # in a request's scope, once its key is checked
 _INGEST_THREADS = 2  # so that a small batch need not wait behind a huge one
@@ -53,7 +54,7 @@ class AppState:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        remove_stale_copies()
+        remove_abandoned_folders()
         pending, ingester = self.pending_requests, self.ingester
         tasks = [PeriodicTask(pending.poll, pending.wake_event), PeriodicTask(self._clean_up)]
         tasks += [PeriodicTask(ingester.ingest_next, ingester.wake_event) for _ in range(_INGEST_THREADS)]

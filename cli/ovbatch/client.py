@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -33,6 +32,7 @@ from ovbatch_core.json_codec import dump_json
 from ovbatch_core.protocol.arguments import parse_arguments
 from ovbatch_core.protocol.fields import validated
 from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.scratch import scratch_folder
 from ovbatch_core.settings import read_settings
 from ovbatch_core.writers.destination import Output
 from ovbatch_worker.engines.device import Device
@@ -96,8 +96,8 @@ class Client:
             return _join(source, frames.no_results(source.names, submission))
         read = frames.columns_to_read(source.names, submission)
         self._use_worker(worker)
-        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            submission = replace(submission, path=_as_file(source.select(read), Path(folder)))
+        with scratch_folder() as folder:
+            submission = replace(submission, path=_as_file(source.select(read), folder))
             if estimate:
                 return self._estimate(submission)
             batch = self._jobs.submit_or_resume(submission)
@@ -126,8 +126,8 @@ class Client:
         """`rows` is an INPUT, several, an Arrow table or dicts. `options` are the flags of `ovbatch submit`."""
         worker, table = self._take_worker_options(options), take_table(options)
         submission = replace(_submission(**options), destination=None if estimate else table)
-        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            submission = replace(submission, path=_as_file(rows, Path(folder)))
+        with scratch_folder() as folder:
+            submission = replace(submission, path=_as_file(rows, folder))
             if estimate:
                 self._use_worker(worker)
                 return self._estimate(submission)
@@ -155,8 +155,8 @@ class Client:
         )
         submission = _submission(**options)
         self._use_worker(worker)
-        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            submission = replace(submission, path=_as_file(rows, Path(folder)))
+        with scratch_folder() as folder:
+            submission = replace(submission, path=_as_file(rows, folder))
             return sync_table(self._jobs, submission, asked, worker, self._settings)
 
     def status(self, job: Batch | str) -> Batch:
@@ -180,8 +180,8 @@ class Client:
         if batch.status != "completed" and not partial:
             done = f"{batch.finished_rows:,} of {batch.request_counts.total:,} rows done"
             raise OvbatchError(f"{batch.id} is {batch.status.value}, with {done}; pass partial=True for those rows")
-        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            self._jobs.write_results(batch.id, Output(path := Path(folder, "results.parquet")))
+        with scratch_folder() as folder:
+            self._jobs.write_results(batch.id, Output(path := folder / "results.parquet"))
             return pq.read_table(path)
 
     def follow(self, job: Batch | str) -> Iterator[dict[str, Any]]:

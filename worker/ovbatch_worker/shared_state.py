@@ -103,6 +103,10 @@ class RunnerState:
             file.truncate(ctypes.sizeof(_Fields))
             self._fields = _Fields.from_buffer(mmap.mmap(file.fileno(), 0))
 
+    def unmap(self) -> None:
+        """Goes on with a private copy, since Windows deletes no file that is mapped."""
+        self._fields = _Fields.from_buffer_copy(self._fields)
+
     @property
     def pid(self) -> int:
         """0 while no runner is attached."""

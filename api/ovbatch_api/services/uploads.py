@@ -2,14 +2,12 @@
 
 import hashlib
 import itertools
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
 import pyarrow as pa
 
 from ovbatch_api.errors import NO_RETRY, ApiError
@@ -21,12 +19,12 @@ from ovbatch_core.domain.rows import Record
 from ovbatch_core.errors import DamagedError, UnavailableError, UsageError
 from ovbatch_core.readers.inputs.base import LocalFile
 from ovbatch_core.readers.inputs.record_file import RecordFile
+from ovbatch_core.scratch import scratch_folder
 
 _PART_BYTES = 8 * 2**20
 # An upload keeps its next part in memory, even while it stalls. So beyond this many at once, they get small parts.
 _MAX_UPLOADS_WITH_LARGE_PARTS = 16
 _SMALL_PART_BYTES = 2**19
-_COPY_PREFIX = "ovbatch-upload-"
 _CHECKSUMS = "checksums"  # a line for each part; an upload of format 1 has none
 
 
@@ -112,8 +110,8 @@ class Uploads:
         """The readers want a whole local file. It is made at the first record, while ingest renews its lease."""
         try:
             _require_room(self._backend, tempfile.gettempdir(), file.size or 0)
-            with tempfile.TemporaryDirectory(prefix=f"{_COPY_PREFIX}{os.getpid()}-") as folder:
-                with (copy := Path(folder, "input")).open("wb") as stream:
+            with scratch_folder() as folder:
+                with (copy := folder / "input").open("wb") as stream:
                     stream.writelines(self.content(file))
                 yield from (RecordFile if is_record_file else LocalFile)(file.name, reading, copy).records(warn)
         except OSError as error:
@@ -145,14 +143,6 @@ class Uploads:
     def _purge(self, file_id: str) -> None:
         self._backend.storage.remove_folder(_folder(file_id))
         self._backend.files.mark_purged(file_id)
-
-
-def remove_stale_copies() -> None:
-    """The temporary copies that killed servers left. In a container, the previous server had the same process id."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_COPY_PREFIX}*"):
-        pid = folder.name.removeprefix(_COPY_PREFIX).partition("-")[0]
-        if pid.isdecimal() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _require_room(backend: Backend, location: str, size: int) -> None:

@@ -1,9 +1,7 @@
 """Takes two jobs from their connection through pairing and a metric, to a report and the rows that changed."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 
 from ovbatch.comparison.metrics import METRICS, Metric, metric_of
 from ovbatch.comparison.pairing import Pairing, name_of
@@ -12,6 +10,7 @@ from ovbatch.connections.base import Connection
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import OvbatchError
 from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.scratch import scratch_folder
 from ovbatch_core.writers.destination import Output
 from ovbatch_core.writers.outcomes import Outcome
 from ovbatch_core.writers.records import RecordFile
@@ -44,8 +43,8 @@ def _completed(jobs: Connection, job_id: str, output: Output | None) -> Batch:
 
 
 def _outcomes(jobs: Connection, job_id: str) -> Iterator[bytes]:
-    with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-        output = Output(path := Path(folder, "outcomes.jsonl"))
+    with scratch_folder() as folder:
+        output = Output(path := folder / "outcomes.jsonl")
         output.format = "outcomes"
         jobs.write_results(job_id, output)
         with path.open("rb") as lines:

@@ -1,13 +1,11 @@
 """Predicts a job's time, tokens and output from samples of its rows, which run as jobs of their own."""
 
 import logging
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ovbatch.connections.base import Connection, OnProgress
 from ovbatch.connections.submission import Submission
@@ -20,6 +18,7 @@ from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import dump_json
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.readers.mapping.mapper import ColumnMapper
+from ovbatch_core.scratch import scratch_folder
 from ovbatch_core.writers.destination import Output
 
 log = logging.getLogger(__name__)
@@ -119,8 +118,8 @@ def _try(
     output_format: str,
     on_progress: OnProgress,
 ) -> _Trial:
-    with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-        path, output = Path(folder, "sample for --estimate"), Path(folder, f"results.{output_format}")
+    with scratch_folder() as folder:
+        path, output = folder / "sample for --estimate", folder / f"results.{output_format}"
         destination = Output(output)
         path.write_bytes(b"".join(dump_json(fields) + b"\n" for fields, _ in rows))
         # The whole input has drawn its warnings, with the right lines.

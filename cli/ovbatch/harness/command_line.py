@@ -4,7 +4,6 @@ import argparse
 import logging
 import os
 import signal
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from lm_eval.utils import setup_logging, simple_parse_args_string
 
 from ovbatch.harness import lm
 from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.scratch import check_writable
 
 _TORCH_SEED = 2  # its place in --seed; it is the one that `hf` samples by
 
@@ -62,8 +62,7 @@ def _check_writable(output_path: str | None) -> None:
         path = Path(output_path)
         folder = path.parent if path.suffix == ".json" else path
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+            check_writable(folder)
         except OSError as error:
             raise UsageError(f"cannot write to {folder}: {error.strerror}; name another --output_path") from None
 

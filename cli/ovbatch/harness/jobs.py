@@ -2,11 +2,9 @@
 
 import json
 import logging
-import tempfile
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 from ovbatch.connections import connect
 from ovbatch.connections.base import WorkerOptions
@@ -17,6 +15,7 @@ from ovbatch_core.constants import Precision
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import OvbatchError
 from ovbatch_core.protocol.openai.batch import Batch
+from ovbatch_core.scratch import scratch_folder
 from ovbatch_core.settings import Settings
 from ovbatch_core.writers.destination import Output
 
@@ -44,8 +43,8 @@ class EvaluationJobs:
         """One result for each row, or an error: a score over some of the requests would mislead."""
         if not rows:
             return []
-        with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-            requests, results = Path(folder, f"lm-eval-{name}.jsonl"), Path(folder, "results.jsonl")
+        with scratch_folder() as folder:
+            requests, results = folder / f"lm-eval-{name}.jsonl", folder / "results.jsonl"
             with requests.open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
             batch = self._finish(Submission(requests, model=self._model, precision=self._precision, strict=True))

@@ -1,12 +1,10 @@
 """One sync: it reads the whole source, computes what has changed, and changes the table in one transaction."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pyarrow.parquet as pq
@@ -21,6 +19,7 @@ from ovbatch_core.domain.jobs import JobOptions, TableDestination
 from ovbatch_core.domain.requests import TextRequest
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs.validation import RowValidator
+from ovbatch_core.scratch import scratch_folder
 from ovbatch_core.settings import Settings
 from ovbatch_core.writers.sql.dialects import open_target
 from ovbatch_core.writers.sql.mirror import Mirror
@@ -97,7 +96,7 @@ def sync_table(
             cut=_cutter(model, options) if options.chunk else None,
             kept_columns=asked.table.kept_columns,
         )
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ovbatch-")))
+        folder = stack.enter_context(scratch_folder())
         job = SyncJob(jobs, name, f"{target.location}/{name}")
         changes = Changes(folder, job.input_name)
         changes.collect(source.records(), planner.plan)

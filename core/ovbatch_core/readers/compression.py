@@ -3,7 +3,6 @@
 import io
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from ovbatch_core.errors import UsageError
+from ovbatch_core.scratch import scratch_file
 
 # Prose compresses 3 to 1, and rows that all repeat one long prompt about 100 to 1.
 MAX_EXPANSION = 500
@@ -33,7 +33,7 @@ def open_seekable(path: Path) -> Iterator[BinaryIO]:
         if stream.seekable():
             yield stream
             return
-        with tempfile.TemporaryFile() as copy:
+        with scratch_file() as copy:
             shutil.copyfileobj(stream, copy)
             copy.seek(0)
             yield copy

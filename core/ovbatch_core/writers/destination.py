@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +16,7 @@ from pyarrow import fs
 from ovbatch_core.errors import OvbatchError, UsageError
 from ovbatch_core.jobs.export import Export
 from ovbatch_core.locations import Location, S3Object, has_wildcard, locate, scheme_of
+from ovbatch_core.scratch import check_writable, scratch_folder
 from ovbatch_core.writers.csv import write_csv
 from ovbatch_core.writers.jsonl import write_jsonl
 from ovbatch_core.writers.outcomes import write_outcomes
@@ -52,7 +52,7 @@ class Output:
             )
         try:
             refuse_inside_input(location, inputs)
-            _check_writable(location)
+            _check_destination(location)
         except OSError as error:
             raise UsageError(f"cannot write {location}: {error.strerror or error}") from None
 
@@ -88,8 +88,8 @@ class Output:
             sys.stdout.buffer.flush()
         elif isinstance(self._location, S3Object):
             # A stream to S3 publishes what it has even when an exception ends it.
-            with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
-                _write_atomically(write, copy := Path(folder, "results"))
+            with scratch_folder() as folder:
+                _write_atomically(write, copy := folder / "results")
                 fs.copy_files(str(copy), str(self._location.key), destination_filesystem=self._location.file_system())
         else:
             _write_atomically(write, self._location)
@@ -135,15 +135,14 @@ def _matches(path: PurePath, pattern: PurePath) -> bool:
     return bool(re.match(glob_translate(pattern.as_posix()), path.as_posix()))
 
 
-def _check_writable(location: Location) -> None:
+def _check_destination(location: Location) -> None:
     if isinstance(location, S3Object):
         if location.file_system().get_file_info(location.key.parts[0]).type == fs.FileType.NotFound:
             raise UsageError(f"cannot write {location}: there is no such bucket")
     elif location.is_dir():
         raise UsageError(f"{location} is a folder; name a file for the results")
     else:
-        location.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=location.parent).close()
+        check_writable(location.parent)
 
 
 def _holds_other_than_results(location: Location) -> bool:

@@ -14,6 +14,7 @@ from pyarrow import fs
 from ovbatch_core.errors import UsageError
 from ovbatch_core.jobs.export import Export
 from ovbatch_core.locations import S3Object, locate
+from ovbatch_core.scratch import check_writable, scratch_file
 from ovbatch_core.writers.columnar.embeddings import tables_of
 from ovbatch_core.writers.destination import Output, Write, refuse_inside_input
 from ovbatch_core.writers.parquet import write_tables
@@ -41,8 +42,7 @@ class FolderOutput(Output):
         try:
             self._earlier_files()
             if isinstance(self._location, Path):
-                self._location.absolute().parent.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=self._location.absolute().parent).close()
+                check_writable(self._location.absolute().parent)
         except OSError as error:
             raise UsageError(f"cannot write {self}: {error.strerror or error}") from None
 
@@ -52,7 +52,7 @@ class FolderOutput(Output):
             self._write_parts(tables.schema, tables)
 
     def _deliver(self, write: Write) -> None:
-        with tempfile.TemporaryFile() as stream:
+        with scratch_file() as stream:
             write(stream)
             with closing(pq.ParquetFile(stream)) as file:
                 self._write_parts(file.schema_arrow, map(file.read_row_group, range(file.num_row_groups)))

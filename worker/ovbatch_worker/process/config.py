@@ -1,6 +1,5 @@
 """A worker's configuration, which the supervisor passes to each runner that it starts."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from ovbatch_core.domain.jobs import ModelVersion
+from ovbatch_core.scratch import scratch_folder
 from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.models.prepared import PreparedModel
@@ -46,12 +46,12 @@ def worker_config(
 ) -> Iterator[WorkerConfig]:
     """The config of a new worker, with a temporary file for its runner's state."""
     device.check_present()
-    with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+    with scratch_folder() as folder:
         yield WorkerConfig(
             worker_id=new_worker_id(),
             settings=settings,
             models=tuple(models),
             device=device,
-            state_file=Path(folder, "runner-state"),
+            state_file=folder / "runner-state",
             job_id=job_id,
         )

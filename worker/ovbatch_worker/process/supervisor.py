@@ -60,6 +60,7 @@ class Supervisor:
             end_runner(self._runner)
             self.upkeep.sign_off()
             self.state.detach()
+            self.state.unmap()
 
     @property
     def progress(self) -> Progress:

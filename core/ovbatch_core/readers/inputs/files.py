@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path, PurePosixPath
@@ -12,6 +11,7 @@ from ovbatch_core.errors import UsageError
 from ovbatch_core.locations import HUB, locate
 from ovbatch_core.readers.detect import refusals_after
 from ovbatch_core.readers.inputs.base import Input, LocalFile
+from ovbatch_core.scratch import scratch_folder
 
 
 def name_of(paths: Sequence[str]) -> str:
@@ -24,9 +24,9 @@ def name_of(paths: Sequence[str]) -> str:
 def open_files(paths: Sequence[str], options: ReadOptions) -> Iterator[Input]:
     name = name_of(paths)
     shown = name if len(paths) > 1 else paths[0] if paths[0].startswith(HUB) else locate(paths[0]) or name
-    with tempfile.TemporaryDirectory(prefix="ovbatch-") as scratch:
+    with scratch_folder() as scratch:
         with refusals_after(f"cannot read {shown}"):
-            source = _open(paths, name, options, Path(scratch))
+            source = _open(paths, name, options, scratch)
         yield source
 
 

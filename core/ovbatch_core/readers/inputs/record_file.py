@@ -1,6 +1,5 @@
 """The records of any input as one Parquet file, in which a client hands a server what is not one file already."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from ovbatch_core.readers.inputs.base import Input, LocalFile
 from ovbatch_core.readers.json import parse_line
 from ovbatch_core.readers.parquet import read_batches
 from ovbatch_core.readers.typed_rows import first_line
+from ovbatch_core.scratch import scratch_folder
 
 # The input's typed columns follow these.
 _SCHEMA = pa.schema(
@@ -47,9 +47,9 @@ class RecordFile(LocalFile):
 @contextmanager
 def as_upload(source: Input, warn: Warn) -> Iterator[LocalFile]:
     """The input's own file, or else a record file."""
-    with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+    with scratch_folder() as folder:
         if not isinstance(source, LocalFile):
-            write_records(source.records(warn, raw=True), file := Path(folder, "records"))
+            write_records(source.records(warn, raw=True), file := folder / "records")
             source = RecordFile(source.name, source.options, file)
         if not source.file.stat().st_size:
             raise UsageError(f"{source.name} has no rows")

@@ -1,7 +1,6 @@
 """Loads results into a table of the user's database, updating the rows that have the same `custom_id`."""
 
 import logging
-import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, suppress
 
@@ -11,6 +10,7 @@ import pyarrow.parquet as pq
 
 from ovbatch_core.domain.jobs import TableDestination
 from ovbatch_core.errors import OvbatchError, UsageError
+from ovbatch_core.scratch import scratch_file
 from ovbatch_core.settings import Settings
 from ovbatch_core.user_database import DatabaseUrl
 from ovbatch_core.writers.destination import Output, Write
@@ -61,7 +61,7 @@ class TableOutput(Output):
         return load.run(map(self._as_rows, results), mix_models=self._mix_models)
 
     def _deliver(self, write: Write) -> None:
-        with tempfile.TemporaryFile() as stream:
+        with scratch_file() as stream:
             write(stream)
             stream.seek(0)
             file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
