@@ -1,5 +1,6 @@
 """The application: its routes, error handlers and middleware."""
 
+import mimetypes
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -34,6 +35,8 @@ def create_app(state: AppState) -> FastAPI:
     app.state.metrics.register(UsageByKey(state.backend))
     for module in (inference, models, files, batches, jobs, status):
         app.include_router(module.router)
+    # Windows' registry often calls it plain text, which a browser will not run.
+    mimetypes.add_type("text/javascript", ".js")
     app.mount("/page", StaticFiles(directory=status.PAGE_FOLDER))
     handle_errors(app)
     # The last one added is the first that a request meets.

@@ -2,6 +2,7 @@
 
 import gc
 import socket
+import sys
 from contextlib import suppress
 
 import uvicorn
@@ -18,6 +19,8 @@ from ovbatch_core.settings import Settings
 _DRAIN_SECONDS = 2
 # Longer than clients keep an idle connection, so that none sends a request into one that is closing.
 _KEEP_ALIVE_SECONDS = 75
+# There the hard limit is "unlimited", which may be refused as a soft one.
+_MACOS_OPEN_FILES = 10_240
 
 
 def listen(host: str, port: int, settings: Settings, *, has_keys: bool = False) -> socket.socket:
@@ -32,8 +35,9 @@ def listen(host: str, port: int, settings: Settings, *, has_keys: bool = False) 
     # asyncio sets this only on sockets of its own making. Without it each answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Else the kernel buffers megabytes for a client, and one that reads slowly looks as if it had stalled.
-    with suppress(AttributeError, OSError):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * MIN_PROGRESS_BYTES)
+    if sys.platform != "win32":
+        with suppress(AttributeError, OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * MIN_PROGRESS_BYTES)
     return listener
 
 
@@ -77,8 +81,10 @@ class HttpServer:
 
 def _allow_more_open_files() -> None:
     """Each connection is one, and the usual soft limit is 256 or 1,024."""
-    with suppress(ImportError, ValueError, OSError):
+    if sys.platform != "win32":
         import resource
 
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = max(soft, _MACOS_OPEN_FILES) if hard == resource.RLIM_INFINITY else hard
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

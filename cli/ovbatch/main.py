@@ -1,6 +1,7 @@
 """The `ovbatch` command. Each subcommand imports what it needs when it runs, so that help answers at once."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -73,8 +74,14 @@ def main() -> None:
     # SIGINT too, because a shell starts a background command with it ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, signal.default_int_handler)
+        # A pipe or a file would get the system's legacy code page, which lacks most characters.
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
-        app()
+        app(windows_expand_args=False)  # or $NAME, %NAME%, ? and * would be replaced, in a template too
     except OvbatchError as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(ExitCode.USAGE if isinstance(error, UsageError) else ExitCode.FAILED)

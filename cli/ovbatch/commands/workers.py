@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -95,7 +96,7 @@ def database_settings() -> "Settings":
 
 def _pin_to_cpus(cpus: str) -> None:
     """The runner inherits it, and OpenVINO starts one thread for each processor that it may use."""
-    if not hasattr(os, "sched_setaffinity"):
+    if sys.platform != "linux":
         raise UsageError("--cpus works on Linux only; use --threads")
     available, wanted = os.sched_getaffinity(0), set[int]()
     for part in cpus.split(","):

@@ -19,7 +19,10 @@ _LOG_WIDTH = 120
 
 
 def terminal_width(stream: TextIO) -> int:
-    return (stream.isatty() and os.get_terminal_size(stream.fileno()).columns) or _LOG_WIDTH
+    try:
+        return os.get_terminal_size(stream.fileno()).columns or _LOG_WIDTH
+    except OSError:  # `isatty` cannot tell, since Windows' NUL passes for a terminal
+        return _LOG_WIDTH
 
 
 def example_table(examples: Sequence[Example], width: int) -> str:

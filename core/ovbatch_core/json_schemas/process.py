@@ -14,6 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 CPU_SECONDS = 2  # for one call; enough to compile 5,000 optional properties
+CLOCK_SECONDS = 15  # on Windows, which has no timer for processor time; more, so that a busy machine fails no row
+_TOO_SLOW = "working with it takes more than {} s; simplify it"
 
 
 class SchemaProcess:
@@ -31,10 +33,13 @@ class SchemaProcess:
             assert child.stdin is not None
             assert child.stdout is not None
             try:
-                with suppress(BrokenPipeError):
+                with suppress(OSError):  # it has died, which Windows reports as an invalid argument
                     child.stdin.write(json.dumps(arguments).encode() + b"\n")
                     child.stdin.flush()
                 line = child.stdout.readline()
+                if line.startswith(b"Timeout"):  # from faulthandler
+                    self._stop()
+                    return {"error": _TOO_SLOW.format(CLOCK_SECONDS)}
                 return json.loads(line) if line else {"error": _exit_reason(child.wait())}
             finally:
                 # After an interrupt, its reply would be mistaken for the reply to the next call.
@@ -50,16 +55,17 @@ class SchemaProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the parent, which may still have answers to check
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same, on Windows
         )
 
     def _stop(self) -> None:
         if child := self._child:
             self._child = None
-            with suppress(BrokenPipeError), child:
+            with suppress(OSError), child:
                 child.kill()
 
 
 def _exit_reason(status: int) -> str:
-    if status == -signal.SIGPROF:
-        return f"working with it takes more than {CPU_SECONDS} s; simplify it"
+    if sys.platform != "win32" and status == -signal.SIGPROF:
+        return _TOO_SLOW.format(CPU_SECONDS)
     return f"the process that checks it ended with the status {status}"

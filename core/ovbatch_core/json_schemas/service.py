@@ -1,5 +1,6 @@
 """The main loop of the schema process: one line of JSON in, one line of JSON out."""
 
+import faulthandler
 import json
 import signal
 import sys
@@ -8,15 +9,20 @@ from typing import Any
 
 from ovbatch_core.json_schemas.dialects import Schema, normalise
 from ovbatch_core.json_schemas.grammar import compile_grammar
-from ovbatch_core.json_schemas.process import CPU_SECONDS
+from ovbatch_core.json_schemas.process import CLOCK_SECONDS, CPU_SECONDS
 from ovbatch_core.json_schemas.validation import Validator
 
 
 def serve() -> None:
     for line in sys.stdin.buffer:
-        # The signal ends the process. It counts processor time, so a busy machine fails no row.
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-        print(json.dumps(_reply(**json.loads(line))), flush=True)
+        # Either timer ends the process, even while native code holds the GIL.
+        if sys.platform == "win32":
+            faulthandler.dump_traceback_later(CLOCK_SECONDS, file=sys.stdout, exit=True)
+        else:
+            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # processor time, so a busy machine fails no row
+        reply = _reply(**json.loads(line))
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(reply), flush=True)
 
 
 def _reply(schema: str, answer: str | None = None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
@@ -25,7 +25,7 @@ class Storage:
         elif "://" in url and address.scheme != "file":
             raise UsageError(f"OVBATCH_STORAGE_URL must be a folder or an s3:// URL, not {address.scheme}://")
         else:
-            folder = Path(unquote(address.path) if address.scheme == "file" else url)
+            folder = Path(_path_of(address.path) if address.scheme == "file" else url)
             self._files, self._root = fs.LocalFileSystem(), folder.expanduser().absolute().as_posix()
 
     @property
@@ -90,6 +90,12 @@ class Storage:
             is_missing = action == "read" and isinstance(error, FileNotFoundError)
             advice = "; every process needs the same OVBATCH_STORAGE_URL" if is_missing else ""
             raise UnavailableError(f"cannot {action} {self.location}/{path}: {reason}{advice}") from error
+
+
+def _path_of(url_path: str) -> str:
+    from urllib.request import url2pathname  # it knows Windows' drives, and is slow to import
+
+    return url2pathname(url_path)
 
 
 def _write_durably(path: Path, content: pa.Buffer) -> None:

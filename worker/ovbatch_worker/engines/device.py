@@ -25,7 +25,9 @@ class Device:
 
     @property
     def thread_count(self) -> int:
-        usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        usable = os.cpu_count() or 1
+        if sys.platform == "linux":
+            usable = len(os.sched_getaffinity(0))
         return min(self.threads or usable, usable)
 
     @property

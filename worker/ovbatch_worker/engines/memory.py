@@ -140,10 +140,11 @@ def _room(folder: Path, limit: str, usage: str, reclaimable: tuple[str, ...]) ->
     return int((folder / limit).read_text()) - int((folder / usage).read_text()) + cached
 
 
-def _address_room() -> Iterator[int]:
+def _address_room() -> list[int]:
     """`ulimit -v`, which job schedulers set."""
     if sys.platform == "linux":
         process = psutil.Process()
         limit, _ = process.rlimit(psutil.RLIMIT_AS)
         if limit != psutil.RLIM_INFINITY:
-            yield limit - process.memory_info().vms
+            return [limit - process.memory_info().vms]
+    return []

@@ -243,8 +243,11 @@ def _sources(cache: Path) -> dict[Path, Source]:
 def _remove(folder: Path) -> int:
     with Progress(folder.name) as progress, _locked(folder, progress) as unfinished:
         size = _disk_bytes(folder)
-        # Renamed first, so that a removal that is cut short leaves nothing that looks ready.
-        shutil.rmtree(folder.rename(unfinished))
+        try:
+            # Renamed first, so that a removal that is cut short leaves nothing that looks ready.
+            shutil.rmtree(folder.rename(unfinished))
+        except OSError as error:  # Windows refuses while a process has the weights mapped
+            raise ModelError(f"cannot remove {folder}: {error.strerror}; stop any worker that has it loaded") from None
     return size
 
 

@@ -26,9 +26,10 @@ def dead_local_workers(home: Path) -> Iterator[str]:
     # On a shared folder, another host's lock may not be visible from here.
     for path in (home / _FOLDER).glob("*.lock"):
         if is_on_this_host(path.stem):
-            with suppress(Timeout, OSError), FileLock(path, timeout=0):
-                yield path.stem
-                path.unlink(missing_ok=True)
+            with suppress(Timeout, OSError):
+                with FileLock(path, timeout=0):
+                    yield path.stem
+                path.unlink(missing_ok=True)  # Windows deletes no file that is open
 
 
 class HostLock:

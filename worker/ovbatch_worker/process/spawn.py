@@ -19,6 +19,7 @@ def spawn_runner() -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,  # the parent's may be carrying results
         start_new_session=True,  # Ctrl-C is for the parent alone
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same, on Windows
         bufsize=0,
         env=os.environ | _environment(),
     )
@@ -26,7 +27,7 @@ def spawn_runner() -> subprocess.Popen[bytes]:
 
 def send_config(runner: subprocess.Popen[bytes], config_json: str) -> None:
     assert runner.stdin is not None
-    with suppress(BrokenPipeError):
+    with suppress(OSError):  # the runner has died, which Windows reports as an invalid argument
         runner.stdin.write(config_json.encode() + b"\n")
 
 

@@ -4,9 +4,9 @@ import ctypes
 import os
 import signal
 import sys
-import threading
 
 from ovbatch_core.logs import start_logging
+from ovbatch_worker.parent import exit_with_parent
 from ovbatch_worker.process.config import WorkerConfig
 from ovbatch_worker.runner.loop import Runner
 
@@ -21,17 +21,15 @@ def main() -> None:
     _die_with_parent()
     # A signal to the whole service reaches this process too; the supervisor then asks it to stop gracefully.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     Runner(config).run()
     # Everything is committed, and unloading the models would only keep the user waiting.
     os._exit(0)
 
 
 def _die_with_parent() -> None:
-    def wait_for_end_of_pipe() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
-
-    threading.Thread(target=wait_for_end_of_pipe, daemon=True).start()
+    exit_with_parent()
     if sys.platform == "linux":
-        # The thread cannot run while an engine holds the GIL. The kernel's signal works even then.
+        # Its thread cannot run while an engine holds the GIL. The kernel's signal works even then.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

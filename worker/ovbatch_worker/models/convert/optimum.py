@@ -1,16 +1,15 @@
 """Has optimum-intel export a model that no builder knows, in a process of its own."""
 
-import os
 import re
 import subprocess
 import sys
-import threading
 from importlib.util import find_spec
 from pathlib import Path
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.prepared import Kind
 from ovbatch_worker.models.progress import Progress
+from ovbatch_worker.parent import exit_with_parent
 
 _TASKS = {
     "language": "text-generation-with-past",
@@ -62,14 +61,8 @@ def _export_here(source: str, target: str, task: str, trust_remote_code: str) ->
     )
 
 
-def _exit_with_parent() -> None:
-    """Nothing is ever written to standard input, so it ends only when the parent does."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     try:
         _export_here(*sys.argv[1:])
     except Exception as error:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -45,7 +46,7 @@ from ovbatch_worker.models.convert.sentence_transformers import (
 from ovbatch_worker.models.convert.tokenizer import read_tokenizer, same_tokens, write_tokenizer
 from ovbatch_worker.models.prepared import GRAPH_FILE, LARGE_PARAMETER_COUNT, Kind, PreparedModel
 from ovbatch_worker.models.progress import Progress
-from ovbatch_worker.models.sources.files import ADAPTER_CONFIG
+from ovbatch_worker.models.sources.files import ADAPTER_CONFIG, link_file
 from ovbatch_worker.models.tokenizer import BACKEND_FILE
 
 
@@ -164,7 +165,7 @@ def link_into(files: dict[str, Path], folder: Path) -> Path:
     """The libraries want one folder, and the files may lie in several."""
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).symlink_to(path)
+        link_file(path, folder / name)
     return folder
 
 
@@ -173,15 +174,21 @@ def _load_graph(
 ) -> tuple[ov.Model, bool]:
     """The graph, and whether a builder made it."""
     if (source / GRAPH_FILE).exists():
-        return ov.Core().read_model(source / GRAPH_FILE), False
+        return _read_graph(source), False
     try:
         return _build_graph(source, config, kind, progress, trust_remote_code), True
     except Unsupported as unknown:
         reason = str(unknown)
     exported = export(name, reason, source, kind, progress, trust_remote_code=trust_remote_code)
-    graph = ov.Core().read_model(exported / GRAPH_FILE)
+    graph = _read_graph(exported)
     narrow_weights(graph)
     return graph, False
+
+
+def _read_graph(scratch: Path) -> ov.Model:
+    core = ov.Core()
+    core.set_property({"ENABLE_MMAP": sys.platform != "win32"})  # Windows could not delete the folder while mapped
+    return core.read_model(scratch / GRAPH_FILE)
 
 
 def _build_graph(source: Path, config: Config, kind: Kind, progress: Progress, trust_remote_code: bool) -> ov.Model:

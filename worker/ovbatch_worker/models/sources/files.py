@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -97,3 +99,13 @@ def _newest_version(paths: Collection[str]) -> dict[str, str]:
     prefix = f"{graph.parent}/"
     named = {path.removeprefix(prefix): path for path in paths if path.startswith(prefix)}
     return named | {GRAPH_FILE: str(graph), "openvino_model.bin": str(graph.with_suffix(".bin"))}
+
+
+def link_file(source: Path, link: Path) -> None:
+    """Windows keeps symbolic links for administrators, a hard link cannot cross drives, and FAT has neither."""
+    for make in (link.symlink_to, link.hardlink_to):
+        with suppress(OSError):
+            make(source.resolve())
+        if link.is_symlink() or link.exists():
+            return
+    shutil.copyfile(source, link)

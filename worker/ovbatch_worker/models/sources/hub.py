@@ -1,7 +1,9 @@
 """Downloads a model from Hugging Face, and says in plain words why when it cannot."""
 
 import io
+import mmap
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -23,7 +25,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.models.progress import Progress
-from ovbatch_worker.models.sources.files import WEIGHT_FILES, check_gguf_choice, has_weights, model_files
+from ovbatch_worker.models.sources.files import WEIGHT_FILES, check_gguf_choice, has_weights, link_file, model_files
 
 # A GGUF file starts with its settings and its vocabulary, which for the largest take about half of this.
 _GGUF_HEADER_BYTES = 32 << 20
@@ -133,13 +135,22 @@ def preview(name: str, *, with_code: bool) -> Iterator[Path]:
                 raise ModelError(f"{name} lists a file {path} outside its folder; use another model")
             (target := Path(scratch, path)).parent.mkdir(parents=True, exist_ok=True)
             if not WEIGHT_FILES.fullmatch(target.name):
-                target.symlink_to(repository.fetch(path))
+                link_file(repository.fetch(path), target)
                 continue
             target.touch()
             if repository.file:
                 repository.copy_header(target)
-            os.truncate(target, size or repository.size_of(path))
+            _extend(target, size or repository.size_of(path))
         yield Path(scratch, repository.file)
+
+
+def _extend(path: Path, size: int) -> None:
+    if sys.platform == "win32":
+        # There `truncate` writes every zero, and mapping only sets the length.
+        with path.open("r+b") as file:
+            mmap.mmap(file.fileno(), size).close()
+    else:
+        os.truncate(path, size)
 
 
 def _bar(progress: Progress | None) -> type[tqdm]:
