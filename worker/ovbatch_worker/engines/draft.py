@@ -1,13 +1,9 @@
 """Chooses the precision in which `--precision auto` drafts its rows."""
 
-from contextlib import suppress
-from pathlib import Path
-
 from ovbatch_core.constants import DraftPrecision
 from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.int8_units import has_int8_units
 from ovbatch_worker.models.prepared import PreparedModel
-
-_INT8_INSTRUCTIONS = frozenset({"avx512_vnni", "avx_vnni", "amx_int8"})
 
 
 def draft_precision(model: PreparedModel, device: Device, chosen: DraftPrecision | None) -> DraftPrecision | None:
@@ -21,7 +17,4 @@ def fastest_precision(device: Device) -> DraftPrecision | None:
     """16 bits go before 8, which drift several times as far and so leave many more rows to compute again."""
     if device.arithmetic("half") != "f32":
         return "half"
-    with suppress(OSError):
-        if device.is_cpu and _INT8_INSTRUCTIONS.intersection(Path("/proc/cpuinfo").read_text().split()):
-            return "int8"
-    return None
+    return "int8" if device.is_cpu and has_int8_units() else None

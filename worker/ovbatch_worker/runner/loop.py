@@ -275,9 +275,8 @@ class Runner:
         self._state.tokens_per_second = self._pace.tokens_per_second
 
     def _report_progress(self) -> None:
-        shards = self._claims.shards
-        tokens = sum(shard.counts.prompt_tokens + shard.counts.completion_tokens for shard in shards)
-        self._state.report_uncommitted(sum(shard.counts.finished for shard in shards), tokens)
+        progress = [shard.shown_progress for shard in self._claims.shards]
+        self._state.report_uncommitted(sum(rows for rows, _ in progress), sum(tokens for _, tokens in progress))
 
 
 def _one_line(error: Exception) -> str:

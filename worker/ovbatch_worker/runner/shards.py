@@ -99,6 +99,12 @@ class ActiveShard:
             unfinished=[row.number for row in self._rows if row.number not in finished],
         )
 
+    @property
+    def shown_progress(self) -> tuple[int, int]:
+        """Rows and their tokens. Drafts count, or a progress bar would stand still until the shard's end."""
+        drafts, counts = self._drafts.unsettled if self._drafts else {}, self.counts
+        return counts.finished + len(drafts), counts.prompt_tokens + counts.completion_tokens + sum(drafts.values())
+
     def take_progress(self) -> tuple[int, int]:
         """The rows that have finished and the tokens that were computed for them, since the last call."""
         (rows, tokens), self._progress = self._progress, (len(self._results), self.counts.computed_tokens)

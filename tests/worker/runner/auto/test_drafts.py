@@ -74,7 +74,7 @@ def engines(tmp_path_factory):
 def run(tmp_path):
     """The results and counts of a job, with each shard run as the runner does it."""
 
-    def run_job(rows, exact, draft=None, *, auto_job=None, suspect=False, **options):
+    def run_job(rows, exact, draft=None, *, auto_job=None, suspect=False, stop_early=False, **options):
         auto_job = auto_job or (draft and AutoJob(draft))
         job = jobs.submit(rows, options=options, precision="auto" if auto_job else "exact")
         version, executor = ModelVersion(job.model, job.precision, "any", None, exact.model.classifier), Executor()
@@ -85,7 +85,12 @@ def run(tmp_path):
             while not shard.is_closed:
                 executor.step()
                 shard.review_drafts()
+                if stop_early and 0 < shard.counts.finished < shard.shown_progress[0]:
+                    shard.close()
+                    stop_early = False
+            assert shard.shown_progress[0] == shard.counts.finished
             backend.shards.commit([shard.write_results(backend.storage)])
+        assert not stop_early, "no shard was stopped"
         return jobs.results(job := backend.jobs.get(job.id)), job.counts
 
     with CommandLine(tmp_path).backend() as backend:
@@ -156,6 +161,14 @@ def test_a_classifier_s_labels(run, engines, kind):
 def test_the_order_of_a_ranking(run, engines):
     rows = [{"query": "q", "documents": texts(3, 8, seed)} for seed in range(ROWS)]
     assert_drafts_are_corrected(run, rows, engines("reranker"), engines("reranker", 0.02))
+
+
+def test_a_shard_that_is_stopped_records_no_draft_that_was_not_judged(run, engines):
+    rows = [{"text": text} for text in texts(ROWS, 8)]
+    expected, _ = run(rows, engines("classifier"))
+    results, counts = run(rows, engines("classifier"), engines("classifier", 9.0), stop_early=True)
+    assert counts.auto.drafted.total() == counts.auto.recomputed
+    assert decisions(rows, results) == decisions(rows, expected)
 
 
 def test_an_answer_that_is_no_decision_is_exact(run, engines):

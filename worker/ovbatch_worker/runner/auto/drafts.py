@@ -57,6 +57,7 @@ class Drafts:
         self._unanswered = 0
         self._held: dict[int, _Draft] = {}  # by row
         self._failed: list[_Request] = []
+        self.unsettled: dict[int, int] = {}  # the tokens of each row that has a draft and no final answer
         self.draft_engines: ModelEngines | None = None  # once a row has gone to them
 
     def submit(self, plan: Plan, rows: Sequence[Row], on_answer: OnAnswer) -> None:
@@ -87,6 +88,7 @@ class Drafts:
                 self._auto_job.count(is_close=False)
                 draft.request.on_answer(draft.result, draft.outcomes, self._drafted())
             self._held.clear()
+            self.unsettled.clear()
 
     def cancel(self) -> None:
         """A draft that has not been judged is no result."""
@@ -94,6 +96,7 @@ class Drafts:
             self._executor.cancel(active)
         self._held.clear()
         self._failed.clear()
+        self.unsettled.clear()
 
     def _submit_exact_only(self, plan: Plan, reason: ExactReason, on_answer: OnAnswer) -> None:
         def on_done(answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:
@@ -109,11 +112,13 @@ class Drafts:
         self._unanswered -= 1
         if isinstance(answer, Result) and _is_finite(decisions := request.read(answer, outcomes)):
             self._held[request.row.number] = _Draft(request, answer, outcomes, decisions)
+            self.unsettled[request.row.number] = answer.prompt_tokens
         else:  # 16 bits overflow where 32 do not
             self._failed.append(request)
 
     def _on_exact(self, draft: _Draft, check: Check, answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:
         self._unanswered -= 1
+        del self.unsettled[draft.request.row.number]
         if isinstance(answer, RowError):
             draft.request.on_answer(answer, (), NO_AUTO_COUNTS)
             return
