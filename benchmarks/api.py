@@ -20,7 +20,6 @@ import psutil
 from benchmarks.timing import first_rows
 from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.loader import step_tokens
 from ovbatch_worker.models.cache import prepare
 from tests.api.serving import Server, completions, register_stalled_worker
 from tests.support import servers
@@ -100,7 +99,7 @@ def stream(options: argparse.Namespace) -> None:
 
 
 def busy(options: argparse.Namespace) -> None:
-    full_step = step_tokens(prepare(SMOLLM, Settings().model_cache).parameter_count, Device())
+    full_step = Device().step_tokens(prepare(SMOLLM, Settings().model_cache).parameter_count)
     with serving(SMOLLM) as server:
 
         def score(number: int) -> None:

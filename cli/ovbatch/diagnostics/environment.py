@@ -17,7 +17,8 @@ from ovbatch_core.domain.jobs import Status
 from ovbatch_core.errors import OvbatchError
 from ovbatch_core.jobs.service import JobService
 from ovbatch_core.settings import Settings
-from ovbatch_worker.engines.device import Device, present_devices, why_no_gpu
+from ovbatch_worker.engines.device import Device, present_devices
+from ovbatch_worker.engines.gpu_driver import why_no_gpu
 from ovbatch_worker.engines.memory import free_host_memory
 
 _LOW_BYTES = 2e9

@@ -12,6 +12,7 @@ from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines import device
 from ovbatch_worker.engines.accuracy import check_against_cpu
 from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.gpu_driver import why_no_gpu
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.models.cache import prepare
 
@@ -96,6 +97,6 @@ def test_a_language_model_runs_with_its_cache_in_the_devices_memory(gpu, tiny_mo
 def test_a_missing_opencl_loader_is_named(monkeypatch):
     load = ctypes.CDLL
     monkeypatch.setattr(ctypes, "CDLL", lambda name: load(f"missing-{name}"))
-    assert "ocl-icd-libopencl1" in device.why_no_gpu()
+    assert "ocl-icd-libopencl1" in why_no_gpu()
     monkeypatch.setattr(ctypes, "CDLL", lambda name: load(None))
-    assert "ocl-icd-libopencl1" not in device.why_no_gpu()
+    assert "ocl-icd-libopencl1" not in why_no_gpu()

@@ -8,7 +8,7 @@ from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreReque
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.accuracy import check_against_cpu
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.loader import ModelEngines, step_tokens
+from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.engines.memory import MemoryBudget, cgroup_room
 from ovbatch_worker.models.cache import prepare
 from tests.support.tiny_models import tiny_llama
@@ -71,6 +71,6 @@ def test_a_device_that_answers_otherwise_than_the_cpu_is_refused(tiny_model, tmp
 
 
 def test_a_step_shrinks_with_a_larger_model_but_stays_worth_taking():
-    sizes = [step_tokens(count, Device(threads=1)) for count in (10**6, 200 * 10**6, 70 * 10**9)]
+    sizes = [Device(threads=1).step_tokens(count) for count in (10**6, 200 * 10**6, 70 * 10**9)]
     assert sizes == [512, 250, 128]
-    assert step_tokens(70 * 10**9, Device("GPU")) == 512
+    assert Device("GPU").step_tokens(70 * 10**9) == 512

@@ -1,16 +1,20 @@
-"""Where a model runs, and the OpenVINO properties that make it compute as its precision promises."""
+"""All that differs between the CPU and a GPU: number types, memory, and the size of a step."""
 
-import ctypes
 import os
 import sys
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.engines.gpu_driver import why_no_gpu
 from ovbatch_worker.engines.memory import free_host_memory
+
+# A cancel, a stop and a direct request each wait for the step under way, so a step should take about two seconds.
+_STEP_FLOPS_PER_THREAD = 100e9
+_MIN_STEP_TOKENS = 128  # with fewer, the matrix products wait for the weights
+_MAX_STEP_TOKENS = 512  # more is no faster
 
 
 @dataclass(frozen=True)
@@ -51,11 +55,21 @@ class Device:
             cause = "use CPU or GPU" if not is_gpu else "use one of them" if has_gpu else why_no_gpu()
             raise ModelError(f"ovbatch cannot run on {self.name}; this machine has {listing}; {cause}")
 
+    def step_tokens(self, parameter_count: int) -> int:
+        if not self.is_cpu:
+            return _MAX_STEP_TOKENS
+        affordable = self.thread_count * _STEP_FLOPS_PER_THREAD // (2 * parameter_count)
+        return min(max(int(affordable), _MIN_STEP_TOKENS), _MAX_STEP_TOKENS)
+
     def compile(self, graph: Any, properties: dict[str, Any]) -> Any:
         return _core().compile_model(graph, self.name, properties)
 
     def allocate(self, element_type: Any, shape: Any) -> Any:
-        """A tensor in a GPU's own memory, for the models that `compile` made."""
+        """A tensor in the device's own memory, for the models that `compile` made. A GPU's is a RemoteTensor."""
+        import openvino
+
+        if self.is_cpu:
+            return openvino.Tensor(element_type, shape)
         return _core().get_default_context(self.name).create_tensor(element_type, shape, {})
 
     def free_memory(self) -> int:
@@ -94,26 +108,6 @@ class Device:
 def present_devices() -> dict[str, str]:
     """Each device's name for --device, with its full name."""
     return {name: _core().get_property(name, "FULL_DEVICE_NAME").strip() for name in _core().available_devices}
-
-
-def why_no_gpu() -> str:
-    if sys.platform == "linux":
-        try:
-            ctypes.CDLL("libOpenCL.so.1")
-        except OSError:
-            return f"{_driver_advice()}; the OpenCL loader is missing too (ocl-icd-libopencl1)"
-    return _driver_advice()
-
-
-def _driver_advice() -> str:
-    if Path("/dev/dxg").exists():
-        return "under WSL, install Intel's Windows driver and, inside Linux, its compute runtime (intel-opencl-icd)"
-    nodes = list(Path("/dev/dri").glob("renderD*"))
-    if sys.platform == "linux" and not nodes:
-        return "there is no /dev/dri, so the machine has no Intel GPU or its driver, or a container was not given it"
-    if nodes and not any(os.access(node, os.R_OK | os.W_OK) for node in nodes):
-        return f"this user may not open {nodes[0]}; add it to the group that owns that file, usually render"
-    return "OpenVINO needs an Intel GPU with its compute runtime (on Linux, intel-opencl-icd)"
 
 
 @cache

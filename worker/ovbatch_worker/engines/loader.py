@@ -19,18 +19,6 @@ from ovbatch_worker.models.tokenizer import Tokenizer
 
 EngineKind = Literal["embedding", "pipeline", "prefix_cache"]
 
-# A cancel, a stop and a direct request each wait for the step under way, so a step should take about two seconds.
-_STEP_FLOPS_PER_THREAD = 100e9
-_MIN_STEP_TOKENS = 128  # with fewer, the matrix products wait for the weights
-_MAX_STEP_TOKENS = 512  # more is no faster
-
-
-def step_tokens(parameter_count: int, device: Device) -> int:
-    if not device.is_cpu:
-        return _MAX_STEP_TOKENS
-    affordable = device.thread_count * _STEP_FLOPS_PER_THREAD // (2 * parameter_count)
-    return min(max(int(affordable), _MIN_STEP_TOKENS), _MAX_STEP_TOKENS)
-
 
 def engine_kind(task: Task) -> EngineKind:
     if isinstance(task, EmbeddingTask):
@@ -75,7 +63,7 @@ class ModelEngines:
         vocabulary = Vocabulary(
             model.vocabulary_size, tokenizer.token_bytes, model.end_tokens, tokenizer.special_tokens
         )
-        step = step_tokens(model.parameter_count, self.device)
+        step = self.device.step_tokens(model.parameter_count)
         if kind == "pipeline":
             return PipelineEngine(model, self.device, vocabulary, cache_tokens, step)
         runner = ModelRunner(model, self.device, cache_tokens)

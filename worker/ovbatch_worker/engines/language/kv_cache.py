@@ -19,18 +19,17 @@ class KvCache:
         # A value cache is [blocks, heads, tokens, head size] everywhere. A GPU transposes the key cache.
         self.block_size: int = compiled.input("value_cache.0").partial_shape[2].get_length()
         self.block_count = -(-tokens // self.block_size)
-        self._on_host = device.is_cpu
         self._threads = ThreadPoolExecutor(device.thread_count)
         self._tensors = []
         for port in ports:
             shape = ov.Shape([self.block_count, *(size.get_length() for size in list(port.partial_shape)[1:])])
-            tensor = ov.Tensor(port.element_type, shape) if self._on_host else device.allocate(port.element_type, shape)
+            tensor = device.allocate(port.element_type, shape)
             request.set_tensor(port.any_name, tensor)
             self._tensors.append(tensor)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies each (source, target) block in every layer."""
-        if pairs and self._on_host:
+        if pairs and not isinstance(self._tensors[0], ov.RemoteTensor):
             # The targets are mostly untouched memory, which a virtual machine takes seconds a gigabyte to provide.
             list(self._threads.map(partial(_copy_on_host, pairs), self._tensors))
         else:
