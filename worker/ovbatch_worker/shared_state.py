@@ -25,7 +25,7 @@ class Phase(IntEnum):
     IDLE = 0  # it holds no work, and may wait for any length of time
     SYNCING = 1  # in the database or the storage
     LOADING = 2  # a large model takes minutes
-    COMPUTING = 3  # on users' rows: only a death in this phase can be a row's fault
+    COMPUTING = 3  # on users' rows: any death in this phase can be a row's fault
 
 
 class Progress(NamedTuple):

@@ -13,7 +13,7 @@ from ovbatch.options.job import JobFlags, OutputPath
 from ovbatch.options.table import TableFlags
 from ovbatch.options.worker import DeviceFlags, SourceFlags
 from ovbatch_core.errors import OvbatchError
-from ovbatch_worker.process.spawn import end_runner, spawn_runner
+from ovbatch_worker.process.spawn import end_runner, send_to_runner, spawn_runner
 
 if TYPE_CHECKING:
     from ovbatch.connections.base import Connection
@@ -49,8 +49,12 @@ def run(
     runner = spawn_runner()  # first, so that it does its imports while this process does its own
     try:
         from ovbatch.connections import connect
+        from ovbatch.connections.preload import preload_for
 
-        submission, destination = job.submission(), table.output(output, inputs=job.inputs)
+        submission = job.submission()
+        preload = preload_for(submission, device.to_device(), source.base)
+        send_to_runner(runner, preload.model_dump_json() if preload else "")
+        destination = table.output(output, inputs=job.inputs)
         with connect(worker_options=replace(device.worker_options(source), early_runner=runner)) as jobs:
             if estimate:
                 _estimate(jobs, submission, destination)

@@ -1,6 +1,7 @@
 """A job as code outside the database layer sees it: what was asked, and how far it is."""
 
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, TypeVar
@@ -102,8 +103,15 @@ class MetricCounts:
     text_logprob: float = 0.0
 
     def __add__(self: _Counts, other: _Counts) -> _Counts:
-        sums = {name: _sum(getattr(self, name), value) for name, value in vars(other).items() if value}
-        return type(self)(**(vars(self) | sums))
+        total = copy(self)
+        total.include(other)
+        return total
+
+    def include(self: _Counts, other: _Counts) -> None:
+        """Adds in place. No field's own value is changed, so copies may share those."""
+        for name, value in vars(other).items():
+            if value:
+                setattr(self, name, _sum(getattr(self, name), value))
 
 
 def _sum(one: Any, other: Any) -> Any:

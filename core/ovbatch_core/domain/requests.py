@@ -46,6 +46,16 @@ class Sampling:
     json_schema: str | None = None
     needs_whole_json: bool = False  # JSON that is cut off is the row's error, where OpenAI would return it
 
+    @property
+    def adjusts_logits(self) -> bool:
+        """By one of OpenAI's options."""
+        return bool(self.presence_penalty or self.frequency_penalty or self.logit_bias)
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether it is more than plain generation."""
+        return bool(self.adjusts_logits or self.json_schema or self.logprobs is not None)
+
 
 class Cost(NamedTuple):
     """An estimate that needs no tokenizer, by which requests are ordered and cut into shards."""
@@ -85,6 +95,10 @@ class GenerationRequest(Request):
     @property
     def json_schema(self) -> str | None:
         return self.sampling.json_schema
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.sampling.needs_logits
 
     def _cost_of(self, first: Prompt, *others: Prompt) -> Cost:
         sampling = self.sampling
@@ -128,6 +142,11 @@ class ChatRequest(GenerationRequest):
     @property
     def tools(self) -> tuple[Tool, ...]:
         return self.tool_use.tools if self.tool_use else ()
+
+    @property
+    def needs_logits(self) -> bool:
+        """Tool calls do where they are enforced."""
+        return self.sampling.needs_logits or self.tool_use is not None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What one finished row adds to its job's sums."""
 
 from collections import Counter
-from dataclasses import replace
+from copy import copy
 
 from ovbatch_core.domain.jobs import Job, JobCounts
 from ovbatch_core.domain.results import Result
@@ -18,7 +18,8 @@ def group_of(fields: Fields) -> str:
 def row_counts(job: Job, fields: Fields, result: Result) -> JobCounts:
     if result.error_code:
         return JobCounts(failures=Counter([result.error_code]))
-    metrics = replace(shapes.grader_of(job.shape, fields, job.options).grade(fields, result).counts, succeeded=1)
+    metrics = copy(shapes.grader_of(job.shape, fields, job.options).grade(fields, result).counts)
+    metrics.succeeded = 1
     return JobCounts(
         **vars(metrics),
         groups={group_of(fields): metrics} if job.options.group_by else {},

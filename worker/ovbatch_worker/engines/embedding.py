@@ -56,8 +56,9 @@ class EmbeddingEngine:
             return []
         request, tasks = self._started.popleft()
         request.wait()
-        vectors = zip(tasks, request.get_output_tensor().data, strict=True)
-        finished: Finished = [(task, _outcome(task, vector)) for task, vector in vectors if task in self._running]
+        vectors = request.get_output_tensor().data.astype("<f4", copy=False)
+        answers = zip(tasks, vectors, np.isfinite(vectors).all(axis=1).tolist(), strict=True)
+        finished: Finished = [(task, _outcome(task, *answer)) for task, *answer in answers if task in self._running]
         self._running.difference_update(tasks)
         self._idle.append(request)
         return finished
@@ -97,10 +98,10 @@ class EmbeddingEngine:
         self._started.append((request, tasks))
 
 
-def _outcome(task: EmbeddingTask, vector: NDArray[np.float32]) -> Outcome | RowError:
+def _outcome(task: EmbeddingTask, vector: NDArray[np.float32], is_finite: bool) -> Outcome | RowError:
+    if not is_finite:
+        return RowError(ErrorCode.NUMERICAL_ERROR, "the model gave a vector that holds no numbers")
     if task.dimensions:
         vector = vector[: task.dimensions]
         vector = vector / (np.linalg.norm(vector) or 1)
-    if not np.isfinite(vector).all():
-        return RowError(ErrorCode.NUMERICAL_ERROR, "the model gave a vector that holds no numbers")
-    return Outcome(vector=vector.astype("<f4").tobytes(), computed_tokens=len(task.tokens))
+    return Outcome(vector=vector.tobytes(), computed_tokens=len(task.tokens))

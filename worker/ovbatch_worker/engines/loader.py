@@ -1,5 +1,7 @@
 """One model's engines. Each holds its own copy of the weights, so each is loaded only when a task needs it."""
 
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Literal
 
@@ -23,16 +25,30 @@ EngineKind = Literal["embedding", "pipeline", "prefix_cache"]
 def engine_kind(task: Task) -> EngineKind:
     if isinstance(task, EmbeddingTask):
         return "embedding"
-    return "pipeline" if suits_pipeline(task) else "prefix_cache"
+    return "pipeline" if suits_pipeline(task) and not task.avoids_pipeline else "prefix_cache"
 
 
 class ModelEngines:
     def __init__(self, model: PreparedModel, device: Device, budget: MemoryBudget | None = None) -> None:
         self.model = model
         self.device = device
-        self.tokenizer = Tokenizer(model)
+        self._tokenizer = ThreadPoolExecutor().submit(Tokenizer, model)  # it loads while an engine compiles
         self.build_count = 0
         self._budget = budget or MemoryBudget(device.free_memory)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer.result()
+
+    def wait_for_tokenizer(self) -> None:
+        """Raises whatever kept it from loading."""
+        self._tokenizer.result()
+
+    def is_loaded(self, kind: EngineKind) -> bool:
+        return self._budget.find(self._key(kind)) is not None
+
+    def unload_if_idle(self, kind: EngineKind) -> None:
+        self._budget.unload_if_idle(self._key(kind))
 
     def get(self, kind: EngineKind) -> Engine[Any]:
         """For a caller that has no other engine busy."""
@@ -44,7 +60,7 @@ class ModelEngines:
         """Do not keep the engine while it is idle: the budget may drop it to make room for another."""
         if self.model.state_values:
             kind = "pipeline"  # which refuses the tasks that it cannot run
-        key = (self.model.folder, self.model.precision, kind)
+        key = self._key(kind)
         try:
             return self._budget.find(key) or self._budget.load(key, self._needs(), partial(self.build, kind))
         except ModelError:
@@ -59,17 +75,20 @@ class ModelEngines:
 
     def build(self, kind: EngineKind, cache_tokens: int) -> Engine[Any]:
         self.build_count += 1
-        model, tokenizer = self.model, self.tokenizer
+        model, step = self.model, self.device.step_tokens(self.model.parameter_count)
         if kind == "embedding":
             return EmbeddingEngine(model, self.device)
-        vocabulary = Vocabulary(
-            model.vocabulary_size, tokenizer.token_bytes, model.end_tokens, tokenizer.special_tokens
-        )
-        step = self.device.step_tokens(model.parameter_count)
         if kind == "pipeline":
-            return PipelineEngine(model, self.device, vocabulary, cache_tokens, step)
-        runner = ModelRunner(model, self.device, cache_tokens)
-        return PrefixCacheEngine(runner, vocabulary, GrammarCompiler(vocabulary, tokenizer), step)
+            return PipelineEngine(model, self.device, self._vocabulary(), cache_tokens, step)
+        runner, vocabulary = ModelRunner(model, self.device, cache_tokens), self._vocabulary()
+        return PrefixCacheEngine(runner, vocabulary, GrammarCompiler(vocabulary, self.tokenizer), step)
+
+    def _key(self, kind: EngineKind) -> Hashable:
+        return self.model.folder, self.model.precision, kind
+
+    def _vocabulary(self) -> Vocabulary:
+        model, tokenizer = self.model, self.tokenizer
+        return Vocabulary(model.vocabulary_size, tokenizer.token_bytes, model.end_tokens, tokenizer.special_tokens)
 
     def _needs(self) -> MemoryNeeds:
         model, cache_gb = self.model, self.device.cache_gb

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ovbatch_core.domain.requests import Prompt, Request, Tokens
 from ovbatch_core.domain.results import Result
@@ -35,7 +36,8 @@ class Plan:
 
     def urgent(self) -> "Plan":
         """The same plan, to go before all others."""
-        parts = (
-            replace(part, tasks=tuple(replace(task, is_urgent=True) for task in part.tasks)) for part in self.parts
-        )
+        return self.with_tasks(is_urgent=True)
+
+    def with_tasks(self, **changes: Any) -> "Plan":
+        parts = (replace(part, tasks=tuple(replace(task, **changes) for task in part.tasks)) for part in self.parts)
         return replace(self, parts=tuple(parts))

@@ -1,6 +1,7 @@
 """Turns a request into a plan for one model, or refuses a request and a model that do not go together."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -17,6 +18,7 @@ from ovbatch_core.domain.requests import (
     ScoreRequest,
     TextRequest,
 )
+from ovbatch_core.errors import RowError
 from ovbatch_worker.inference import assembler, limits
 from ovbatch_worker.inference.parts import pairs
 from ovbatch_worker.inference.parts.embedding import EmbeddingPlanner
@@ -53,6 +55,13 @@ class Planner:
             tokens += len(part.tokens)
             limits.check_size(tokens, limits.MAX_TOKENS, "tokens")
         return Plan(request, tuple(parts), assemble)
+
+    def tokenise_ahead(self, requests: Iterable[Request]) -> None:
+        """For the requests that are planned next. An encoder on a GPU takes texts faster than one core tokenises."""
+        if self._model.kind != "language" and not (self._options.chunk or self._model.chat):
+            with suppress(RowError):  # each row's plan reports it
+                prefix = self._embedding.prefix()
+                self._tokenizer.encode_ahead(prefix + each.text for each in requests if isinstance(each, TextRequest))
 
     def chunk_spans(self, text: str) -> list[Span]:
         return self._embedding.chunk_spans(text)

@@ -46,6 +46,15 @@ def prepare(
         return _prepare(_named(source, base), cache.absolute(), precision, trust_remote_code, progress, announce)
 
 
+def last_prepared(source: str, cache: Path, precision: Precision, base: str | None) -> PreparedModel | None:
+    """What `prepare` gave the last time, with no look at whether the source has changed since."""
+    with suppress(OSError, ValueError, TypeError):
+        fingerprint = Source.load(record_of(cache, _named(source, base))).fingerprints[-1]
+        precision = "exact" if precision == "auto" else precision
+        return PreparedModel.load(_folder_in_use(cache, fingerprint, precision), precision)
+    return None
+
+
 def describe(
     source: str, cache: Path, *, precision: Precision, base: str | None = None, trust_remote_code: bool = False
 ) -> Overview:

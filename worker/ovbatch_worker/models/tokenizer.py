@@ -62,6 +62,7 @@ class Tokenizer:
         self.adds_leading_space: bool = self._settings["adds_leading_space"]
         self.truncation_side: Side = self._settings["truncation_side"]
         self._shared_ids: dict[int, int] = {}
+        self._ahead: dict[str, list[int]] = {}
         # Texts to embed rarely share a beginning.
         self._cache = TokenCache(self._backend, self._in_one_call) if model.kind == "language" else None
         probe = self._backend.encode("a")
@@ -71,6 +72,12 @@ class Tokenizer:
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         return list(self.stream(text, special_tokens=special_tokens))
+
+    def encode_ahead(self, texts: Iterable[str]) -> None:
+        """Tokenises them on all cores, for the calls that follow."""
+        short = [text for text in texts if len(text) <= _ONE_CALL_CHARACTERS]
+        encodings = self._backend.encode_batch_fast(short, add_special_tokens=False)
+        self._ahead = {text: encoding.ids for text, encoding in zip(short, encodings, strict=True)}
 
     def stream(self, text: str, *, special_tokens: bool = True) -> Iterator[int]:
         """The tokens of `encode`. A long text is tokenised only as far as they are read."""
@@ -174,7 +181,7 @@ class Tokenizer:
 
     def _in_one_call(self, text: str) -> Tokens:
         # The batch call is the one that skips the work of tracking offsets.
-        ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids = self._ahead.pop(text, None) or self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return tuple(map(self._shared_ids.setdefault, ids, ids))
 
     def _flatten(self, runs: Iterable[list[int]]) -> Iterator[int]:

@@ -34,6 +34,14 @@ class ServedModel:
         return ModelVersion(self.name, self.precision, model.fingerprint, width, model.classifier)
 
 
+class Preload(BaseModel):
+    """What a runner that was started early can compile before it has its config."""
+
+    model: PreparedModel
+    device: Device
+    needs_logits: bool
+
+
 class WorkerConfig(BaseModel):
     model_config = ConfigDict(frozen=True)
 

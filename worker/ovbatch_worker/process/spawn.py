@@ -13,7 +13,7 @@ main()"""
 
 
 def spawn_runner() -> subprocess.Popen[bytes]:
-    """The runner does its imports, which take a second, and then waits for `send_config`."""
+    """The runner waits for two messages: a `Preload` or an empty one, and then its `WorkerConfig`."""
     return subprocess.Popen(
         [sys.executable, "-c", _START_RUNNER],
         stdin=subprocess.PIPE,
@@ -25,10 +25,10 @@ def spawn_runner() -> subprocess.Popen[bytes]:
     )
 
 
-def send_config(runner: subprocess.Popen[bytes], config_json: str) -> None:
+def send_to_runner(runner: subprocess.Popen[bytes], message: str) -> None:
     assert runner.stdin is not None
     with suppress(OSError):  # the runner has died, which Windows reports as an invalid argument
-        runner.stdin.write(config_json.encode() + b"\n")
+        runner.stdin.write(message.encode() + b"\n")
 
 
 def end_runner(runner: subprocess.Popen[bytes]) -> None:

@@ -1,6 +1,7 @@
 """The supervisor: the runner's parent, which starts it, watches it, and stops it. A broker changes none of that."""
 
 import logging
+import signal
 import subprocess
 import time
 from contextlib import suppress
@@ -8,7 +9,7 @@ from contextlib import suppress
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ModelError, OvbatchError, UnavailableError
 from ovbatch_worker.process.config import WorkerConfig
-from ovbatch_worker.process.spawn import end_runner, send_config, spawn_runner
+from ovbatch_worker.process.spawn import end_runner, send_to_runner, spawn_runner
 from ovbatch_worker.process.upkeep import Upkeep, release_work
 from ovbatch_worker.shared_state import Phase, Progress, RunnerState
 
@@ -21,6 +22,7 @@ _RETRY_SECONDS = 1.0
 _STALL_WARNING_SECONDS = 30
 _MAX_DEATHS_WHILE_LOADING = 5
 _MAX_FAILED_STARTS = 5
+_FAULT_CODES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL, -signal.SIGFPE, 0xC0000005}  # the last is Windows'
 
 
 class Supervisor:
@@ -87,9 +89,12 @@ class Supervisor:
         time.sleep(TICK_SECONDS)
 
     def _start_runner(self) -> None:
-        early = self._early_runner
-        self._runner = early if early and early.poll() is None else spawn_runner()
-        send_config(self._runner, self._config.model_dump_json())
+        if self._early_runner and self._early_runner.poll() is None:
+            self._runner = self._early_runner
+        else:
+            self._runner = spawn_runner()
+            send_to_runner(self._runner, "")
+        send_to_runner(self._runner, self._config.model_dump_json())
 
     def _watch_runner(self) -> None:
         state, now = self.state, time.monotonic()
@@ -126,7 +131,9 @@ class Supervisor:
 
     def _handle_runner_death(self) -> None:
         state, worker_id = self.state, self._config.worker_id
-        if state.phase == Phase.COMPUTING and not state.is_stop_requested:
+        # An engine's step may go on, and crash, while the runner syncs.
+        is_fault = state.phase == Phase.SYNCING and self._runner.returncode in _FAULT_CODES
+        if (state.phase == Phase.COMPUTING or is_fault) and not state.is_stop_requested:
             had_requests = self._backend.direct_requests.release(worker_id, after_crash=True)
             self._backend.shards.release_after_crash(worker_id, state.running_shards, had_other_work=had_requests)
             log.warning("the engine died; its rows run again in smaller groups, to find any that is the cause")

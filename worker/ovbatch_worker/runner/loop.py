@@ -28,6 +28,7 @@ from ovbatch_worker.runner.claims import Claim, Claims
 from ovbatch_worker.runner.direct_requests import DirectRequestHandler
 from ovbatch_worker.runner.pace import Pace
 from ovbatch_worker.runner.polling import POLL_SECONDS, Polling
+from ovbatch_worker.runner.preload import Preloader
 from ovbatch_worker.runner.shards import ActiveShard
 from ovbatch_worker.shared_state import MAX_CLAIMS, Phase, RunnerState
 
@@ -40,7 +41,7 @@ _REMEMBERED_AUTO_JOBS = 256
 
 
 class Runner:
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, preloader: Preloader | None = None) -> None:
         # The prefix cache and the results are many live objects, which the collector would scan over and over.
         gc.set_threshold(50_000)
         self._config = config
@@ -51,7 +52,8 @@ class Runner:
         self._served = {(model.name, str(model.precision)): model for model in config.models}
         self._engines: dict[PreparedModel, ModelEngines] = {}
         self._auto_job = lru_cache(_REMEMBERED_AUTO_JOBS)(self._new_auto_job)
-        self._budget = MemoryBudget(config.device.free_memory)
+        self._preloader = preloader
+        self._budget = preloader.budget if preloader else MemoryBudget(config.device.free_memory)
         self._pace = Pace()
         self._polling = Polling(self._state, has_broker=bool(config.settings.broker_url))
         self._direct_requests = DirectRequestHandler(config, self._executor, self._state, self._engines_for)
@@ -242,18 +244,20 @@ class Runner:
 
     def _load(self, model: str, prepared: PreparedModel) -> ModelEngines:
         if prepared not in self._engines:
+            device = self._config.device
             with self._state.during(Phase.LOADING):
                 try:
                     load = pkgutil.resolve_name(self._config.engines)
-                    engines = load(prepared, self._config.device, self._budget)
-                    if not self._config.device.is_cpu:
+                    preloaded = self._preloader and self._preloader.engines_for(prepared, device)
+                    engines = preloaded or load(prepared, device, self._budget)
+                    engines.wait_for_tokenizer()
+                    if not device.is_cpu:
                         check_against_cpu(engines)
                 except ModelError:
                     raise
                 except Exception as error:
                     # No row is involved, so a new runner would only compile the model and fail again.
-                    device = self._config.device.name
-                    raise ModelError(f"cannot load {model} on {device}: {_one_line(error)}") from error
+                    raise ModelError(f"cannot load {model} on {device.name}: {_one_line(error)}") from error
                 self._engines[prepared] = engines
         return self._engines[prepared]
 

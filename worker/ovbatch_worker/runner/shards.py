@@ -19,9 +19,11 @@ from ovbatch_core.storage.job_files import JobFiles
 from ovbatch_worker.engines.base import Outcome
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.inference.executor import ActiveRequest, Executor
+from ovbatch_worker.inference.plan import Plan
 from ovbatch_worker.inference.planner import Planner
 from ovbatch_worker.runner.auto.drafts import Drafts
 from ovbatch_worker.runner.auto.jobs import AutoJob
+from ovbatch_worker.runner.engine_choice import on_one_engine
 
 MAX_CRASHES_ALONE = 2
 
@@ -54,16 +56,20 @@ class ActiveShard:
         if self._auto_job:
             self._drafts = Drafts(self.lease, self._auto_job, self._engines, self._executor)
             calibrated = AutoCounts(exact_only=Counter(["calibration"]))
-        for duplicates in self._distinct_requests():
+        distinct, plans, planned = self._distinct_requests(), list[Plan](), list[_Duplicates]()
+        planner.tokenise_ahead([duplicates[0][1] for duplicates in distinct])
+        for duplicates in distinct:
             row, request = duplicates[0]
             if answered and (known := answered.pop(request.cache_key(), None)):
                 self._on_done(duplicates, *known, calibrated)
                 continue
             try:
-                plan = planner.plan(request, f"{job.id}/{row.number}")
+                plans.append(planner.plan(request, f"{job.id}/{row.number}"))
             except RowError as error:
                 self._on_done(duplicates, error, ())
-                continue
+            else:
+                planned.append(duplicates)
+        for plan, duplicates in zip(on_one_engine(plans, self._engines, job), planned, strict=True):
             on_done = partial(self._on_done, duplicates)
             if self._drafts:
                 self._drafts.submit(plan, [row for row, _ in duplicates], on_done)
@@ -139,7 +145,7 @@ class ActiveShard:
 
     def _add(self, row: Row, result: Result, outcomes: Sequence[Outcome] = ()) -> None:
         self._results.append(result)
-        self.counts += _counts_of(self.lease.job, row, result, outcomes)
+        self.counts.include(_counts_of(self.lease.job, row, result, outcomes))
         self.is_closed = len(self._results) == len(self._rows)
 
     def _provenance(self) -> dict[str, str]:
@@ -157,11 +163,8 @@ class ActiveShard:
 def _counts_of(job: Job, row: Row, result: Result, outcomes: Sequence[Outcome] = ()) -> JobCounts:
     """A row that was copied from another has no outcomes, since nothing was computed for it."""
     counts = row_counts(job, row.fields, result)
-    if result.error_code:
-        return counts
-    return replace(
-        counts,
-        computed_tokens=sum(outcome.computed_tokens for outcome in outcomes),
-        estimated_tokens=sum(outcome.computed_tokens for outcome in outcomes if outcome.is_estimate),
-        shared_tokens=sum(outcome.shared_tokens for outcome in outcomes),
-    )
+    for outcome in () if result.error_code else outcomes:
+        counts.computed_tokens += outcome.computed_tokens
+        counts.estimated_tokens += outcome.computed_tokens * outcome.is_estimate
+        counts.shared_tokens += outcome.shared_tokens
+    return counts

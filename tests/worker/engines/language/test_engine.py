@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -90,6 +92,55 @@ def test_a_cancelled_request_lets_go_of_its_blocks(cramped):
         cramped.executor.cancel(active)
         assert not answers
     assert cramped.answer(ScoreRequest(tuple(range(200, 320)), ((1,),)))[0].likelihoods[0].tokens == 1
+
+
+def steps_to_answer(fixture, *requests):
+    answers, steps = {}, 0
+    for index, request in enumerate(requests):
+        fixture.launch(fixture.plan(request), answers, index)
+    while fixture.executor.is_busy:
+        fixture.executor.step()
+        steps += 1
+    return steps, [answers[index] for index in range(len(requests))]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_tokens_that_a_schema_forces_take_no_step_and_change_no_answer(tiny, temperature):
+    properties = {name: {"enum": ["left", "right"]} for name in ("first choice", "second choice")}
+    schema = json.dumps({"type": "object", "properties": properties, "required": list(properties)})
+    options = {"max_tokens": 90, "temperature": temperature, "seed": 3, "json_schema": schema}
+    # With logprobs, every token needs its own logits.
+    (few, (skipped,)), (many, (stepped,)) = (
+        steps_to_answer(tiny, CompletionRequest(((5, 6),), Sampling(**options, logprobs=each))) for each in (None, 0)
+    )
+    assert skipped.generations[0].text == stepped.generations[0].text
+    assert skipped.completion_tokens == stepped.completion_tokens <= many
+    assert many - few >= len("".join(properties))
+
+
+def test_an_answer_that_is_all_forced_is_given(tiny):
+    (result,) = tiny.answer(CompletionRequest(((7, 8),), Sampling(max_tokens=20, json_schema='{"const": "same"}')))
+    assert json.loads(result.generations[0].text) == "same"
+
+
+def test_generations_that_share_a_prefix_run_together_where_apart_they_would_not_fit(cramped):
+    sampling = Sampling(max_tokens=20, ignore_eos=True, logprobs=0)
+    steps, _ = steps_to_answer(cramped, *(CompletionRequest(((*range(30, 94), end),), sampling) for end in (1, 2, 3)))
+    assert steps < 2 * sampling.max_tokens
+
+
+def test_a_request_cancelled_while_its_step_runs_leaves_a_right_prefix(tiny, one_by_one, monkeypatch):
+    monkeypatch.setattr("ovbatch_worker.engines.language.engine._SHORT_STEP_SECONDS", 600)
+    sampling, prompt = Sampling(max_tokens=9, ignore_eos=True, logprobs=0), tuple(range(210, 250))
+    active = tiny.launch(tiny.plan(CompletionRequest((prompt,), sampling)), {}, "cancelled")
+    tiny.executor.step()
+    tiny.executor.cancel(active)
+    generated = [
+        each.token.id for each in tiny.answer(CompletionRequest((prompt,), sampling))[0].generations[0].positions
+    ]
+    (result,) = tiny.answer(ScoreRequest(prompt, (tuple(generated),)))
+    assert result.likelihoods[0].is_greedy
+    assert result.likelihoods[0].logprob == pytest.approx(one_by_one([*prompt, *generated])[-9:].sum(), abs=TOLERANCE)
 
 
 def test_openvinos_private_transformation_still_gives_the_inputs_that_a_step_fills(tiny):

@@ -11,10 +11,7 @@ def suits_pipeline(task: LanguageTask) -> bool:
     Its echo is wrong in a mixed batch, it has no top logprobs and no logit bias, and its penalties push the wrong way.
     Its grammars get numeric bounds and accented keys wrong, and silently skip other keywords.
     """
-    sampling = task.sampling
-    if sampling is None or task.score_from is not None or sampling.logprobs is not None:
-        return False
-    return not (sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias or task.is_constrained)
+    return task.sampling is not None and not (task.sampling.needs_logits or task.score_from or task.grammar)
 
 
 def check_supported(model: PreparedModel, task: LanguageTask) -> None:

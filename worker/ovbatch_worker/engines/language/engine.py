@@ -87,10 +87,11 @@ class PrefixCacheEngine:
 
     def _admitted(self) -> list[TaskState]:
         """The oldest tasks, as far as the cache can take all that they may generate; more would evict each other."""
-        admitted, blocks = [], 0
+        admitted, blocks, previous, size = [], 0, None, self._tree.block_size
         for task, state in sorted(self._tasks.items(), key=lambda item: not item[0].is_urgent):
             if task.sampling:
-                blocks += math.ceil(task.positions / self._tree.block_size)
+                blocks += math.ceil(task.positions / size) - (state.shared_with(previous) // size if previous else 0)
+                previous = task
             if blocks > self._tree.block_count:
                 break
             admitted.append(state)

@@ -41,7 +41,10 @@ class Sampler:
 
     def adjusted(self, logits: Floats, generated: Sequence[int]) -> Floats:
         """Applies the repetition penalty as transformers defines it, then the rest as OpenAI does."""
-        sampling, logits = self._sampling, logits.copy()
+        sampling = self._sampling
+        if sampling.repetition_penalty == 1 and not sampling.adjusts_logits:
+            return logits
+        logits = logits.copy()
         if (penalty := sampling.repetition_penalty) != 1:
             seen = np.unique([*self._prompt, *generated])
             logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
@@ -55,10 +58,14 @@ class Sampler:
     def candidates(self, logits: Floats) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
         """The tokens left by temperature, top_k, top_p and min_p, in transformers' order, with probabilities."""
         sampling = self._sampling
-        needs_order = sampling.top_k or sampling.top_p < 1
-        tokens = likeliest(logits, sampling.top_k or len(logits)) if needs_order else np.arange(len(logits))
+        tokens = likeliest(logits, sampling.top_k) if sampling.top_k else np.arange(len(logits))
         weights = np.exp((logits[tokens] - logits.max()).astype(np.float64) / sampling.temperature)
-        kept = weights >= sampling.min_p
+        kept = np.flatnonzero(weights >= sampling.min_p)
         if sampling.top_p < 1:
-            kept &= np.cumsum(weights) - weights < sampling.top_p * weights.sum()
+            # Sorting a whole vocabulary takes as long as a small model's step. The tokens below this bound
+            # together weigh less than top_p leaves out.
+            total = weights.sum()
+            kept = kept[weights[kept] >= (1 - sampling.top_p) * total / len(weights)]
+            kept = kept[np.argsort(-weights[kept], kind="stable")]
+            kept = kept[np.cumsum(weights[kept]) - weights[kept] < sampling.top_p * total]
         return tokens[kept], weights[kept] / weights[kept].sum()

@@ -1,8 +1,10 @@
 """Decides which tokens go through the model in one step, so that each distinct prefix goes through once."""
 
 from bisect import bisect_right
+from collections import abc
 from dataclasses import dataclass, field
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, ne
 
 from ovbatch_worker.engines.language.prefix_cache import Block, PrefixCache
 
@@ -95,7 +97,7 @@ class Scheduler:
             if not cached:
                 is_ready = False
                 break
-            _go_on(sequence, last := block, _common_length(cached, tokens[at : at + len(cached)]))
+            _go_on(sequence, last := block, common_length(cached, tokens[at : at + len(cached)]))
         self._tree.move(first, last)
         return is_ready
 
@@ -114,16 +116,16 @@ class Scheduler:
         return sequence.path[-1] if sequence.path else self._tree.root
 
 
-def _go_on(sequence: Sequence, block: Block, count: int) -> None:
+def _go_on(sequence: Sequence, block: Block, length: int) -> None:
     """The sequence's next tokens are in that block."""
     if sequence.reached == block.start:
         sequence.path.append(block)
     if sequence.continuation_from is None or sequence.reached < sequence.continuation_from:
         block.is_continuation = False
-    sequence.reached += count
+    sequence.reached += length
 
 
-def _common_length(cached: list[int], wanted: list[int]) -> int:
-    if cached == wanted:
-        return len(cached)
-    return next((at for at, token in enumerate(wanted) if token != cached[at]), len(wanted))
+def common_length(one: abc.Sequence[int], other: abc.Sequence[int]) -> int:
+    if one == other:
+        return len(one)
+    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))

@@ -11,7 +11,7 @@ from ovbatch_worker.engines.base import LanguageTask, Outcome, TokenScore
 from ovbatch_worker.engines.language.grammar import Constraint, GrammarCompiler
 from ovbatch_worker.engines.language.prefix_cache import Prediction
 from ovbatch_worker.engines.language.sampler import Floats, Sampler
-from ovbatch_worker.engines.language.scheduler import Sequence
+from ovbatch_worker.engines.language.scheduler import Sequence, common_length
 from ovbatch_worker.engines.stopping import Completion, Vocabulary
 
 _NOT_A_NUMBER = "the model gave a logprob that is not a number"
@@ -32,6 +32,7 @@ class TaskState:
         self._constraint: Constraint | None = None
         self._allowed: NDArray[np.bool_] | None = None  # as the next token
         self._has_sampled = False
+        self._last_compared: tuple[LanguageTask | None, int] = (None, 0)
         if self._completion and task.is_constrained:
             self._constraint = grammars.start(task, self._completion.end_tokens)
             self._push_forced_tokens()
@@ -50,6 +51,12 @@ class TaskState:
     def is_done(self) -> bool:
         has_ended = self._completion is None or self._completion.finish_reason is not None
         return self.error is not None or (has_ended and self.next_scored == len(self.task.tokens))
+
+    def shared_with(self, other: LanguageTask) -> int:
+        """How many tokens the two prompts begin with alike."""
+        if self._last_compared[0] is not other:
+            self._last_compared = (other, common_length(self.task.tokens, other.tokens))
+        return self._last_compared[1]
 
     def ready_to_score(self) -> range:
         """The indexes of the prompt's tokens that wait for a score and whose predecessors are computed."""

@@ -1,0 +1,43 @@
+"""A mixed job holds one language engine."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreRequest
+from ovbatch_worker.runner.engine_choice import on_one_engine
+from tests.worker.engine_fixture import EngineFixture
+
+PLAIN = CompletionRequest(("the",), Sampling(max_tokens=8))
+SAMPLED = CompletionRequest(("the",), Sampling(max_tokens=8, temperature=1))
+SEEDED = CompletionRequest(("the",), Sampling(max_tokens=8, temperature=1, seed=5))
+SCORE = ScoreRequest("the", (" end",))
+
+
+@pytest.fixture
+def run_shard(tiny_model, tmp_path):
+    """Returns the first request's text, and the engines that are loaded afterwards."""
+    fixture = EngineFixture(tiny_model, tmp_path)
+
+    def run(*requests, kinds=("prompt",)):
+        answers, job = {}, SimpleNamespace(kinds=kinds)
+        for index, plan in enumerate(on_one_engine(list(map(fixture.plan, requests)), fixture.engines, job)):
+            fixture.launch(plan, answers, index)
+        fixture.finish()
+        return answers[0].generations[0].text, list(filter(fixture.engines.is_loaded, ["pipeline", "prefix_cache"]))
+
+    return run
+
+
+def test_plain_rows_move_to_the_engine_that_other_rows_need_and_stay_there(run_shard):
+    text, loaded = run_shard(PLAIN)
+    assert loaded == ["pipeline"]
+    assert run_shard(PLAIN, SAMPLED, SCORE) == run_shard(PLAIN) == (text, ["prefix_cache"])
+
+
+def test_the_pipeline_is_not_loaded_for_a_job_with_rows_to_score_in_later_shards(run_shard):
+    assert run_shard(PLAIN, kinds=("prompt", "choices"))[1] == ["prefix_cache"]
+
+
+def test_a_seed_gives_the_same_text_in_a_mixed_job(run_shard):
+    assert run_shard(SEEDED)[0] == run_shard(SEEDED, SCORE)[0]
