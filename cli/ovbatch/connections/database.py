@@ -78,8 +78,10 @@ class DatabaseConnection(Connection):
             # Only now, so that a bad file is reported before a long download.
             try:
                 self._worker.prepare_model(job)
-            except ModelError:
+            except ModelError as error:
                 self.delete(job.id)
+                if submission.model is None:
+                    raise ModelError(f"{error}. The rows name this model; pass --model to use another") from None
                 raise
         return self.status(job.id)
 
