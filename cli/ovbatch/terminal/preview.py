@@ -36,6 +36,7 @@ def example_table(examples: Sequence[Example], width: int) -> str:
     limit = next(filter(fits, range(width, 1, -1)), 1)
     if widths[0] > limit:
         columns[0][1:] = _without_common_start(columns[0][1:], limit)
+        widths[0] = max(map(cell_len, columns[0]))
     cut = [[_cut(cell, min(each, limit)) for cell in column] for column, each in zip(columns, widths, strict=True)]
     return "\n".join((_GAP + _GAP.join(row)).rstrip() for row in zip(*cut, strict=True))
 

@@ -1,5 +1,6 @@
 """A row's input and answer as short texts for a person to read, whatever its kind."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,8 @@ def _answer(job: Job, row: Row, result: Result) -> Fields:
     if not columns:
         body = output_line(job, row, result)["response"]["body"]
         return {name: value for name, value in body.items() if isinstance(value, list)}
+    if job.options.flatten and isinstance(parsed := columns.get("parsed"), dict) and parsed:
+        return dict(islice(parsed.items(), _MAX_ENTRIES))
     return {name: value for name, value in columns.items() if isinstance(value, str | int | float)} or columns
 
 
