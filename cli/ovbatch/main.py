@@ -57,9 +57,11 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
-    """Run files of language-model requests on OpenVINO: completions, chats, logprob scores and embeddings.
+    """Batch inference on OpenVINO: complete, score, label, embed or rerank every row of a file.
 
-    Start with: ovbatch run rows.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct
+    \b
+    ovbatch run rows.jsonl -m HuggingFaceTB/SmolLM2-135M-Instruct -o out.jsonl
+    ovbatch run --help
     """
     os.environ.update(
         {f"OVBATCH_{name.upper()}": str(value) for name, value in vars(settings).items() if value is not None}

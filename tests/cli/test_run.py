@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -182,6 +183,25 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in listing.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "openvino", "pyarrow", "pydantic", "sqlalchemy", "transformers"}
+
+
+@pytest.mark.parametrize("command", ["run", "submit", "check", "sync"])
+def test_help_has_examples_first_and_each_flag_once_within_80_columns(cli, command):
+    cli.environment["COLUMNS"] = "80"
+    shown = cli(command, "--help").stdout
+    assert max(map(len, shown.splitlines())) <= 80
+    assert f"ovbatch {command} " in shown.split("\n\n")[2]
+    flags = re.findall(r"^  (?:-\w, )?(--[\w-]+)(?: \S+)?(?:  |$)", shown, re.MULTILINE)
+    assert len(flags) == len(set(flags))
+    assert {"--model", "--input-format", "--gold-as", "--help"} <= set(flags)
+    if command == "run":
+        assert re.search(r"\nOptions:\n  -h, --help .*\n\n", shown), "give the new flag a section in options/help.py"
+
+
+def test_a_missing_model_that_the_rows_name_points_to_the_flag(cli):
+    rows = cli.write([openai_row("a", model="./gone")])
+    assert "The rows name this model; pass --model" in cli("run", rows, status=2).stderr
+    assert "The rows name" not in cli("run", rows, "--model", "./gone", status=2).stderr
 
 
 def test_a_run_opens_no_connection(cli, tiny_model, tmp_path):

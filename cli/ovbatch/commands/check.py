@@ -4,21 +4,23 @@ import typer
 
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
+from ovbatch.options.help import SectionedHelp
 from ovbatch.options.job import JobFlags
 from ovbatch.options.worker import SourceFlags
 
 app = typer.Typer()
 
 
-@app.command()
+@app.command(cls=SectionedHelp)
 @with_groups
 def check(job: JobFlags, source: SourceFlags) -> None:
-    """Check a file's rows without running them. It takes `run`'s flags, and ignores those that only steer a job.
-
-    With --model it also counts the tokens, and finds the rows that will not fit.
+    """Check a file's rows without running them.
 
     \b
-    ovbatch check reviews.csv --template "Summarise: {body}" --model HuggingFaceTB/SmolLM2-135M-Instruct
+    ovbatch check reviews.csv --template "Summarise: {body}" -m MODEL
+
+    It takes the flags of `ovbatch run`, and ignores those that only affect a running job, such as --priority. With
+    --model it also counts the tokens, and finds the rows that will not fit.
     """
     from ovbatch.diagnostics.input_file import check_rows
 

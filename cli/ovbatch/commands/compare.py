@@ -21,10 +21,13 @@ def compare(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compare two jobs on the same rows, and say whether the difference is real.
+    """Compare two jobs that ran the same rows.
 
     \b
-    ovbatch compare "$before" "$after" -o changed.csv
+    ovbatch compare batch_1f43b8f3a09c4d27 batch_7c02e5d1b6f84a90 -o changed.csv
+
+    It gives the second job's metric minus the first's, and says whether the difference is statistically significant.
+    `ovbatch list` shows the jobs' ids.
     """
     from ovbatch.comparison.jobs import compare_jobs
     from ovbatch.connections import connect

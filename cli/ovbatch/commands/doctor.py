@@ -9,7 +9,10 @@ app = typer.Typer()
 
 @app.command()
 def doctor() -> None:
-    """Check the devices, memory, database, storage, broker and workers, and say how to mend what is wrong."""
+    """Check this machine and its services.
+
+    It covers the devices, memory, database, storage, broker and workers, and says how to mend what is wrong.
+    """
     from ovbatch.diagnostics.environment import check_environment
     from ovbatch_core.settings import read_settings
 

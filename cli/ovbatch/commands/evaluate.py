@@ -27,13 +27,13 @@ def evaluate(
         typer.Argument(metavar="--tasks T [HARNESS OPTIONS]", help="As `lm-eval run --help` lists them."),
     ] = None,
 ) -> None:
-    """Evaluate a model with lm-evaluation-harness, which gets every other argument.
-
-    If it is interrupted, the same command goes on where it stopped.
+    """Evaluate a model with lm-evaluation-harness.
 
     \b
-    ovbatch eval --model HuggingFaceTB/SmolLM2-135M-Instruct --tasks arc_easy,hellaswag --limit 100
-    ovbatch eval --model ./checkpoint --tasks gsm8k --apply_chat_template --output_path results
+    ovbatch eval -m HuggingFaceTB/SmolLM2-135M-Instruct --tasks arc_easy,piqa
+    ovbatch eval -m ./checkpoint --tasks gsm8k --apply_chat_template -o results
+
+    Every argument that is not listed here goes to the harness. If the command is interrupted, run it again to resume.
     """
     if find_spec("lm_eval") is None:
         raise UsageError("this command needs lm-evaluation-harness; install it with: pip install 'ovbatch[eval]'")

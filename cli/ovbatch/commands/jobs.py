@@ -68,9 +68,10 @@ def cancel(job_id: JobId) -> None:
 @app.command()
 @with_groups
 def retry(job_id: JobId, overrides: DefaultFlags, source: SourceFlags, device: DeviceFlags) -> None:
-    """Run a job's failed, unfinished and lost rows again, with any options given here put above the rows' own.
+    """Run a job's failed, unfinished and lost rows again.
 
-    With no broker and no worker for the job's model, the rows run here and now.
+    Options given here override the rows' own. With no broker and no worker for the job's model, this command runs the
+    rows itself.
     """
     from ovbatch.connections import connect
     from ovbatch.terminal.progress import progress_display
@@ -115,7 +116,7 @@ def results(
 
     \b
     ovbatch results "$job" -o vectors.parquet
-    ovbatch results "$job" --to-table documents --to-url postgresql://app@db/search
+    ovbatch results "$job" --to-table documents --to-url postgresql://app@db/app
     """
     from ovbatch.connections import connect
     from ovbatch.terminal.progress import progress_display

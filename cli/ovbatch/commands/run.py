@@ -9,6 +9,7 @@ import typer
 
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
+from ovbatch.options.help import SectionedHelp
 from ovbatch.options.job import JobFlags, OutputPath
 from ovbatch.options.table import TableFlags
 from ovbatch.options.worker import DeviceFlags, SourceFlags
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-@app.command()
+@app.command(cls=SectionedHelp)
 @with_groups
 def run(
     job: JobFlags,
@@ -37,14 +38,25 @@ def run(
 ) -> None:
     """Run a file of requests, and write one result for each row.
 
-    INPUT is JSONL, JSON, CSV, TSV, Excel, Parquet, Arrow or text, also packed: files, globs or folders, here or at
-    s3:// or hf://, or - for standard input. It may also be a folder of documents, or a database with --query.
-    Plain rows generate up to 256 tokens at temperature 0. OpenAI's rows keep OpenAI's defaults, with 1,024 tokens for
-    a chat. If the command is interrupted, the same command goes on where it stopped.
-
     \b
-    ovbatch run questions.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct -o scores.parquet
-    ovbatch run corpus.csv --text-column body --model sentence-transformers/all-MiniLM-L6-v2 -o vectors.parquet
+    Run rows that have `prompt`, `messages`, or `context` and `choices`:
+      ovbatch run rows.jsonl -m HuggingFaceTB/SmolLM2-135M-Instruct -o out.jsonl
+    Label a spreadsheet:
+      ovbatch run reviews.csv -m MODEL --template "{review}" -o out.csv \\
+        --question "What is the sentiment?" --labels positive,negative
+    Extract fields into columns:
+      ovbatch run orders.csv -m MODEL --template "{message} As JSON:" \\
+        --json-schema order.json --flatten -o out.csv
+    Embed a column:
+      ovbatch run corpus.csv -m sentence-transformers/all-MiniLM-L6-v2 \\
+        --text-column body -o vectors.parquet
+
+    INPUT is one or more files, globs or folders: local, at s3:// or hf://, or - for standard input. The formats are
+    JSONL, JSON, CSV, TSV, Excel, Parquet, Arrow and text, and gzip and zstd are unpacked. INPUT may also be a folder of
+    documents, or a database with --query.
+
+    If the command is interrupted, run it again to resume. `ovbatch check` takes the same flags, and shows what would
+    run.
     """
     runner = spawn_runner()  # first, so that it does its imports while this process does its own
     try:
@@ -93,16 +105,16 @@ def _estimate(jobs: "Connection", submission: "Submission", destination: "Output
     typer.echo(estimate_report(estimate, terminal_width(sys.stdout)))
 
 
-@app.command()
+@app.command(cls=SectionedHelp)
 @with_groups
 def submit(job: JobFlags, table: TableFlags) -> None:
-    """Hand a file of requests to the workers, and print the job's id. INPUT and the defaults are as for `run`.
-
-    With --to-table, the workers load the results as they finish.
+    """Hand a file of requests to the workers, and print the job's id.
 
     \b
-    job=$(ovbatch submit corpus.jsonl --model sentence-transformers/all-MiniLM-L6-v2)
+    job=$(ovbatch submit corpus.jsonl -m sentence-transformers/all-MiniLM-L6-v2)
     ovbatch results "$job" --wait -o vectors.parquet
+
+    INPUT is as for `ovbatch run`. With --to-table, the workers load the results as they finish.
     """
     from ovbatch.connections import connect
 

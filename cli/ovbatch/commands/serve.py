@@ -30,10 +30,10 @@ def serve(
         typer.Option(metavar="PATTERN=MODEL", help="Answer to other names, such as 'gpt-4o*', with MODEL. Repeatable."),
     ] = None,
 ) -> None:
-    """Serve OpenAI's Batch API, completions, chat and embeddings, and a status page.
+    """Serve OpenAI's APIs, Batch included, and a status page.
 
-    With no broker it also runs its models. With one, `ovbatch worker` does, and --model only names a model
-    whose batches are taken even while it has no worker.
+    With no broker, the server runs its models itself. With a broker, `ovbatch worker` runs them, and --model makes the
+    server accept that model's batches even while it has no worker.
 
     \b
     ovbatch serve --model HuggingFaceTB/SmolLM2-135M-Instruct

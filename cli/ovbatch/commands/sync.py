@@ -8,6 +8,7 @@ import typer
 
 from ovbatch.commands.exit_codes import ExitCode
 from ovbatch.options.groups import with_groups
+from ovbatch.options.help import SectionedHelp
 from ovbatch.options.job import AsJson, JobFlags
 from ovbatch.options.table import TableFlags
 from ovbatch.options.worker import DeviceFlags, SourceFlags
@@ -16,7 +17,7 @@ from ovbatch_core.errors import UsageError
 app = typer.Typer()
 
 
-@app.command()
+@app.command(cls=SectionedHelp)
 @with_groups
 def sync(
     job: JobFlags,
@@ -32,11 +33,13 @@ def sync(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count what would change.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Make a table mirror INPUT, computing only the rows that are new or changed. INPUT is as for `run`.
+    """Keep a database table up to date with INPUT.
 
     \b
-    ovbatch sync docs/ --chunk 200 --model sentence-transformers/all-MiniLM-L6-v2 \\
-        --to-table passages --to-url postgresql://app@db/search --delete-missing
+    ovbatch sync docs/ --chunk 200 -m sentence-transformers/all-MiniLM-L6-v2 \\
+      --to-table passages --to-url postgresql://app@db/search --delete-missing
+
+    Only the rows that are new or changed are computed. INPUT is as for `ovbatch run`, and its rows need ids.
     """
     from ovbatch.connections import connect
     from ovbatch.sync.run import SyncOptions, sync_table

@@ -34,7 +34,9 @@ def worker(
         Path | None, typer.Option(help="Touch this file each second while the worker lives, for a liveness probe.")
     ] = None,
 ) -> None:
-    """Work on jobs until stopped: as a Celery worker where a broker is set, else by polling the database.
+    """Work on jobs until stopped.
+
+    With OVBATCH_BROKER_URL it is a Celery worker. Without it, it polls the database.
 
     \b
     ovbatch worker --model HuggingFaceTB/SmolLM2-135M-Instruct
@@ -62,7 +64,7 @@ def workers(
         bool, typer.Option("--health", help="Print nothing, and fail unless a worker on this host is alive and well.")
     ] = False,
 ) -> None:
-    """List the workers, with their models and when each was last heard from."""
+    """List the workers, their models and their state."""
     from ovbatch.terminal.reports import worker_table
     from ovbatch_core.backend import Backend
     from ovbatch_core.jobs.service import JobService

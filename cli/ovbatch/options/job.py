@@ -13,7 +13,7 @@ from ovbatch_core.readers import READERS
 if TYPE_CHECKING:
     from ovbatch.connections.submission import Submission
 
-JobId = Annotated[str, typer.Argument(metavar="JOB")]
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, as `ovbatch list` shows it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 PrecisionFlag = Annotated[Precision, typer.Option(help="The weights and arithmetic to use.")]
 OutputPath = Annotated[
@@ -29,8 +29,12 @@ OutputPath = Annotated[
 
 @dataclass(frozen=True)
 class InputFlags:
-    text_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that holds the input.")] = None
-    id_column: Annotated[str | None, typer.Option(metavar="NAME", help="The column that becomes custom_id.")] = None
+    text_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column that holds the input. It is left out of the output.")
+    ] = None
+    id_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column that identifies each row, and becomes custom_id.")
+    ] = None
     choices_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="The column of choices to score after each row's input.")
     ] = None
@@ -40,36 +44,42 @@ class InputFlags:
     ] = None
     kind: Annotated[
         InputKind | None,
-        typer.Option(help="What to do with each text, where its column's name does not tell."),
+        typer.Option(help="What to do with each text. Default: from its column's name and the model."),
     ] = None
     template: Annotated[
-        str | None, typer.Option(help='Make each prompt from the row\'s columns, as in "Summarise: {body}".')
+        str | None,
+        typer.Option(
+            help='Make each prompt from the row\'s columns, as in "Summarise: {body}". They stay in the output.'
+        ),
     ] = None
     system: Annotated[str | None, typer.Option(help="Make each row a chat that begins with this message.")] = None
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only the first N rows.")] = None
     format: Annotated[
         Literal[tuple(READERS)] | None,  # type: ignore[valid-type]
-        typer.Option("--input-format", help="Default: from its name and content."),
+        typer.Option("--input-format", help="The input's format. Default: from its name and content."),
     ] = None
     sheet: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Of a workbook. Default: the one that has the needed columns.")
+        str | None,
+        typer.Option(metavar="NAME", help="The workbook's sheet. Default: the one that has the needed columns."),
     ] = None
     query: Annotated[
-        str | None, typer.Option(metavar="SQL", help="Gives the rows, where INPUT is a Postgres or SQLite database.")
+        str | None, typer.Option(metavar="SQL", help="The query to read, when INPUT is a Postgres or SQLite database.")
     ] = None
     file_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="Add a column of this name, with the name of each row's file.")
     ] = None
     encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Of a file that is not Unicode, such as cp1252.")
+        str | None, typer.Option(metavar="NAME", help="The encoding of a file that is not Unicode, such as cp1252.")
     ] = None
     delimiter: Annotated[
-        str | None, typer.Option(metavar="CHARACTER", help="Between a table's cells. Default: from its header.")
+        str | None, typer.Option(metavar="CHARACTER", help="The separator of a CSV file. Default: from its header.")
     ] = None
     columns: Annotated[
-        str | None, typer.Option(metavar="NAME,...", help="Names the columns of a table that has no header.")
+        str | None, typer.Option(metavar="NAME,...", help="The column names of a CSV file that has no header.")
     ] = None
-    no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Read a table's quotes as text.")] = False
+    no_quotes: Annotated[bool, typer.Option("--no-quotes", help="Read the quotes in a CSV file as ordinary text.")] = (
+        False
+    )
 
     def arguments(self) -> dict[str, Any]:
         delimiter = "\t" if self.delimiter in ("\\t", "tab") else self.delimiter
@@ -86,14 +96,28 @@ class InputFlags:
 class DefaultFlags:
     """Request options for the rows that do not give their own."""
 
-    max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate.")] = None
-    temperature: Annotated[float | None, typer.Option(help="From 0, which takes the likeliest token, to 2.")] = None
-    top_p: Annotated[float | None, typer.Option(help="Sample from the tokens that make up this share.")] = None
-    top_k: Annotated[int | None, typer.Option(help="Sample from this many of the likeliest tokens.")] = None
-    min_p: Annotated[float | None, typer.Option(help="Drop tokens below this share of the likeliest.")] = None
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="The most tokens to generate. Default: 256; in OpenAI's rows, 16, or 1,024 for a chat.",
+        ),
+    ] = None
+    temperature: Annotated[
+        float | None, typer.Option(help="From 0 (greedy) to 2. Default: 0; in OpenAI's rows, 1.")
+    ] = None
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample from the likeliest tokens whose probabilities add up to this.")
+    ] = None
+    top_k: Annotated[int | None, typer.Option(metavar="N", help="Sample from this many of the likeliest tokens.")] = (
+        None
+    )
+    min_p: Annotated[
+        float | None, typer.Option(help="Drop tokens less likely than this fraction of the likeliest.")
+    ] = None
     repetition_penalty: Annotated[float | None, typer.Option(help="Above 1, discourages repeats.")] = None
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None
-    n: Annotated[int | None, typer.Option("--n", help="Completions for each prompt.")] = None
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")] = None
+    n: Annotated[int | None, typer.Option("--n", metavar="N", help="Completions for each prompt.")] = None
     stop: Annotated[list[str] | None, typer.Option(help="End a completion before this text. Repeatable.")] = None
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end-of-text token.")] = False
     presence_penalty: Annotated[float | None, typer.Option(help="From -2 to 2, as OpenAI defines it.")] = None
@@ -125,15 +149,17 @@ class DefaultFlags:
 
 @dataclass(frozen=True)
 class EmbeddingFlags:
-    prefix: Annotated[str | None, typer.Option(help='Text to put before each text to embed, such as "query: ".')] = None
+    prefix: Annotated[str | None, typer.Option(help='Put this, such as "query: ", before each text to embed.')] = None
     prompt_name: Annotated[str | None, typer.Option(help="Use the model's prompt of this name as the prefix.")] = None
-    dimensions: Annotated[int | None, typer.Option(min=1, help="Cut each vector to this length and renormalise.")] = (
-        None
-    )
+    dimensions: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Cut each vector to this length and renormalise.")
+    ] = None
     chunk: Annotated[
         int | None, typer.Option(min=1, metavar="TOKENS", help="Embed each text in chunks of this many tokens.")
     ] = None
-    overlap: Annotated[int, typer.Option(min=0, help="Tokens that a chunk shares with the one before.")] = 0
+    overlap: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Tokens that a chunk shares with the one before.")
+    ] = 0
     stable_chunks: Annotated[
         bool, typer.Option("--stable-chunks", help="Cut at headings, paragraphs and sentences, as `sync` always does.")
     ] = False
@@ -169,11 +195,11 @@ class GradingFlags:
         str | None,
         typer.Option(
             metavar="NAME",
-            help="The column with each row's right answer, for an accuracy. With --questions, QUESTION=NAME.",
+            help="The column of right answers to grade against. With --questions, QUESTION=NAME.",
         ),
     ] = None
     gold_as: Annotated[
-        GoldForm | None, typer.Option(help="How the gold names a choice or a label. Default: its value tells.")
+        GoldForm | None, typer.Option(help="How the gold column names a choice or a label. Default: from each value.")
     ] = None
     match: Annotated[
         str | None,
@@ -195,7 +221,7 @@ class JobFlags:
         typer.Option(
             "--model",
             "-m",
-            help="A Hugging Face id, a folder, or a worker's name for one. Overrides the rows'.",
+            help="A Hugging Face id, a folder, a GGUF file, or a name that a worker serves. Overrides the rows' model.",
         ),
     ] = None
     precision: PrecisionFlag = "exact"
@@ -204,7 +230,7 @@ class JobFlags:
         bool, typer.Option("--flatten", help="Give each property of a JSON answer a column of its own.")
     ] = False
     priority: Annotated[
-        int, typer.Option(min=-MAX_PRIORITY, max=MAX_PRIORITY, help="Jobs with a higher one run first.")
+        int, typer.Option(min=-MAX_PRIORITY, max=MAX_PRIORITY, metavar="N", help="Higher priorities run first.")
     ] = 0
     strict: Annotated[bool, typer.Option("--strict", help="Refuse the file if any row is bad.")] = False
     reuse: Annotated[

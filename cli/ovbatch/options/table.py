@@ -22,11 +22,11 @@ class TableFlags:
         typer.Option(metavar="URL", help="The table's database, postgresql:// or sqlite:///. Default: ovbatch's own."),
     ] = None
     mix_models: Annotated[
-        bool, typer.Option("--mix-models", help="Load vectors even if another model's stay in the table.")
+        bool, typer.Option("--mix-models", help="Load vectors even if the table keeps some from another model.")
     ] = False
     keep_column: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Do not load this column of the input into the table. Repeat it for more."),
+        typer.Option(metavar="NAME", help="Keep the table's values in this column, not the input's. Repeatable."),
     ] = None
 
     def destination(self) -> "TableDestination | None":

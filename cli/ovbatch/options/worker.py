@@ -25,9 +25,12 @@ class SourceFlags:
 @dataclass(frozen=True)
 class DeviceFlags:
     device: Annotated[str, typer.Option(help="CPU, GPU, or GPU.1 and so on.")] = "CPU"
-    threads: Annotated[int | None, typer.Option(min=1, help="CPU threads to use. Default: all.")] = None
+    threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="CPU threads to use. Default: all.")] = None
     cache_gb: Annotated[
-        float | None, typer.Option(min=0.001, help="Each engine's cache. Default: from the free memory.")
+        float | None,
+        typer.Option(
+            min=0.001, metavar="GB", help="The size of each engine's KV cache. Default: from the free memory."
+        ),
     ] = None
 
     def to_device(self) -> "Device":

@@ -23,7 +23,7 @@ def gc(
         ),
     ] = False,
 ) -> None:
-    """Remove the files that nothing can record any more, and old jobs if asked. It is safe while jobs run."""
+    """Remove stray files, and old jobs if asked. It is safe while jobs run."""
     from ovbatch_core.backend import Backend
     from ovbatch_core.jobs.cleanup import collect_garbage
 
