@@ -15,13 +15,19 @@ import xlsxwriter
 from pyarrow import fs
 
 from tests.core.writers.test_sql import numbers, query
-from tests.support.command_line import PROGRAM
+from tests.support.command_line import PROGRAM, wait_until
 from tests.support.real_models import MINILM
+from tests.support.servers import free_port
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-RUNS = "<!-- tested -->\n"  # stands before each example that needs no other machine
-EXAMPLE = re.compile(r"```(sh|python)\n(.*?)```\n(?:\n(?:[^`\n]+\n\n)?```\n(.*?)```)?", re.DOTALL)
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+CORPORA, CLUSTER_GUIDE = ROOT / "docs/corpora.md", ROOT / "docs/guides/run-a-cluster.md"  # these need servers
+# A marker, a block of code, and perhaps its output, after at most one line of prose.
+EXAMPLE = re.compile(
+    r"<!-- (tested[\w ]*) -->\n```(sh|python)\n(.*?)```\n(?:\n(?:[^`\n]+\n\n)?```\n(.*?)```)?", re.DOTALL
+)
+VARYING = re.compile(r"batch_[0-9a-f]{16}")
+DECIMAL = re.compile(r"(?<![\d.])\d+\.\d{3,}(?![\d.])")
 
 
 def test_the_reference_is_current():
@@ -41,11 +47,20 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if RUNS in page.read_text(encoding="utf-8")], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if page not in (CORPORA, CLUSTER_GUIDE) and EXAMPLE.search(page.read_text("utf-8"))],
+    ids=lambda page: page.name,
 )
 def test_the_examples_run(page, cli):
-    (cli.folder / "examples").symlink_to(ROOT / "examples")
-    run_examples(page.read_text(encoding="utf-8").split(RUNS)[1:], cli)
+    run_examples(re.sub(r"(?<=[: ])8000\b", str(free_port()), page.read_text("utf-8")), cli)
+
+
+def test_the_cluster_guide_runs(cluster_cli):
+    page = CLUSTER_GUIDE.read_text("utf-8")
+    cluster_cli.environment["OVBATCH_STORAGE_URL"] = str(cluster_cli.folder / "shared")
+    assert set(re.findall(r"^export (\w+)=", page, re.MULTILINE)) == cluster_cli.environment.keys() - {"OVBATCH_HOME"}
+    run_examples(page, cluster_cli)
+    assert np.shape(pq.read_table(cluster_cli.folder / "vectors.parquet")["embedding"].to_pylist()) == (4, 384)
 
 
 def test_the_corpus_jobs_run(cli, postgres_url, s3):
@@ -62,8 +77,7 @@ def test_the_corpus_jobs_run(cli, postgres_url, s3):
         (part := cli.folder / "part").write_bytes(gzip.compress(json.dumps({"doc": {"body": text}}).encode()))
         fs.copy_files(str(part), bucket(f"dump/{number}.jsonl.gz"))
     cli.environment.update(MODEL=MINILM, DB=postgres_url)
-    page = re.sub(r"s3://corpus/([^']+)", lambda url: bucket(url[1]), (ROOT / "docs/corpora.md").read_text("utf-8"))
-    run_examples(page.split("<!-- tested with servers -->\n")[1:], cli)
+    run_examples(re.sub(r"s3://corpus/([^']+)", lambda url: bucket(url[1]), CORPORA.read_text("utf-8")), cli)
 
     expected = [row["embedding"] for row in cli.run([{"text": text} for text in texts], MINILM)]
     found = [pq.read_table(cli.folder / name)["embedding"].to_pylist() for name in ("vectors", "survey.parquet")]
@@ -74,13 +88,58 @@ def test_the_corpus_jobs_run(cli, postgres_url, s3):
     np.testing.assert_allclose(found, [expected] * 5, atol=1e-5)
 
 
-def run_examples(examples, cli):
+def run_examples(page, cli):
     """In the order of the page and in one folder. What the page shows as an example's output must be printed."""
-    environment = os.environ | cli.environment | {"PATH": f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}"}
-    for example in examples:
-        language, code, shown = EXAMPLE.match(example).groups()
-        command = ["bash", "-euc", code] if language == "sh" else [sys.executable, "-c", code]
-        done = subprocess.run(command, cwd=cli.folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        for line in (shown or "").splitlines():
-            assert line in done.stdout + done.stderr
+    (cli.folder / "examples").symlink_to(ROOT / "examples")
+    cli.environment["PATH"] = f"{Path(PROGRAM).parent}{os.pathsep}{os.environ['PATH']}"
+    examples = EXAMPLE.findall(page)
+    assert len(examples) == page.count("<!-- tested") > 0
+    for marker, language, code, shown in examples:
+        process = cli.start(code, program=("bash", "-euc") if language == "sh" else (sys.executable, "-c"))
+        if marker == "tested in the background":
+            wait_for_output(process, shown)
+        else:
+            assert process.wait(600) == 0, process.log.read_text("utf-8")
+        printed = process.log.read_text("utf-8")
+        assert first_missing_line(shown, printed) is None, printed
+
+
+def wait_for_output(process, shown):
+    wait_until(
+        lambda: process.poll() is not None or first_missing_line(shown, process.log.read_text("utf-8")) is None, shown
+    )
+
+
+def first_missing_line(shown, printed):
+    """Each shown line must be part of a printed one, in order. `...` stands for what the page leaves out."""
+    remaining = map(comparable, printed.splitlines())
+    for line in shown.splitlines():
+        wanted = comparable(line.strip().removeprefix("..."))
+        if wanted and not any(contains(each, wanted) for each in remaining):
+            return line
+    return None
+
+
+def comparable(line):
+    return " ".join(VARYING.sub("*", line).split())
+
+
+def contains(printed, shown):
+    """Another processor may round a decimal's third place the other way."""
+    found = re.search(f"({DECIMAL.pattern})".join(map(re.escape, DECIMAL.split(shown))), printed)
+    expected = [float(number) for number in DECIMAL.findall(shown)]
+    return found and [float(number) for number in found.groups()] == pytest.approx(expected, abs=0.0011)
+
+
+@pytest.mark.parametrize(
+    ("printed", "missing"),
+    [
+        ("batch_0123456789abcdef is completed\nspeed 9.5 rows/s\nyes    0.864  12", None),
+        ("batch_0123456789abcdef is failed\nyes 0.863 12", "batch_d36ef36dc90640be is completed"),
+        ("batch_0123456789abcdef is completed\nyes 0.866 12", "yes 0.863 12"),
+        ("batch_0123456789abcdef is completed\nyes 0.863 13", "yes 0.863 12"),
+        ("yes 0.863 12\nbatch_0123456789abcdef is completed", "yes 0.863 12"),
+    ],
+)
+def test_shown_output_may_differ_only_in_ids_spacing_and_rounding(printed, missing):
+    assert first_missing_line("batch_d36ef36dc90640be is completed\n...\nyes 0.863 12", printed) == missing
