@@ -39,8 +39,9 @@ def prepare(
 ) -> PreparedModel:
     """The model that `source` names, a folder, a GGUF file or a Hugging Face `id[@revision][:file]`, ready to load.
 
-    Where it must be downloaded or converted, `announce` is called first.
+    Where it must be downloaded or converted, `announce` is called first. The files of `auto` are those of `exact`.
     """
+    precision = "exact" if precision == "auto" else precision
     with _plain_errors(source, cache), Progress(source) as progress:
         return _prepare(_named(source, base), cache.absolute(), precision, trust_remote_code, progress, announce)
 
@@ -51,6 +52,7 @@ def describe(
     """What `prepare` would announce or refuse, with no weights downloaded and nothing prepared."""
     from ovbatch_worker.models.inspection import inspect
 
+    precision = "exact" if precision == "auto" else precision
     with _plain_errors(source, cache):
         named = _named(source, base)
         with named.preview(with_code=trust_remote_code) as (files, _):
@@ -81,6 +83,9 @@ def _plain_errors(source: str, cache: Path) -> Iterator[None]:
 def _folder_in_use(cache: Path, fingerprint: str, precision: Precision) -> Path:
     """The folder in the current format, unless the cache has the model only in format 1."""
     is_old = _folder(cache, fingerprint, 1).exists() and not _folder(cache, fingerprint, FORMAT).exists()
+    if precision == "int8":
+        # Release 1 may share the cache, and without VNNI it would compute today's int8 wrongly.
+        is_old = is_old and _folder(cache, fingerprint, 1, precision).exists()
     return _folder(cache, fingerprint, 1 if is_old else FORMAT, precision)
 
 
@@ -243,8 +248,11 @@ def _sources(cache: Path) -> dict[Path, Source]:
 def _remove(folder: Path) -> int:
     with Progress(folder.name) as progress, _locked(folder, progress) as unfinished:
         size = _disk_bytes(folder)
-        # Renamed first, so that a removal that is cut short leaves nothing that looks ready.
-        shutil.rmtree(folder.rename(unfinished))
+        try:
+            # Renamed first, so that a removal that is cut short leaves nothing that looks ready.
+            shutil.rmtree(folder.rename(unfinished))
+        except OSError as error:  # Windows refuses while a process has the weights mapped
+            raise ModelError(f"cannot remove {folder}: {error.strerror}; stop any worker that has it loaded") from None
     return size
 
 

@@ -1,6 +1,5 @@
 """A worker's configuration, which the supervisor passes to each runner that it starts."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,7 +7,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+from ovbatch_core.constants import Precision
 from ovbatch_core.domain.jobs import ModelVersion
+from ovbatch_core.scratch import scratch_folder
 from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.models.prepared import PreparedModel
@@ -18,13 +19,19 @@ from ovbatch_worker.process.host_lock import new_worker_id
 @dataclass(frozen=True)
 class ServedModel:
     name: str  # the name that jobs use
-    prepared: PreparedModel
+    prepared: PreparedModel  # for `auto`, the exact one
+    is_auto: bool = False
+    draft: PreparedModel | None = None  # what `auto` computes with first, if anything is faster
+
+    @property
+    def precision(self) -> Precision:
+        return "auto" if self.is_auto else self.prepared.precision
 
     @property
     def version(self) -> ModelVersion:
         model = self.prepared
         width = model.width if model.kind == "embedding" else None
-        return ModelVersion(self.name, model.precision, model.fingerprint, width, model.classifier)
+        return ModelVersion(self.name, self.precision, model.fingerprint, width, model.classifier)
 
 
 class WorkerConfig(BaseModel):
@@ -46,12 +53,12 @@ def worker_config(
 ) -> Iterator[WorkerConfig]:
     """The config of a new worker, with a temporary file for its runner's state."""
     device.check_present()
-    with tempfile.TemporaryDirectory(prefix="ovbatch-") as folder:
+    with scratch_folder() as folder:
         yield WorkerConfig(
             worker_id=new_worker_id(),
             settings=settings,
             models=tuple(models),
             device=device,
-            state_file=Path(folder, "runner-state"),
+            state_file=folder / "runner-state",
             job_id=job_id,
         )
