@@ -40,7 +40,8 @@ def _answer(job: Job, row: Row, result: Result) -> Fields:
         body = output_line(job, row, result)["response"]["body"]
         return {name: value for name, value in body.items() if isinstance(value, list)}
     if job.options.flatten and isinstance(parsed := columns.get("parsed"), dict) and parsed:
-        return dict(islice(parsed.items(), _MAX_ENTRIES))
+        grade = {} if columns.get("correct") is None else {"correct": columns["correct"]}
+        return dict(islice(parsed.items(), _MAX_ENTRIES)) | grade
     return {name: value for name, value in columns.items() if isinstance(value, str | int | float)} or columns
 
 
