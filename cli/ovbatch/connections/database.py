@@ -78,8 +78,10 @@ class DatabaseConnection(Connection):
             # Only now, so that a bad file is reported before a long download.
             try:
                 self._worker.prepare_model(job)
-            except ModelError:
+            except ModelError as error:
                 self.delete(job.id)
+                if submission.model is None:
+                    raise ModelError(f"{error}. The rows name this model; pass --model to use another") from None
                 raise
         return self.status(job.id)
 
@@ -153,6 +155,7 @@ class DatabaseConnection(Connection):
 
     def _finish(self, job_id: str, on_progress: OnProgress) -> Batch:
         if not self._needs_embedded_worker(self._service.get(job_id)):
+            self._worker.end_early_runner()
             self._leave_to_other_workers(job_id)
             batch = self._wait_for_takeover(job_id, on_progress)
             if batch.status.is_final:
