@@ -83,7 +83,7 @@ servers:
 # pip compiles it, for this processor. That takes a C++ compiler and some minutes.
 .peers/llama-cpp-python/.installed:
 	$(PYTHON) -m venv $(@D)
-	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF' \
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF' \
 	$(@D)/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38
 	$(@D)/bin/pip install --quiet gguf ml-dtypes safetensors 'tokenizers<1' huggingface-hub
 	@touch $@

@@ -10,10 +10,11 @@ import openvino as ov
 import pytest
 
 from ovbatch_core.domain.requests import Sampling
+from ovbatch_worker.engines import int8_units
 from ovbatch_worker.engines.accuracy import take_sample
 from ovbatch_worker.engines.base import LanguageTask
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.int8_units import has_int8_units
+from ovbatch_worker.engines.int8_units import fit_to_device, has_int8_units
 from ovbatch_worker.engines.language.graph_split import body_and_head
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.models.cache import list_prepared, prepare
@@ -40,7 +41,8 @@ def logits(model, properties, tokens=TOKENS):
         "position_ids": np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape).copy(),
         "beam_idx": np.arange(len(tokens), dtype=np.int32),
     }
-    return ov.compile_model(model.folder / GRAPH_FILE, "CPU", properties)(inputs)["logits"]
+    graph = model if isinstance(model, ov.Model) else model.folder / GRAPH_FILE
+    return ov.compile_model(graph, "CPU", properties)(inputs)["logits"]
 
 
 def error(found, expected):
@@ -58,7 +60,9 @@ def generated(model, kind, prompts):
     return [list(finished[task].generated) for task in tasks]
 
 
-def test_scores_stay_near_the_exact_ones(models):
+@pytest.mark.parametrize("rounds_tokens", [False, True])
+def test_scores_stay_near_the_exact_ones(models, rounds_tokens, monkeypatch):
+    monkeypatch.setattr(int8_units, "has_int8_units", lambda: rounds_tokens)  # the kernels are still the processor's
     exact, compressed = (take_sample(ModelEngines(model, Device(cache_gb=0.001))) for model in models)
     assert 0 < compressed.drift_from(exact).mean() < 0.05
 
@@ -97,6 +101,15 @@ def test_integer_kernels_give_what_floating_point_does(checkpoint, cache, monkey
     monkeypatch.setattr(int8, "_LARGEST_WEIGHT", 63)  # which saturates on no processor
     model = prepare(str(checkpoint), cache, precision="int8")
     assert error(logits(model, INTEGER_KERNELS), logits(model, FLOAT_KERNELS)) < 0.005
+
+
+def test_without_int8_units_only_the_weights_are_rounded(models):
+    exact, compressed = models
+    graph = ov.Core().read_model(compressed.folder / GRAPH_FILE)
+    fit_to_device(graph, is_cpu=False)
+    assert not {"FakeQuantize", "ReduceMax"} & {node.get_type_name() for node in graph.get_ops()}
+    expected = logits(exact, FLOAT_KERNELS)
+    assert error(logits(graph, FLOAT_KERNELS), expected) < error(logits(compressed, FLOAT_KERNELS), expected)
 
 
 def test_a_row_is_rounded_the_same_beside_any_neighbour(models):

@@ -9,7 +9,7 @@ from typing import Any
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.gpu_driver import why_no_gpu
-from ovbatch_worker.engines.int8_units import has_int8_units
+from ovbatch_worker.engines.int8_units import fit_to_device, has_int8_units
 from ovbatch_worker.engines.memory import free_host_memory
 
 # A cancel, a stop and a direct request each wait for the step under way, so a step should take about two seconds.
@@ -65,6 +65,7 @@ class Device:
         return min(max(int(affordable), _MIN_STEP_TOKENS), _MAX_STEP_TOKENS)
 
     def compile(self, graph: Any, properties: dict[str, Any]) -> Any:
+        fit_to_device(graph, is_cpu=self.is_cpu)
         return _core().compile_model(graph, self.name, properties)
 
     def allocate(self, element_type: Any, shape: Any) -> Any:
@@ -104,7 +105,7 @@ class Device:
         if precision in ("exact", "half"):
             properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
         if precision == "int8" and self.is_cpu and not has_int8_units():
-            properties["LP_TRANSFORMS_MODE"] = "NO"  # the same rounded values, multiplied in floating point
+            properties["LP_TRANSFORMS_MODE"] = "NO"  # the pipeline reads the graph itself, and must not saturate
         if self.is_cpu and self.threads:
             properties["INFERENCE_NUM_THREADS"] = self.threads
         return properties

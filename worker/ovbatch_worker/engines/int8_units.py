@@ -1,8 +1,11 @@
-"""Finds out whether the processor multiplies 8-bit matrices with instructions that are made for it."""
+"""Whether the processor has instructions for 8-bit matrices, and how an int8 graph runs where it has none."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
+
+from ovbatch_worker.models.prepared import ROUNDED_TOKENS
 
 _SIZE = 64
 
@@ -25,3 +28,17 @@ def has_int8_units() -> bool:
     compiled = ov.compile_model(ov.Model([product], [states]), "CPU", properties)
     sums = compiled(np.full((_SIZE, 1, _SIZE), high))[0]
     return bool((sums == 127 * 127 * _SIZE / 2).all())
+
+
+def fit_to_device(graph: Any, *, is_cpu: bool) -> None:
+    """Leaves an int8 graph's activations in floating point, where rounding them would only cost accuracy and time.
+
+    A GPU's plugin rounds them by itself where that gains.
+    """
+    import openvino.opset15 as op
+
+    for node in graph.get_ops():
+        if node.get_friendly_name().startswith(ROUNDED_TOKENS) and not (is_cpu and has_int8_units()):
+            tokens, peaks = node.input_value(0).node.input_values()
+            peaks.replace(op.constant(np.float32(1)).output(0))
+            node.output(0).replace(tokens)

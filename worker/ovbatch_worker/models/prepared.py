@@ -12,6 +12,7 @@ from ovbatch_core.domain.questions import Classifier
 Kind = Literal["language", "embedding", "classifier"]
 
 GRAPH_FILE = "openvino_model.xml"
+ROUNDED_TOKENS = "rounded_tokens"  # how the name begins of each node that rounds activations in an int8 graph
 _METADATA_FILE = "prepared.json"
 
 # On AVX2, loading 16-bit weights as float32 makes a batch 10 to 20% faster, for three or four times the

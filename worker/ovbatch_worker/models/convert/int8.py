@@ -15,7 +15,7 @@ import openvino.opset15 as op
 
 from ovbatch_worker.models.architectures.layers import Node, integers, real
 from ovbatch_worker.models.architectures.weights import BFLOAT16, Array
-from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.models.prepared import ROUNDED_TOKENS, PreparedModel
 
 # Channels that are rotated together. Twice as many cost twice as much, and were hardly more accurate.
 _BLOCK = 32
@@ -109,6 +109,7 @@ def _compress_both_sides(products: list[Node]) -> None:
     # The plugins take this node, with these 256 levels, as the place where a signed byte begins.
     low, high = real(-128 / 127), real(1)
     tokens = op.fake_quantize(op.divide(rotated, peaks), low, high, low, high, 256)
+    tokens.set_friendly_name(f"{ROUNDED_TOKENS} {products[0].get_friendly_name()}")
     for product in products:
         stored = _stored(product, 1)
         rows = (stored if product.get_attributes()["transpose_b"] else stored.T).astype(np.float32, order="C")
