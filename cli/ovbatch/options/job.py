@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, as `ovbatch list` shows it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-PrecisionFlag = Annotated[Precision, typer.Option(help="The weights and arithmetic to use.")]
+PrecisionFlag = Annotated[
+    Precision, typer.Option(help="The weights and arithmetic to use. auto is float32 only where a decision is close.")
+]
 OutputPath = Annotated[
     str | None,
     typer.Option(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from ovbatch_core.domain.rows import LENGTHS, Fields
 from ovbatch_core.protocol import shapes
 from ovbatch_core.protocol.choices import choice_lengths, split_choices
 from ovbatch_core.protocol.openai.endpoints import SCORE
-from ovbatch_worker.engines.base import LanguageTask, Outcome
+from ovbatch_worker.engines.base import Outcome
 from ovbatch_worker.inference.plan import Plan
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.runner.auto.margins import Comparison
@@ -59,13 +58,7 @@ def reader_for(request: Request, rows: Sequence[Fields], job: Job, model: Prepar
 
 def with_runners_up(plan: Plan) -> Plan:
     """The margin of `is_greedy` needs the likeliest token other than the scored one."""
-    if not isinstance(plan.request, ScoreRequest):
-        return plan
-    parts = (
-        replace(part, tasks=tuple(replace(t, alternatives=2) if isinstance(t, LanguageTask) else t for t in part.tasks))
-        for part in plan.parts
-    )
-    return replace(plan, parts=tuple(parts))
+    return plan.with_tasks(alternatives=2) if isinstance(plan.request, ScoreRequest) else plan
 
 
 def _lengths(fields: Fields, job: Job) -> list[Any]:
