@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovbatch_core.domain.requests import Sampling
-from ovbatch_worker.engines.language.sampler import Sampler
+from ovbatch_worker.engines.language.sampler import Sampler, likeliest
 
 
 @given(
@@ -27,3 +27,9 @@ def test_the_candidates_are_those_of_a_full_sort(seed, spread, top_p, top_k, min
     sampling = Sampling(max_tokens=1, temperature=0.7, top_p=top_p, top_k=top_k, min_p=min_p)
     found = dict(zip(*Sampler(sampling, ()).candidates(logits), strict=True))
     assert found == pytest.approx({token: weight / sum(kept.values()) for token, weight in kept.items()}, rel=1e-4)
+
+
+@given(st.permutations(range(6)), st.integers(1, 7))
+def test_the_likeliest_tokens_come_best_first(logits, count):
+    expected = sorted(range(6), key=lambda token: -logits[token])[:count]
+    assert likeliest(np.array(logits, np.float32), count).tolist() == expected

@@ -15,6 +15,10 @@ def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
     """The `count` best tokens, best first."""
     if count == 1:
         return np.array([logits.argmax()])
+    if count == 2 <= len(logits):  # several times as fast as partitioning
+        first = logits.argmax()
+        second = np.delete(logits, first).argmax()
+        return np.array([first, second + (second >= first)])
     best = np.argpartition(logits, -count)[-count:] if count < len(logits) else np.arange(len(logits))
     return best[np.lexsort((best, -logits[best]))]
 
