@@ -109,7 +109,7 @@ def _token_balance(batch: Batch, rest: int) -> tuple[str, str]:
     is_cross_encoder = batch.endpoint in (RERANK.url, SCORE.url) and not batch.usage.input_tokens_details.cached_tokens
     if is_cross_encoder or batch.endpoint in (EMBEDDINGS.url, CLASSIFY.url):
         return "skipped", f"{rest:,} tokens of the rows that were copied"
-    return "skipped", f"{rest:,} tokens: each sequence's last, which is only predicted{copies}"
+    return "skipped", f"{rest:,} tokens: the end of each sequence, which no later token reads{copies}"
 
 
 def _summary_lines(batch: Batch) -> Iterator[tuple[str, str]]:
