@@ -29,6 +29,8 @@ def error_of(definition, answer):
         ({"properties": {"a": {"required": True, "examples": "a"}}}, {"a": 1}, {}, None),
         ({"properties": {"title": {"const": {"title": 1}}}}, {"title": {"title": 1}}, {"title": {}}, None),
         ({"type": "array", "items": {"$ref": "#"}}, [[]], [[1]], None),
+        ({"$defs": {"Größe[a b]": {"type": "null"}}, "$ref": "#/$defs/Größe[a b]"}, None, 1, None),
+        ({"$defs": {"a b": {"type": "null"}}, "$ref": "#/$defs/a%20b"}, None, 1, None),
         ({"pattern": r"^[\w-.]+$"}, "a-b.c", "a b", None),
         ({"pattern": "^(?=.*1).+$"}, "a1", "a", '"pattern"'),
         ({"type": "integer", "minimum": -(2**63)}, 1, -(2**64), '"minimum"'),

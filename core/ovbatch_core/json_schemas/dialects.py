@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 Schema = dict[str, Any]
 
@@ -53,6 +54,9 @@ def normalise(schema: Schema) -> Schema:
             del part["uniqueItems"]
         if isinstance(part.get("pattern"), str):
             part["pattern"] = _HYPHEN_AFTER_CLASS.sub(r"\1\\-", part["pattern"])
+        if isinstance(reference := part.get("$ref"), str) and reference.startswith("#/"):
+            # The validator takes only a strict URI, which "#/$defs/Größe" and "#/$defs/Page[Item]" are not.
+            part["$ref"] = "#" + quote(reference[1:], safe="/%$")
         _list_required(part)
         if draft != DRAFT_4:
             _make_exclusive_bounds_numeric(part)
