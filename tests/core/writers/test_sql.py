@@ -62,6 +62,15 @@ def test_names_and_values_stay_text(job_fixture, url):
     assert query(url, f"SELECT custom_id, completion, {quoted} FROM {quoted}") == [(text, text, text)]
 
 
+def test_a_column_is_found_again_under_the_name_that_the_database_gave_it(job_fixture, url):
+    """Postgres cuts a name at 63 bytes, here inside a letter, and SQLite ignores its case."""
+    question = "How satisfied are you with the service that you got in our café today?"
+    again = question.upper().replace("É", "é") if url.startswith("sqlite") else question
+    for name, value in ((question, "very"), (again, "not at all")):
+        job_fixture.export(job_fixture.run([{"id": "a", "text": "a", name: value}]), TableOutput("survey", url))
+    assert query(url, f'SELECT "{question}" FROM survey') == [("not at all",)]
+
+
 def test_each_piece_is_a_row_and_an_edited_text_loses_its_old_pieces(job_fixture, url):
     for rows in ([{"id": "a", "text": "x y z"}, {"id": "b", "text": ""}], [{"id": "a", "text": "one two"}]):
         job_fixture.export(job_fixture.run(rows, answer_in_pieces, options={"chunk": 8}), TableOutput("pieces", url))

@@ -57,7 +57,7 @@ class Load:
         self._stage(batches)
         duplicates = self._unstage_duplicates()
         self._target.lock(self._name)
-        self._present = self._target.columns_of(self._name)
+        self._present = self._columns()
         self._refuse_to_overwrite_user_columns()
         self._add_columns()
         self._before_merge()
@@ -73,10 +73,16 @@ class Load:
             loaded=loaded, duplicates=duplicates, failed_and_kept=kept, failed_and_left_out=left_out, changed=changed
         )
 
+    def _columns(self) -> dict[str, Column]:
+        """The table's, with their names as the job spells them."""
+        key = self._target.column_key
+        spellings = {key(name): name for name in self._schema.names}
+        return {spellings.get(key(name), name): column for name, column in self._target.columns_of(self._name).items()}
+
     def _stage(self, batches: Iterable[pa.Table]) -> None:
         target = self._target
         # The table's own types come first: these rows may have only nulls in a column, which shows no type.
-        present = {name: column.type for name, column in target.columns_of(self._name).items()}
+        present = {name: column.type for name, column in self._columns().items()}
         types = {new.name: present.get(new.name) or target.type_of(new) for new in self._schema}
         if "embedding" in self._answers:
             types["embedding"] = of_any_width(types["embedding"])

@@ -47,6 +47,10 @@ class Target(ABC):
         """Empty if there is no such table."""
 
     @abstractmethod
+    def column_key(self, name: str) -> bytes:
+        """The same for all names that this database takes for one column."""
+
+    @abstractmethod
     def lock(self, name: str) -> None:
         """Keeps other loads out of the table until the transaction ends. Call it before the table is changed."""
 

@@ -19,6 +19,7 @@ from ovbatch_core.writers.sql.dialects.base import Column, Target, cells, is_bin
 
 log = logging.getLogger(__name__)
 
+_MAX_NAME_BYTES = 63
 _MAX_VECTOR_WIDTH = 16_000  # pgvector's
 _MAX_INDEXED_WIDTH = 2_000  # and twice that in half precision
 # Only after an even number of backslashes is it an escape.
@@ -38,6 +39,10 @@ class Postgres(Target):
             "WHERE attrelid = to_regclass(%s) AND attnum > 0 AND NOT attisdropped"
         )
         return {column: Column(*facts) for column, *facts in self._connection.execute(query, (self.table(name),))}
+
+    def column_key(self, name: str) -> bytes:
+        """A longer name is cut, between two letters."""
+        return name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore").encode()
 
     def lock(self, name: str) -> None:
         # A lock on the table would stop the user's own writes, and the table may not exist yet.

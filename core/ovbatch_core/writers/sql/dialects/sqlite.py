@@ -20,6 +20,10 @@ class Sqlite(Target):
         query = f"SELECT name, type, dflt_value, {is_required} FROM pragma_table_info(?, 'main')"
         return {column: Column(*facts) for column, *facts in self._connection.execute(query, (name,))}
 
+    def column_key(self, name: str) -> bytes:
+        """Only ASCII letters lose their case."""
+        return name.encode().lower()
+
     def lock(self, name: str) -> None:
         # A transaction that has read cannot wait for the write lock. So far only the temporary table has changed.
         self.execute("COMMIT")
