@@ -132,7 +132,10 @@ def _matches(path: PurePath, pattern: PurePath) -> bool:
         return False
     from fsspec.utils import glob_translate
 
-    return bool(re.match(glob_translate(pattern.as_posix()), path.as_posix()))
+    try:
+        return bool(re.match(glob_translate(pattern.as_posix()), path.as_posix()))
+    except ValueError as error:
+        raise UsageError(f"cannot read {pattern}: {error}") from None
 
 
 def _check_destination(location: Location) -> None:

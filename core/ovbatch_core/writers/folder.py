@@ -80,9 +80,10 @@ class FolderOutput(Output):
     def _earlier_files(self) -> list[str]:
         """Those of an earlier export. A folder that holds anything else is refused."""
         place = self._location
-        files, path = (
-            (place.file_system(), str(place.key)) if isinstance(place, S3Object) else (fs.LocalFileSystem(), str(place))
-        )
+        if isinstance(place, S3Object):
+            files, path = place.file_system(), str(place.key)
+        else:
+            files, path = fs.LocalFileSystem(), str(Path(str(place)).absolute())  # Arrow takes run-10:30 for a URL
         if files.get_file_info(path).is_file:
             raise UsageError(f"{self} is a file; name a folder for the results, or leave out the slash")
         entries = files.get_file_info(fs.FileSelector(path, allow_not_found=True))

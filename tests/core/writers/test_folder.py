@@ -74,3 +74,14 @@ def test_vectors_that_stay_in_arrow_give_the_same_tables_as_rows_do(job_fixture,
     assert isinstance(fast, EmbeddingTables)
     assert fast.schema.equals(by_row.schema, check_metadata=True)
     assert [table.to_pylist() for table in fast] == [table.to_pylist() for table in by_row]
+
+
+def test_a_name_with_a_colon_is_no_url(job_fixture, monkeypatch):
+    monkeypatch.chdir(job_fixture.folder)
+    job_fixture.export(job_fixture.run(ROWS[:1]), open_output("run-10:30/"))
+    assert pq.read_table(job_fixture.folder / "run-10:30").num_rows == 1
+
+
+def test_a_glob_that_is_not_valid_is_refused_in_one_line(tmp_path):
+    with pytest.raises(UsageError, match=r"cannot read .*\*\*\.jsonl: .*entire path component"):
+        open_output(str(tmp_path / "out.jsonl"), inputs=[str(tmp_path / "**.jsonl")])
