@@ -8,6 +8,7 @@ from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.domain.rows import MAX_COLUMNS, MAX_ROW_CHARACTERS, Record, records_from
@@ -27,7 +28,7 @@ def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Itera
     for batch in batches:
         _check_batch(batch, line)
         names = batch.schema.names
-        typed = batch.select([field.name for field in batch.schema if field.type != pa.string()])
+        typed = batch.select([field.name for field in batch.schema if _is_kept_typed(field.type)])
         cells = [as_json(column) for column in batch.columns]
         roles = columns.roles(names) if columns.finds_input_in(names) else {}
         for field, column in zip(batch.schema, cells, strict=True):
@@ -51,7 +52,8 @@ def rows_in_a_batch(row_bytes: int) -> int:
 
 def with_plain_types(batch: pa.RecordBatch) -> pa.RecordBatch:
     batch.validate(full=True)
-    return pa.record_batch([cast(column, _plain_type(column.type)) for column in batch.columns], batch.schema.names)
+    columns = (cast(each, _without_views(each.type)) if _holds_view(each.type) else each for each in batch.columns)
+    return pa.record_batch([cast(column, _plain_type(column.type)) for column in columns], batch.schema.names)
 
 
 def check_names(names: list[str]) -> None:
@@ -81,12 +83,42 @@ def _check_batch(batch: pa.RecordBatch, line: int) -> None:
 
 
 def _plain_type(dtype: pa.DataType) -> pa.DataType:
-    """Dictionaries differ from batch to batch, and Arrow's `take` does not support view types."""
+    """Dictionaries differ from batch to batch."""
     if pa.types.is_dictionary(dtype):
         dtype = dtype.value_type
-    if pa.types.is_string_view(dtype) or pa.types.is_large_string(dtype):
+    return pa.string() if pa.types.is_large_string(dtype) else dtype
+
+
+def _holds_view(dtype: pa.DataType) -> bool:
+    if pa.types.is_dictionary(dtype):
+        return _holds_view(dtype.value_type)
+    is_view = pa.types.is_string_view(dtype) or pa.types.is_binary_view(dtype)
+    return is_view or any(_holds_view(dtype.field(at).type) for at in range(dtype.num_fields))
+
+
+def _without_views(dtype: pa.DataType) -> pa.DataType:
+    """Polars saves all text as views, which Arrow's `take` does not support. Nulls become text too: see `cast`."""
+    if pa.types.is_dictionary(dtype):
+        return pa.dictionary(dtype.index_type, _without_views(dtype.value_type))
+    if pa.types.is_struct(dtype):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in dtype])
+    if pa.types.is_map(dtype):
+        return pa.map_(_without_views(dtype.key_type), _without_views(dtype.item_type))
+    if pa.types.is_list(dtype) or pa.types.is_large_list(dtype) or pa.types.is_fixed_size_list(dtype):
+        return pa.list_(_without_views(dtype.value_type), getattr(dtype, "list_size", -1))
+    if pa.types.is_string_view(dtype) or pa.types.is_null(dtype):
         return pa.string()
     return pa.binary() if pa.types.is_binary_view(dtype) else dtype
+
+
+def _is_kept_typed(dtype: pa.DataType) -> bool:
+    """Text loses nothing as JSON. Typed columns are stored in Parquet, which has no union and no empty struct."""
+    if pa.types.is_nested(dtype):
+        try:
+            pq.write_metadata(pa.schema({"column": dtype}), pa.BufferOutputStream())
+        except pa.ArrowNotImplementedError:
+            return False
+    return bool(dtype != pa.string())
 
 
 def as_json(column: pa.Array) -> list[Any]:

@@ -1,5 +1,6 @@
 """Finds the files that paths, globs and folders name: on this machine, on S3 or on Hugging Face."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ from ovbatch_core.errors import UsageError
 from ovbatch_core.json_codec import escape_surrogates
 from ovbatch_core.locations import HUB, S3Object, has_wildcard, locate
 from ovbatch_core.readers.typed_rows import first_line
+
+log = logging.getLogger(__name__)
 
 MAX_FILES = 200_000
 
@@ -105,7 +108,10 @@ class _Path:
         for name in self._files_below(folder := "/".join(fixed), depth):
             if matches(name):
                 has_any = True
-                yield Part(self._store, f"{folder}/{name}", escape_surrogates(prefix + name))
+                part = Part(self._store, f"{folder}/{name}", escape_surrogates(prefix + name))
+                if part.is_local and not Path(part.path).is_file():
+                    raise UsageError(f"{part.name} is a link to no file; mend it or remove it")
+                yield part
         if not (has_any or self.is_folder):
             raise self._refusal("no file matches it")
 
@@ -120,9 +126,13 @@ class _Path:
                 )
             if (name.startswith(".") and "=" not in name) or len(path) <= len(folder):
                 continue
-            if entry["type"] == "file":
+            is_link = entry.get("islink")  # fsspec lists a link as "other", whatever it leads to
+            if is_link and Path(path).is_dir():
+                if depth != 0:
+                    log.warning("%s is a link to a folder, and is not read; name it as an input.", path)
+            elif is_link or entry["type"] == "file":
                 yield name
-            elif entry["type"] == "directory" and depth != 0 and not entry.get("islink"):
+            elif entry["type"] == "directory" and depth != 0:
                 yield from (f"{name}/{below}" for below in self._files_below(path, depth and depth - 1))
 
     def _refusal(self, reason: str) -> UsageError:

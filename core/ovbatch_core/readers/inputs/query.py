@@ -8,6 +8,7 @@ from typing import Any
 
 import psycopg
 import pyarrow as pa
+from psycopg.types.string import TextLoader
 
 from ovbatch_core.domain.read_options import ReadOptions, Warn
 from ovbatch_core.domain.rows import MAX_ROW_CHARACTERS, Record
@@ -37,6 +38,8 @@ _ARROW_TYPES = {
         "timestamptz": pa.timestamp("us", "UTC"),
     }.items()
 }
+# psycopg's own values would be other texts: a month becomes "30 days", a zero "0E-8", and a record a Python tuple.
+_READ_AS_TEXT = ("interval", "numeric", "record", "time", "timetz")
 _OF_FILES = ("format", "encoding", "delimiter", "columns", "sheet", "file_column")
 
 
@@ -111,6 +114,9 @@ def _postgres_cursor(url: DatabaseUrl) -> Iterator[Any]:
     """A named cursor takes one statement, and only one that gives rows."""
     with closing(psycopg.connect(**url.postgres_arguments())) as connection:
         connection.read_only = True
+        connection.execute("SET LOCAL DateStyle = ISO")  # psycopg reads a time zone in no other
+        for name in _READ_AS_TEXT:
+            connection.adapters.register_loader(name, TextLoader)
         with connection.cursor("ovbatch") as cursor:
             yield cursor
 

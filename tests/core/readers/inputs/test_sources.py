@@ -7,6 +7,7 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -54,6 +55,20 @@ def test_one_file_a_glob_a_folder_and_a_list_are_alike(job_fixture):
         assert outcome(job_fixture, source) == EXPECTED
 
 
+def test_links_to_files_are_read_and_no_link_is_left_out_in_silence(job_fixture, caplog):
+    """Hugging Face's cache, DVC and git-annex keep each file as a link."""
+    dump = job_fixture.folder / "dump"
+    for part in save_parts(job_fixture)[::2]:
+        part.symlink_to(part.rename(job_fixture.folder / part.name))
+    (dump / "loop").symlink_to(dump)
+    for source in (dump, dump / "*.gz"):
+        assert outcome(job_fixture, source) == EXPECTED
+    assert caplog.text.count("loop is a link to a folder") == 1
+    (job_fixture.folder / "part-2.jsonl.gz").unlink()
+    with pytest.raises(UsageError, match=r"part-2\.jsonl\.gz is a link to no file"):
+        job_fixture.submit(dump)
+
+
 def test_a_workbook_is_alike(job_fixture):
     with xlsxwriter.Workbook(path := job_fixture.folder / "tickets.xlsx") as book:
         sheet = book.add_worksheet()
@@ -73,6 +88,24 @@ def test_arrow_is_alike(job_fixture, new_writer):
         job_fixture.submit(job_fixture.save("cut.arrow", path.read_bytes()[:-200]))
 
 
+def test_categories_and_nested_text_as_polars_saves_them_are_carried(job_fixture):
+    rows = [{"kind": n, "kinds": [n], "tags": [n, "y"], "source": {"name": n, "pages": [None] * 3}} for n in "abcd"]
+    categories = {"kind": polars.Categorical, "kinds": polars.List(polars.Categorical)}
+    for start in (0, 2):
+        frame = polars.DataFrame(rows[start : start + 2]).cast(categories).with_columns(text=polars.lit("a"))
+        frame.write_ipc(job_fixture.folder / f"{start}.arrow")
+    table = pq.read_table(job_fixture.export(job_fixture.run(job_fixture.folder / "*.arrow"), "out.parquet"))
+    assert table.select(list(rows[0])).to_pylist() == rows
+
+
+def test_arrow_types_that_parquet_lacks_are_carried_as_json(job_fixture):
+    table = pa.table({"text": ["a"], "extra": [{}], "runs": pa.RunEndEncodedArray.from_arrays([1], [7])})
+    with pa.ipc.new_file(path := job_fixture.folder / "rows.arrow", table.schema) as writer:
+        writer.write_table(table)
+    written = pq.read_table(job_fixture.export(job_fixture.run(path), "out.parquet"))
+    assert written.select(["extra", "runs"]).to_pylist() == [{"extra": "{}", "runs": 7}]
+
+
 def test_a_query_is_alike_and_cannot_write(job_fixture, url):
     save_tickets(url)
     assert outcome(job_fixture, url, query=SELECT) == EXPECTED
@@ -80,6 +113,20 @@ def test_a_query_is_alike_and_cannot_write(job_fixture, url):
         with pytest.raises(UsageError, match="cannot read"):
             job_fixture.submit(url, reading={"query": statement})
     assert query(url, "SELECT count(*) FROM tickets") == [(12,)]
+
+
+def test_postgres_values_come_as_postgres_writes_them_whatever_its_date_style(job_fixture, postgres_url):
+    query(postgres_url, f"ALTER DATABASE {postgres_url.rpartition('/')[2]} SET DateStyle = German")
+    values = {
+        "interval '1 month'": "1 mon",
+        "0::numeric(20, 8)": "0.00000000",
+        "time '24:00'": "24:00:00",
+        "array[row(1, 'a'), row(1, 'b')]": ["(1,a)", "(1,b)"],
+        "timestamptz '2024-03-01 12:00Z'": "2024-03-01 12:00:00.000000Z",
+    }
+    columns = ", ".join(f'{expression} AS "{expression}"' for expression in values)
+    (row,) = job_fixture.results(job_fixture.run(postgres_url, reading={"query": f"SELECT 'a' AS text, {columns}"}))
+    assert {expression: row[expression] for expression in values} == values
 
 
 @pytest.mark.parametrize("spelling", ["postgres:hunter2@{}", "postgres@{}?password=hunter2"])
