@@ -15,6 +15,7 @@ from ovbatch_core.errors import OvbatchError
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.protocol.flat_results import LAST_FIELDS
 from ovbatch_core.protocol.kinds.columns import INFERRED
+from ovbatch_core.writers.arrow import empty_table
 from ovbatch_core.writers.column_types import coerce_to_type
 from ovbatch_core.writers.flatten import declared_records
 from ovbatch_core.writers.sql.merge import REQUEST_HASH, ROW_HASH
@@ -75,7 +76,7 @@ class TableRows:
 
     @property
     def schema(self) -> pa.Schema:
-        return self._with_model(self._schema.empty_table()).schema
+        return self._with_model(empty_table(self._schema)).schema
 
     def __iter__(self) -> Iterator[pa.Table]:
         return (self._with_model(self._rows(window)) for window in self._changes)
@@ -141,7 +142,7 @@ class _Results:
         self._batches = chain.from_iterable(
             file.iter_batches(_BATCH_ROWS, [group], use_threads=False) for group in groups if file
         )
-        self._unread, self._taken = self.schema.empty_table(), 0
+        self._unread, self._taken = empty_table(self.schema), 0
 
     def take(self, count: int) -> pa.Table | None:
         if not count:

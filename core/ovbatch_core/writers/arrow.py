@@ -117,6 +117,11 @@ class ResultTables:
         return pa.array(values, kind)
 
 
+def empty_table(schema: pa.Schema) -> pa.Table:
+    """The schema's own `empty_table` raises for a column of tensors."""
+    return pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
 def vector_width(field: pa.Field) -> int:
     """Zero where the vectors have no one width."""
     return int(getattr(field.type, "list_size", 0) or (field.metadata or {}).get(_WIDTH, 0))

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import numpy as np
 import psycopg
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -69,6 +70,13 @@ def test_a_column_is_found_again_under_the_name_that_the_database_gave_it(job_fi
     for name, value in ((question, "very"), (again, "not at all")):
         job_fixture.export(job_fixture.run([{"id": "a", "text": "a", name: value}]), TableOutput("survey", url))
     assert query(url, f'SELECT "{question}" FROM survey') == [("not at all",)]
+
+
+def test_a_tensor_is_loaded_as_json(job_fixture, url):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(4).reshape(1, 2, 2))
+    pq.write_table(pa.table({"text": ["a"], "pixels": tensors}), path := job_fixture.folder / "rows.parquet")
+    job_fixture.export(job_fixture.run(path), TableOutput("images", url))
+    assert query(url, "SELECT pixels FROM images") == [("[0,1,2,3]",)]
 
 
 def test_each_piece_is_a_row_and_an_edited_text_loses_its_old_pieces(job_fixture, url):

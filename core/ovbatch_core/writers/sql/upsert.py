@@ -13,6 +13,7 @@ from ovbatch_core.errors import OvbatchError, UsageError
 from ovbatch_core.scratch import scratch_file
 from ovbatch_core.settings import Settings
 from ovbatch_core.user_database import DatabaseUrl
+from ovbatch_core.writers.arrow import empty_table
 from ovbatch_core.writers.destination import Output, Write
 from ovbatch_core.writers.sql.dialects import open_target
 from ovbatch_core.writers.sql.dialects.base import Target
@@ -57,7 +58,7 @@ class TableOutput(Output):
         return open_target(self._url)
 
     def load(self, target: Target, schema: pa.Schema, results: Iterable[pa.Table]) -> LoadCounts:
-        load = Load(target, self.name, self._as_rows(schema.empty_table()).schema, in_chunks=_is_in_chunks(schema))
+        load = Load(target, self.name, self._as_rows(empty_table(schema)).schema, in_chunks=_is_in_chunks(schema))
         return load.run(map(self._as_rows, results), mix_models=self._mix_models)
 
     def _deliver(self, write: Write) -> None:

@@ -94,6 +94,6 @@ def cells(field: pa.Field, column: pa.ChunkedArray) -> list[Any]:
     if is_binary(field.type) or pa.types.is_float64(field.type):
         return list(column.to_pylist())
     values = as_json(column.combine_chunks())
-    if field.type.num_fields or field.type == pa.uint64():
+    if getattr(field.type, "storage_type", field.type).num_fields or field.type == pa.uint64():
         return [None if value is None else as_text(value) for value in values]
     return values
