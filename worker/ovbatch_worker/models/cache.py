@@ -41,7 +41,6 @@ def prepare(
 
     Where it must be downloaded or converted, `announce` is called first. The files of `auto` are those of `exact`.
     """
-    precision = "exact" if precision == "auto" else precision
     with _plain_errors(source, cache), Progress(source) as progress:
         return _prepare(_named(source, base), cache.absolute(), precision, trust_remote_code, progress, announce)
 
@@ -50,8 +49,7 @@ def last_prepared(source: str, cache: Path, precision: Precision, base: str | No
     """What `prepare` gave the last time, with no look at whether the source has changed since."""
     with suppress(OSError, ValueError, TypeError):
         fingerprint = Source.load(record_of(cache, _named(source, base))).fingerprints[-1]
-        precision = "exact" if precision == "auto" else precision
-        return PreparedModel.load(_folder_in_use(cache, fingerprint, precision), precision)
+        return _load(cache, fingerprint, precision)
     return None
 
 
@@ -61,7 +59,6 @@ def describe(
     """What `prepare` would announce or refuse, with no weights downloaded and nothing prepared."""
     from ovbatch_worker.models.inspection import inspect
 
-    precision = "exact" if precision == "auto" else precision
     with _plain_errors(source, cache):
         named = _named(source, base)
         with named.preview(with_code=trust_remote_code) as (files, _):
@@ -89,6 +86,11 @@ def _plain_errors(source: str, cache: Path) -> Iterator[None]:
         ) from error
 
 
+def _load(cache: Path, fingerprint: str, precision: Precision) -> PreparedModel:
+    folder = _folder_in_use(cache, fingerprint, precision)
+    return PreparedModel.load(folder, "exact" if precision == "auto" else precision)
+
+
 def _folder_in_use(cache: Path, fingerprint: str, precision: Precision) -> Path:
     """The folder in the current format, unless the cache has the model only in format 1."""
     is_old = _folder(cache, fingerprint, 1).exists() and not _folder(cache, fingerprint, FORMAT).exists()
@@ -99,8 +101,8 @@ def _folder_in_use(cache: Path, fingerprint: str, precision: Precision) -> Path:
 
 
 def _folder(cache: Path, fingerprint: str, version: int, precision: Precision = "exact") -> Path:
-    # Half precision changes the arithmetic and not the weights.
-    weights = "exact" if precision == "half" else precision
+    # The others change the arithmetic and not the weights.
+    weights = precision if precision in _STORED_PRECISIONS else "exact"
     return cache / f"{fingerprint}-v{version}-{weights}"
 
 
@@ -182,16 +184,15 @@ def _prepare(
     def compress(folder: Path) -> None:
         from ovbatch_worker.models.convert.quantize import compress
 
-        compress(PreparedModel.load(_folder_in_use(cache, fingerprint, "exact"), "exact"), precision, folder, progress)
+        compress(_load(cache, fingerprint, "exact"), precision, folder, progress)
 
     if not _is_ready(cache, fingerprint):
         _publish(_folder(cache, fingerprint, FORMAT), convert, progress)
     if source != stored:
         with _locked(record, progress):
             source.save(record)
-    wanted = _folder_in_use(cache, fingerprint, precision)
-    _publish(wanted, compress, progress)
-    return PreparedModel.load(wanted, precision)
+    _publish(_folder_in_use(cache, fingerprint, precision), compress, progress)
+    return _load(cache, fingerprint, precision)
 
 
 def _publish(folder: Path, write: Callable[[Path], None], progress: Progress) -> None:
