@@ -14,6 +14,7 @@ from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import as_text
 from ovbatch_core.protocol import shapes
+from ovbatch_core.protocol.kinds import KINDS
 from ovbatch_core.protocol.sampling import OPTIONS
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.base import LanguageTask
@@ -105,7 +106,7 @@ class InputCheck:
             carried = shapes.other_columns(self.validator.shape, fields)
             text = as_text({name: value for name, value in fields.items() if name not in (*carried, GOLD, GROUP)})
             yield self._example.place, text[:_EXAMPLE_CHARACTERS] + "..." * (len(text) > _EXAMPLE_CHARACTERS)
-        generates = self.validator.shape == "plain" and self._kinds.keys() & {"prompt", "messages"}
+        generates = self.validator.shape == "plain" and any(KINDS[kind].generates for kind in self._kinds)
         if options := [name for name in self._carried if generates and name in OPTIONS]:
             yield "options", ", ".join(options)
         if others := [name for name in self._carried if name not in options]:

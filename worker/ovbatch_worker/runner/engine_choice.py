@@ -2,19 +2,18 @@
 
 from ovbatch_core.domain.jobs import Job
 from ovbatch_core.domain.requests import GenerationRequest
-from ovbatch_core.protocol.tools import TOOLS
+from ovbatch_core.protocol.kinds import KINDS
 from ovbatch_worker.engines.base import is_greedy
 from ovbatch_worker.engines.loader import EngineKind, ModelEngines, engine_kind
 from ovbatch_worker.inference.plan import Plan
-
-_GENERATING_KINDS = {"prompt", "messages", "responses", TOOLS}
 
 
 def on_one_engine(plans: list[Plan], engines: ModelEngines, job: Job) -> list[Plan]:
     """Plain generation leaves the pipeline where the prefix cache engine is loaded, or will be for other rows."""
     if engines.model.kind != "language" or engines.model.state_values:
         return plans
-    is_needed = not _GENERATING_KINDS.issuperset(job.kinds) or "prefix_cache" in map(_engine_of, plans)
+    only_generates = all(KINDS[kind].generates for kind in job.kinds)
+    is_needed = not only_generates or "prefix_cache" in map(_engine_of, plans)
     if not (is_needed or engines.is_loaded("prefix_cache")):
         return plans
     plans = [plan.with_tasks(avoids_pipeline=True) if _can_leave_pipeline(plan) else plan for plan in plans]

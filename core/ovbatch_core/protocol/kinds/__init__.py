@@ -35,6 +35,7 @@ class RowKind:
     parse: Callable[[Fields, JobOptions], Request] | None = None  # None for a kind that only an endpoint makes
     columns: Callable[[Job], ResultColumns]
     grader: Callable[[JobOptions], Grader] = Grader
+    generates: bool = False  # its answer is a text that the model writes
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -107,6 +108,7 @@ KINDS = {
         parse=_parse_prompt_row,
         columns=columns.CompletionColumns,
         grader=AnswerGrader,
+        generates=True,
     ),
     "messages": RowKind(
         structures=("messages",),
@@ -114,6 +116,7 @@ KINDS = {
         parse=_parse_chat_row,
         columns=columns.ChatColumns,
         grader=AnswerGrader,
+        generates=True,
     ),
     "continuation": RowKind(
         texts=("context", "continuation"), parse=_parse_continuation_row, columns=columns.ContinuationColumns
@@ -142,8 +145,8 @@ KINDS = {
     ),
     "queries": RowKind(columns=columns.RankingColumns),
     "classify": RowKind(columns=columns.ResponseColumns),
-    "responses": RowKind(columns=columns.ChatColumns, grader=AnswerGrader),
-    TOOLS: RowKind(columns=columns.ToolColumns),
+    "responses": RowKind(columns=columns.ChatColumns, grader=AnswerGrader, generates=True),
+    TOOLS: RowKind(columns=columns.ToolColumns, generates=True),
 }
 # Many files have these columns beside their input, so they count only in a row that has no other.
 PAIR_INPUTS = {name: frozenset(KINDS[name].inputs) for name in ("document", "documents")}
