@@ -15,17 +15,18 @@ from ovbatch_api.services.files import FileService
 from ovbatch_api.services.job_list import JobList
 from ovbatch_api.services.models import Alias, Served, ServedModels
 from ovbatch_api.services.quota import Quota
-from ovbatch_api.services.status_cache import StatusCache
 from ovbatch_api.services.uploads import Uploads
 from ovbatch_api.services.webhooks import WebhookSender
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.teams import OPERATOR
 from ovbatch_core.jobs.cleanup import apply_retention
 from ovbatch_core.jobs.service import JobService
+from ovbatch_core.jobs.status import StatusCache
 from ovbatch_core.scratch import remove_abandoned_folders
 
 TEAM = "ovbatch.team"  # in a request's scope, once its key is checked
 _INGEST_THREADS = 2  # so that a small batch need not wait behind a huge one
+_STATUS_SECONDS = 0.5  # how old a polled batch's time left and its reason for waiting may be
 _STOP_SECONDS = 1.0
 _RETENTION_PAUSE_SECONDS = 60.0
 
@@ -77,7 +78,7 @@ class AppState:
         self.uploads = uploads
         self.jobs = JobService(backend)
         self.job_list = JobList(self.jobs)
-        self.status_cache = StatusCache(self.jobs)
+        self.status_cache = StatusCache(lambda job: self.jobs.describe([job])[0].model_dump_json(), _STATUS_SECONDS)
         self.files = FileService(backend, uploads)
         self.quota = Quota(backend)
 

@@ -150,7 +150,7 @@ def list_batches(
 
 @router.get("/v1/batches/{batch_id}", response_model=Batch)
 def retrieve_batch(batch_id: str, server: State) -> Response:
-    return Response(server.status_cache.batch_as_json(batch_id), media_type="application/json")
+    return Response(server.status_cache.of(server.jobs.get(batch_id)), media_type="application/json")
 
 
 @router.post("/v1/batches/{batch_id}/cancel")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ovbatch.connections.base import Connection, OnProgress, WorkerOptions, log_resumption
 from ovbatch.connections.embedded_worker import EmbeddedWorker
@@ -20,7 +20,7 @@ from ovbatch_core.domain.workers import WorkerStatus
 from ovbatch_core.errors import ModelError, OvbatchError
 from ovbatch_core.jobs.preview.examples import Example
 from ovbatch_core.jobs.service import JobService
-from ovbatch_core.jobs.status import can_go_on, has_able_worker, served_fingerprints
+from ovbatch_core.jobs.status import StatusCache, can_go_on, has_able_worker, served_fingerprints
 from ovbatch_core.protocol.follow import Cursor, ResultPage
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.readers.inputs.base import Input
@@ -32,13 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_DESCRIPTION_SECONDS = 2.0
-
-
-class _Poll(NamedTuple):
-    job: Job
-    batch: Batch
-    at: float
+_STATUS_SECONDS = 2.0
 
 
 class DatabaseConnection(Connection):
@@ -48,7 +42,7 @@ class DatabaseConnection(Connection):
         self._worker_options = worker_options
         self._worker = EmbeddedWorker(self._service, worker_options)
         self._readings: dict[str, BackgroundReading] = {}  # by job
-        self._last_poll: _Poll | None = None
+        self._status_cache = StatusCache(lambda job: self.status(job.id), _STATUS_SECONDS)
 
     def submit(self, submission: Submission, warn: Warn = log.warning) -> Batch:
         self._worker.forget_models()  # a checkpoint may have been overwritten since the last job
@@ -169,12 +163,9 @@ class DatabaseConnection(Connection):
         return self.wait(job_id, on_progress)
 
     def _poll(self, job_id: str) -> Batch:
-        """While the job's row is unchanged, the rest of its status is read less often: it lists every worker."""
         self._worker.deregister_dead_workers()
-        job, last = self._service.get(job_id), self._last_poll
-        if last is None or last.job != job or time.monotonic() - last.at > _DESCRIPTION_SECONDS:
-            last = self._last_poll = _Poll(job, self.status(job_id), time.monotonic())
-        if (batch := last.batch).status is Status.FINALIZING and self._backend.table_loads.claim(job_id):
+        batch = self._status_cache.of(self._service.get(job_id))
+        if batch.status is Status.FINALIZING and self._backend.table_loads.claim(job_id):
             from ovbatch_core.writers.sql.pending import PendingLoads
 
             PendingLoads(self._backend).advance([job_id])  # there may be no worker left to do it

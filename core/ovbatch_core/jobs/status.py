@@ -1,9 +1,31 @@
 """Which workers can run a job, what they do for it, and why it waits."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
 
 from ovbatch_core.domain.jobs import Job, Status
 from ovbatch_core.domain.workers import Registration, WorkerStatus
+
+_Description = TypeVar("_Description")
+
+
+class StatusCache(Generic[_Description]):
+    """For polls, since a status lists every worker. A change to the job's own row shows at once, and any other soon."""
+
+    def __init__(self, describe: Callable[[Job], _Description], fresh_seconds: float) -> None:
+        self._describe = describe
+        self._fresh_seconds = fresh_seconds
+        self._entries: dict[str, tuple[Job, _Description]] = {}
+        self._stale_at = 0.0
+
+    def of(self, job: Job) -> _Description:
+        if time.monotonic() > self._stale_at:
+            self._entries, self._stale_at = {}, time.monotonic() + self._fresh_seconds
+        entry = self._entries.get(job.id)
+        if entry is None or entry[0] != job:
+            entry = self._entries[job.id] = job, self._describe(job)
+        return entry[1]
 
 
 def served_fingerprints(job: Job, workers: Sequence[WorkerStatus]) -> set[str]:
