@@ -140,7 +140,7 @@ class Connection(ABC):
         return self.status(job_id)
 
     def _leave_to_other_workers(self, job_id: str) -> None:
-        if runner := self._worker_options.early_runner:
+        if runner := self._worker_options.early_runner:  # it may hold a model, which another worker has too
             runner.kill()
             runner.wait()
         if self._worker_options != WorkerOptions() and not self.status(job_id).status.is_final:

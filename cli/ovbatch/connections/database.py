@@ -149,7 +149,6 @@ class DatabaseConnection(Connection):
 
     def _finish(self, job_id: str, on_progress: OnProgress) -> Batch:
         if not self._needs_embedded_worker(self._service.get(job_id)):
-            self._worker.end_early_runner()
             self._leave_to_other_workers(job_id)
             batch = self._wait_for_takeover(job_id, on_progress)
             if batch.status.is_final:

@@ -49,12 +49,6 @@ class EmbeddedWorker:
             self.stop()
             raise
 
-    def end_early_runner(self) -> None:
-        """It may hold a model, which another worker has too."""
-        if self._options.early_runner and not self._running:
-            self._options.early_runner.kill()
-            self._options.early_runner.wait()
-
     def stop(self) -> None:
         self._running.clear()
         self._resources.close()
