@@ -67,7 +67,7 @@ def estimate_job(
     validator.final_shape(submission.name, tuple(ErrorCode) if submission.strict or not sample else ())
     if validator.model is None:
         raise UsageError(f"the rows of {submission.name} name no model; pass --model")
-    for warning in [validator.report()] * bool(validator.failures) + list(validator.warnings()):
+    for warning in validator.warnings():
         log.warning("%s", warning)
     log.info("Running samples of %s.", submission.name)
 

@@ -94,8 +94,7 @@ class InputCheck:
         lines = [
             f"{self._name}: {self._kinds.total():,} of {validator.total:,} rows can run",
             table(("", *line) for line in self._report_lines()),
-            validator.report(_ERRORS_SHOWN) if validator.failures else "",
-            *validator.warnings(),
+            *validator.warnings(_ERRORS_SHOWN),
         ]
         return "\n".join(filter(None, lines))
 

@@ -172,7 +172,7 @@ def _check_source(submission: Submission, asked: SyncOptions, validator: RowVali
     validator.final_shape(submission.name, tuple(ErrorCode) if submission.strict else ())
     if unknown := sorted(set(asked.table.kept_columns) - planner.columns):
         raise UsageError(f"--keep-column takes a column that the job carries from its input, not {unknown[0]!r}")
-    for warning in [validator.report()] * bool(validator.failures) + list(validator.warnings()):
+    for warning in validator.warnings():
         log.warning("%s", warning)
 
 

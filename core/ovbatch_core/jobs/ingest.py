@@ -73,8 +73,6 @@ def ingest(
             if starts_early and is_full and validator.is_acceptable():
                 yield publish(is_last=False)
     job = publish(is_last=True)
-    if validator.failures:
-        warn(validator.report())
     for warning in validator.warnings():
         warn(warning)
     yield job

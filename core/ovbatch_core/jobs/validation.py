@@ -104,7 +104,7 @@ class RowValidator:
         if self.shape is None:
             raise RefusedInputError(f"{input_name} has no row that can be read; {self.faults[0]}", self.faults)
         if any(code.value in self.failures for code in fatal):
-            raise RefusedInputError(f"{input_name} is refused, as {self.report()}", self.faults)
+            raise RefusedInputError(f"{input_name} is refused, as {self._report()}", self.faults)
         self._grading.require_effect()
         if self._options.flatten and not self._asks_for_json and self.failures.total() < self.total:
             raise UsageError("--flatten needs JSON answers; pass --json-schema, or give the rows a response_format")
@@ -118,16 +118,18 @@ class RowValidator:
             return bool(self.final_shape("", ()) and self.model)
         return False
 
-    def report(self, shown_faults: int = _FAULTS_SHOWN) -> str:
-        refused, first = self.failures.total(), self.faults[:shown_faults]
-        more = [f"and {refused - len(first):,} more"] if refused > len(first) else []
-        return "\n  ".join([f"{refused:,} of {self.total:,} rows cannot run:", *map(str, first), *more])
-
-    def warnings(self) -> Iterator[str]:
-        """About rows that can run, but perhaps not as their author meant."""
+    def warnings(self, shown_faults: int = _FAULTS_SHOWN) -> Iterator[str]:
+        """About the rows that cannot run, and then those that can, but perhaps not as their author meant."""
+        if self.failures:
+            yield self._report(shown_faults)
         for warning, place in self._schema_warnings.items():
             yield f"{place}, and any row with a schema like it: {warning}"
         yield from self._grading.warnings()
+
+    def _report(self, shown_faults: int = _FAULTS_SHOWN) -> str:
+        refused, first = self.failures.total(), self.faults[:shown_faults]
+        more = [f"and {refused - len(first):,} more"] if refused > len(first) else []
+        return "\n  ".join([f"{refused:,} of {self.total:,} rows cannot run:", *map(str, first), *more])
 
     def _request(self, record: Record) -> Request:
         fields = record.fields
