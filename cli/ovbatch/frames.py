@@ -5,7 +5,6 @@ import logging
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from decimal import Decimal
 from typing import Any, TypeAlias
 
@@ -166,7 +165,6 @@ def no_results(names: Sequence[str], submission: Submission) -> pa.Table:
     """For a frame with no rows: the columns that are known without a model and without an answer."""
     options, layout = submission.new_job().options, _layout(names, submission)
     kind = layout.target or kinds.kind_of(dict.fromkeys(layout.used))
-    is_known = kind and (kind != "text" or options.questions or options.text_kind or options.chunk)
-    known = {"options": options, "shape": "plain", "kinds": (kind,) if is_known else ()}
-    job: dict[str, Any] = {field.name: known.get(field.name) for field in fields(Job)}
-    return pa.schema(FlatRecords(Job(**job)).answer_types | LAST_FIELDS).empty_table()
+    is_known = kind != "text" or options.questions or options.text_kind or options.chunk
+    job = Job.unstored("plain", (kind,) if kind and is_known else (), options)
+    return pa.schema(FlatRecords(job).answer_types | LAST_FIELDS).empty_table()

@@ -1,7 +1,6 @@
 """Joins a sync's changes with their job's results, as the rows that go into the table."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import fields
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -157,14 +156,9 @@ class _Results:
 
 def whole_job(validator: RowValidator, options: JobOptions, model: PreparedModel) -> Job:
     """What is known of the job that all of a source's rows would make, which tells the names of its columns."""
-    known = {
-        "shape": validator.shape,
-        "kinds": tuple(validator.kinds),
-        "options": options.model_copy(update={"classifier": model.classifier}),
-        "embedding_width": model.width if model.kind == "embedding" else None,
-    }
-    job: dict[str, Any] = {field.name: known.get(field.name) for field in fields(Job)}
-    return Job(**job)
+    options = options.model_copy(update={"classifier": model.classifier})
+    width = model.width if model.kind == "embedding" else None
+    return Job.unstored(validator.shape, tuple(validator.kinds), options, width)
 
 
 def _storable(field: pa.Field) -> pa.Field:

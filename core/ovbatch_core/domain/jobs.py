@@ -2,7 +2,7 @@
 
 from collections import Counter
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from typing import Any, Literal, TypeVar
 
@@ -183,6 +183,14 @@ class Job:
     load_due_at: float | None = None  # when any of them may take up that load; None once there is no more to do
     load_error: str | None = None
     team: str = OPERATOR
+
+    @classmethod
+    def unstored(
+        cls, shape: Shape | None, kinds: tuple[str, ...], options: JobOptions, embedding_width: int | None = None
+    ) -> "Job":
+        """Only for the names and types of the result columns. Its other fields are None."""
+        unknown: dict[str, Any] = dict.fromkeys(each.name for each in fields(cls))
+        return replace(cls(**unknown), shape=shape, kinds=kinds, options=options, embedding_width=embedding_width)
 
 
 @dataclass(frozen=True)
