@@ -61,7 +61,7 @@ def add(model: Model, source: SourceFlags, precision: PrecisionFlag = "exact", d
 @models.command("list")
 def list_models(as_json: AsJson = False) -> None:
     """List the prepared models."""
-    from ovbatch.terminal.reports import table
+    from ovbatch.terminal.tables import table
     from ovbatch_core.settings import read_settings
     from ovbatch_worker.models.cache import list_prepared
 
@@ -109,7 +109,7 @@ def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: D
     \b
     ovbatch models check HuggingFaceTB/SmolLM2-135M-Instruct --precision int8
     """
-    from ovbatch.terminal.reports import table
+    from ovbatch.terminal.tables import indented
     from ovbatch_core.errors import UsageError
     from ovbatch_core.settings import read_settings
     from ovbatch_worker.engines.accuracy import take_sample
@@ -137,4 +137,4 @@ def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: D
         ("drift", f"mean {drift.mean():.2g}, largest {drift.max():.2g} ({measure})"),
         ("speed", f"{expected.seconds / sample.seconds:.2f} times that of exact ({work}, one run each)"),
     ]
-    typer.echo(table([("", *line) for line in lines]))
+    typer.echo(indented(lines))

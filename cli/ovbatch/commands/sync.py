@@ -44,7 +44,7 @@ def sync(
     from ovbatch.connections import connect
     from ovbatch.sync.run import SyncOptions, sync_table
     from ovbatch.terminal.progress import progress_display
-    from ovbatch.terminal.reports import table as aligned
+    from ovbatch.terminal.tables import indented
     from ovbatch_core.settings import read_settings
 
     if (destination := table.destination()) is None:
@@ -61,5 +61,5 @@ def sync(
         heading = f"A sync of {destination.name} would find" if dry_run else f"{destination.name} is up to date"
         heading += ", but for the rows that failed" * bool(counts.failed and not dry_run)
         unit = "chunk" if job.embedding.chunk else "row"
-        typer.echo(f"{heading}\n" + aligned(("", *line) for line in counts.lines(unit, dry_run=dry_run)))
+        typer.echo(f"{heading}\n" + indented(counts.lines(unit, dry_run=dry_run)))
     raise typer.Exit(ExitCode.SOME_ROWS_FAILED if counts.failed else ExitCode.SUCCEEDED)

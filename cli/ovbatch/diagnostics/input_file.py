@@ -7,7 +7,7 @@ from itertools import chain, repeat
 
 from ovbatch.connections.submission import Submission
 from ovbatch.diagnostics.model import model_lines, model_report
-from ovbatch.terminal.reports import table
+from ovbatch.terminal.tables import indented
 from ovbatch_core.domain.requests import DecisionRequest, Request
 from ovbatch_core.domain.rows import GOLD, GROUP, Record
 from ovbatch_core.errors import ErrorCode, RowError
@@ -93,7 +93,7 @@ class InputCheck:
         validator = self.validator
         lines = [
             f"{self._name}: {self._kinds.total():,} of {validator.total:,} rows can run",
-            table(("", *line) for line in self._report_lines()),
+            indented(self._report_lines()),
             *validator.warnings(_ERRORS_SHOWN),
         ]
         return "\n".join(filter(None, lines))

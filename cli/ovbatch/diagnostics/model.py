@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ovbatch.terminal.reports import table
+from ovbatch.terminal.tables import indented
 from ovbatch_worker.engines.memory import DEFAULT_CACHE_TOKENS, STEP_BYTES, MemoryNeeds, free_host_memory
 from ovbatch_worker.models.overview import Overview
 
@@ -27,4 +27,4 @@ def model_lines(model: Overview) -> Iterator[tuple[str, str]]:
 
 
 def model_report(name: str, model: Overview) -> str:
-    return f"{name}\n{table(('', *line) for line in model_lines(model))}"
+    return f"{name}\n{indented(model_lines(model))}"

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from ovbatch.comparison.report import Comparison
-from ovbatch.terminal.reports import table
+from ovbatch.terminal.tables import indented
 
 
 def comparison_summary(found: Comparison, written_to: str | None = None) -> str:
     lines = [*_row_lines(found), *_metric_lines(found)]
     if written_to:
         lines.append(("written", f"the {found.changed + found.failed:,} changed or failed, to {written_to}"))
-    return f"{_verdict(found)}\n" + table([("", *line) for line in lines])
+    return f"{_verdict(found)}\n" + indented(lines)
 
 
 def _verdict(found: Comparison) -> str:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ovbatch.connections.estimate import JobEstimate
 from ovbatch.terminal.progress import duration
-from ovbatch.terminal.reports import table
+from ovbatch.terminal.tables import indented, table
 from ovbatch_core.jobs.preview.examples import Example
 
 _GAP = "  "
@@ -63,7 +63,7 @@ def _cut(cell: str, width: int) -> str:
 
 def estimate_report(estimate: JobEstimate, width: int) -> str:
     title = f"An estimate for {estimate.rows:,} rows, from a sample of {estimate.sampled_rows:,}"
-    figures = table([("", *line) for line in _estimate_lines(estimate)])
+    figures = indented(_estimate_lines(estimate))
     return f"{title}\n{figures}\n\n{example_table(estimate.examples, width)}"
 
 

@@ -1,6 +1,6 @@
 """Summaries and tables of jobs and workers."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import zip_longest
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from ovbatch.terminal.auto import auto_lines
 from ovbatch.terminal.metrics import metric_lines
 from ovbatch.terminal.progress import Speed, duration
+from ovbatch.terminal.tables import indented, table
 from ovbatch_core.domain.workers import WorkerStatus
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.openai.endpoints import CLASSIFY, EMBEDDINGS, RERANK, SCORE
@@ -25,7 +26,7 @@ def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None 
     elif batch.status != "completed" and batch.status.is_final and batch.in_progress_at:
         going_on = "the command that made it" if batch.has_unread_input else f"`ovbatch retry {batch.id}`"
         lines.append(("next", f"`ovbatch results {batch.id} --partial` or {going_on}"))
-    return f"{batch.id} is {batch.status.value}\n" + table([("", *line) for line in lines])
+    return f"{batch.id} is {batch.status.value}\n" + indented(lines)
 
 
 def job_table(batches: Sequence[Batch]) -> str:
@@ -86,18 +87,6 @@ def _state(worker: WorkerStatus) -> str:
     if not worker.is_alive:
         return f"silent after: {problem}" if problem else "silent"
     return problem or (f"working on {', '.join(worker.rows_held)}" if worker.rows_held else "idle")
-
-
-def table(rows: Iterable[Sequence[str]]) -> str:
-    """Aligned columns that are never cut, so an id can be copied whole and a script can read them."""
-    cells = [[_printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def _printable(text: str) -> str:
-    """A file's name or a row's model must not send escape sequences to the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _token_balance(batch: Batch, rest: int) -> tuple[str, str]:
