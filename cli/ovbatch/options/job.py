@@ -83,15 +83,12 @@ class InputFlags:
         False
     )
 
-    def arguments(self) -> dict[str, Any]:
-        delimiter = "\t" if self.delimiter in ("\\t", "tab") else self.delimiter
-        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n' or not delimiter.isascii()):
-            raise UsageError(
-                f"--delimiter {delimiter!r} must be one ASCII character other than a quote, or the word tab"
-            )
-        columns = None if self.columns is None else tuple(self.columns.split(","))
-        given = {name: value for name, value in vars(self).items() if name != "no_quotes"}
-        return given | {"delimiter": delimiter, "columns": columns, "quotes": not self.no_quotes}
+    def check_delimiter(self) -> None:
+        given = self.delimiter
+        if given is None or given in ("\\t", "tab"):
+            return
+        if len(given) != 1 or given in '"\r\n' or not given.isascii():
+            raise UsageError(f"--delimiter {given!r} must be one ASCII character other than a quote, or the word tab")
 
 
 @dataclass(frozen=True)
@@ -185,11 +182,6 @@ class LabelFlags:
         typer.Option("--calibrate", help="Remove the model's bias for each label, measured on a sample of the rows."),
     ] = False
 
-    def arguments(self) -> dict[str, Any]:
-        from ovbatch.options.keywords import job_arguments
-
-        return job_arguments(vars(self))
-
 
 @dataclass(frozen=True)
 class GradingFlags:
@@ -241,11 +233,13 @@ class JobFlags:
 
     def submission(self) -> "Submission":
         from ovbatch.connections.submission import Submission
+        from ovbatch.options.keywords import job_arguments
         from ovbatch_core.protocol.arguments import parse_arguments
 
         if self.embedding.overlap and not self.embedding.chunk:
             raise UsageError(f"--overlap {self.embedding.overlap} needs a --chunk that is larger")
-        arguments = self.reading.arguments() | self.defaults.row_fields() | self.labelling.arguments()
+        self.reading.check_delimiter()
+        arguments = self.defaults.row_fields() | job_arguments(vars(self.reading) | vars(self.labelling))
         arguments |= vars(self.embedding) | vars(self.grading)
         arguments |= {"truncate": self.truncate, "flatten": self.flatten, "reuse": self.reuse}
         options, reading = parse_arguments({name: value for name, value in arguments.items() if value is not None})
