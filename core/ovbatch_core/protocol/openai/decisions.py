@@ -9,7 +9,7 @@ from ovbatch_core.domain.questions import Decision, decide
 from ovbatch_core.domain.requests import DecisionRequest
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.protocol.fields import invalid_value, parse_text, required
-from ovbatch_core.protocol.openai.responses import Reply
+from ovbatch_core.protocol.openai.responses import Reply, input_output_usage
 from ovbatch_core.protocol.questions import parse_parts, parse_questions
 
 
@@ -54,18 +54,9 @@ def _parse_item(name: str, item: Any) -> tuple[str, str]:
 
 
 def decision_body(reply: Reply) -> Fields:
-    asked, tokens = reply.request_body["questions"], reply.result.prompt_tokens
-    usage = {
-        "input_tokens": tokens,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-        "output_tokens": 0,
-        "output_tokens_details": {"reasoning_tokens": 0},
-        "total_tokens": tokens,
-    }
+    asked = reply.request_body["questions"]
     answers = list(map(_answer, decide(parse_questions(asked), reply.result), asked))
-    return {"model": reply.model, "answers": answers, "usage": usage} | (
-        {"truncated": True} if reply.result.truncated else {}
-    )
+    return {"model": reply.model, "answers": answers, **input_output_usage(reply.result)}
 
 
 def _answer(decision: Decision, asked: Fields) -> Fields:

@@ -75,7 +75,24 @@ def generation_usage(result: Result) -> Fields:
 
 def usage_fields(result: Result, **more: int) -> Fields:
     counts = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens + result.completion_tokens}
-    return {"usage": counts | more} | ({"truncated": True} if result.truncated else {})
+    return _with_truncation(result, counts | more)
+
+
+def input_output_usage(result: Result, reasoning_tokens: int = 0) -> Fields:
+    """As the Responses and Decisions APIs spell it."""
+    usage = {
+        "input_tokens": result.prompt_tokens,
+        # A result does not record which of its tokens another request had computed.
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens": result.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "total_tokens": result.prompt_tokens + result.completion_tokens,
+    }
+    return _with_truncation(result, usage)
+
+
+def _with_truncation(result: Result, usage: Fields) -> Fields:
+    return {"usage": usage} | ({"truncated": True} if result.truncated else {})
 
 
 def _embedding(index: int, vector: bytes, as_base64: bool) -> Fields:

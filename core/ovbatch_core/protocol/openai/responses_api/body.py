@@ -6,7 +6,7 @@ from ovbatch_core.domain.results import Generation, Position
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.protocol.fields import without_nulls
 from ovbatch_core.protocol.messages import listed
-from ovbatch_core.protocol.openai.responses import Reply, chat_logprobs, chat_tool_calls
+from ovbatch_core.protocol.openai.responses import Reply, chat_logprobs, chat_tool_calls, input_output_usage
 
 # What a response repeats of its request, with the values for a request that leaves them out.
 _REPEATED: Fields = {
@@ -18,22 +18,13 @@ _REPEATED: Fields = {
 
 
 def response_body(reply: Reply) -> Fields:
-    result = reply.result
-    (generation,) = result.generations
+    (generation,) = reply.result.generations
     is_cut = generation.finish_reason == "length"
     return unfinished_body(reply) | {
         "status": "incomplete" if is_cut else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
         "output": _output(reply, generation),
-        "usage": {
-            "input_tokens": result.prompt_tokens,
-            # A result does not record which of its tokens another request had computed.
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": result.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
-            "total_tokens": result.prompt_tokens + result.completion_tokens,
-        },
-        **({"truncated": True} if result.truncated else {}),
+        **input_output_usage(reply.result, generation.reasoning_tokens),
     }
 
 
