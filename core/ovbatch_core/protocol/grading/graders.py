@@ -65,7 +65,7 @@ class Grader:
         return None
 
 
-def _verdict(correct: bool | None, gold: Any) -> MetricCounts:
+def counts_of(correct: bool | None, gold: Any) -> MetricCounts:
     if correct is None:
         return MetricCounts(ungraded=Counter(["no_gold" if is_blank(gold) else "unusable_gold"]))
     return MetricCounts(graded=1, correct=int(correct))
@@ -92,7 +92,7 @@ class ChoicesGrader(Grader):
         normalised = [logprob / length for logprob, length in zip(logprobs, choice_lengths(choices), strict=True)]
         best, right = logprobs.index(max(logprobs)), next(iter(readings.values()), None)
         correct = None if right is None else best == right
-        counts = _verdict(correct, gold) if self.honours(fields) else MetricCounts()
+        counts = counts_of(correct, gold) if self.honours(fields) else MetricCounts()
         counts.correct_normalized = int(normalised.index(max(normalised)) == right)
         return Grade(counts, {"best_text": str(choices[best]).strip(), "correct": correct})
 
@@ -133,7 +133,7 @@ class AnswerGrader(Grader):
         except (TimeoutError, MemoryError):
             return Grade(MetricCounts(ungraded=Counter(["pattern_timeout"])))
         correct = is_right if golds else None
-        return Grade(_verdict(correct, gold), {"extracted": extracted, "correct": correct})
+        return Grade(counts_of(correct, gold), {"extracted": extracted, "correct": correct})
 
 
 class LabelGrader(Grader):
@@ -152,7 +152,7 @@ class LabelGrader(Grader):
         chosen = self._chosen(result)
         best, right = chosen[options.gold_question], next(iter(self._read(gold).values()), None)
         correct = None if right is None else best == right
-        counts = _verdict(correct, gold) if options.gold_column else MetricCounts()
+        counts = counts_of(correct, gold) if options.gold_column else MetricCounts()
         counts.labels.update(f"{question}/{label}" for question, label in enumerate(chosen))
         counts.confusion.update([] if right is None else [f"{right}/{best}"])
         return Grade(counts, {"correct": correct})
@@ -175,7 +175,7 @@ class MultiLabelGrader(LabelGrader):
         gold, chosen = listed(fields.get(GOLD)), self._chosen(result)
         right = {next(iter(self._read(each).values()), None) for each in (gold if isinstance(gold, list) else [gold])}
         correct = None if None in right else right == set(chosen)
-        counts = _verdict(correct, gold) if self.options.gold_column else MetricCounts()
+        counts = counts_of(correct, gold) if self.options.gold_column else MetricCounts()
         counts.labels.update(f"0/{label}" for label in chosen)
         return Grade(counts, {"correct": correct})
 

@@ -1,7 +1,6 @@
 """Grades the order of a row's documents against their true relevances."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 import pyarrow as pa
@@ -11,7 +10,7 @@ from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import GOLD, Fields
 from ovbatch_core.protocol.fields import parse_texts
 from ovbatch_core.protocol.grading.gold import is_blank, read_choice
-from ovbatch_core.protocol.grading.graders import Grade, Grader
+from ovbatch_core.protocol.grading.graders import Grade, Grader, counts_of
 from ovbatch_core.protocol.messages import listed
 
 _NDCG_DEPTH = 10
@@ -40,7 +39,7 @@ class RankingGrader(Grader):
         if not self.honours(fields):
             return super().grade(fields, result)
         if not any(relevances := self._relevances(fields)):
-            return Grade(MetricCounts(ungraded=Counter(["no_gold" if is_blank(fields.get(GOLD)) else "unusable_gold"])))
+            return Grade(counts_of(None, fields.get(GOLD)))
         ranked = [relevances[index] for index in result.ranking]
         ndcg = _discounted_gain(ranked) / _discounted_gain(sorted(ranked, reverse=True))
         reciprocal_rank = next(1 / rank for rank, relevance in enumerate(ranked, 1) if relevance)
