@@ -13,7 +13,7 @@ from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.scratch import scratch_folder
 from ovbatch_core.writers.destination import Output
 from ovbatch_core.writers.outcomes import Outcome
-from ovbatch_core.writers.records import RecordFile
+from ovbatch_core.writers.records import RecordWriter
 
 _FAILURES_NAMED = 5
 _FIRST_COLUMNS = {"row": 0, "custom_id": "", "second_row": 0}
@@ -23,7 +23,7 @@ _LAST_COLUMNS = {"first_error_code": "", "second_error_code": ""}
 def compare_jobs(jobs: Connection, first_id: str, second_id: str, output: Output | None = None) -> Comparison:
     """`output` gets the rows that changed, and those that failed in either job."""
     batches = [_completed(jobs, job_id, output) for job_id in (first_id, second_id)]
-    with closing(Pairing()) as pairing, closing(RecordFile()) as changes:
+    with closing(Pairing()) as pairing, closing(RecordWriter()) as changes:
         pairing.load(_outcomes(jobs, first_id), _outcomes(jobs, second_id))
         comparison, metric = _measure(pairing, batches, changes)
         if output:
@@ -51,7 +51,7 @@ def _outcomes(jobs: Connection, job_id: str) -> Iterator[bytes]:
             yield from lines
 
 
-def _measure(pairing: Pairing, batches: list[Batch], changes: RecordFile) -> tuple[Comparison, Metric]:
+def _measure(pairing: Pairing, batches: list[Batch], changes: RecordWriter) -> tuple[Comparison, Metric]:
     sides = [ComparedJob(id=batch.id, model=batch.model, precision=batch.precision) for batch in batches]
     metric = _best_metric(pairing)
     rows = failed = different_inputs = 0

@@ -93,7 +93,7 @@ def sync_table(
             validator,
             options,
             model_version=f"{model.fingerprint}/{submission.precision}",
-            cut=_cutter(model, options) if options.chunk else None,
+            cut=_chunker(model, options) if options.chunk else None,
             kept_columns=asked.table.kept_columns,
         )
         folder = stack.enter_context(scratch_folder())
@@ -143,7 +143,7 @@ def _check_options(submission: Submission, asked: SyncOptions) -> None:
             raise UsageError(message)
 
 
-def _cutter(model: PreparedModel, options: JobOptions) -> Callable[[str], Sequence[Span]]:
+def _chunker(model: PreparedModel, options: JobOptions) -> Callable[[str], Sequence[Span]]:
     """The tokenizer is loaded for the first text that has changed."""
 
     @cache

@@ -13,7 +13,7 @@ from ovbatch_core.jobs.export import Answered, Export
 from ovbatch_core.protocol.flat_results import FIRST_FIELDS, LAST_FIELDS, output_line
 from ovbatch_core.protocol.kinds.columns import VECTOR
 from ovbatch_core.writers.column_types import ColumnType, coerce_to_type, sample_of_schema, to_columns
-from ovbatch_core.writers.flatten import records_of
+from ovbatch_core.writers.flatten import flat_records
 
 VECTOR_FIELDS = ("embedding", "embeddings", "chunks")
 
@@ -38,7 +38,7 @@ class ResultTables:
     def __init__(self, export: Export, whole_input: Survey | None = None) -> None:
         """With `whole_input`, a part of a job gives its carried columns the types that all of it would."""
         self._export = export
-        self._flat = records_of(export)
+        self._flat = flat_records(export)
         self._typed: dict[str, str] = {}  # the input's name for each column that it gave a type
         survey = self._survey()
         if whole_input:

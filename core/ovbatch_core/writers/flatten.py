@@ -25,7 +25,7 @@ _MAX_UNDECLARED = 256
 _RESERVED = ("embedding", "embeddings", "chunks", "ovbatch_model", "")
 
 
-def records_of(export: Export) -> FlatRecords:
+def flat_records(export: Export) -> FlatRecords:
     return (
         _RecordsWithProperties(export.job, export.windows()) if export.job.options.flatten else FlatRecords(export.job)
     )

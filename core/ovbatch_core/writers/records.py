@@ -18,7 +18,7 @@ from ovbatch_core.writers.jsonl import json_line
 _BATCH_ROWS = 1024
 
 
-class RecordFile:
+class RecordWriter:
     """Keeps the records in a temporary file, since a table's columns must be known before its first row."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from ovbatch_worker.shared_state import RunnerState
 
 POLL_SECONDS = 0.5
 # How long a runner with room waits for a message, before it suspects that one was lost and asks the database once.
-_PATIENCE_SECONDS = 1.0
+_MESSAGE_WAIT_SECONDS = 1.0
 
 
 class Polling:
@@ -44,7 +44,7 @@ class Polling:
         """For a runner that has room."""
         now = time.monotonic()
         if self._claim_due_at is None:
-            self._claim_due_at = now + _PATIENCE_SECONDS * wants_message
+            self._claim_due_at = now + _MESSAGE_WAIT_SECONDS * wants_message
         if not wants_message:
             self._claim_due_at = min(self._claim_due_at, now + POLL_SECONDS)
         return now >= self._claim_due_at

@@ -34,11 +34,11 @@ class Decisions(NamedTuple):
     values: list[float]  # the logprobs or logits behind them
 
 
-Reader = Callable[[Result, Sequence[Outcome]], Decisions]
+DecisionReader = Callable[[Result, Sequence[Outcome]], Decisions]
 """It takes the outcomes in the order of the plan's tasks."""
 
 
-def reader_for(request: Request, rows: Sequence[Fields], job: Job, model: PreparedModel) -> Reader | None:
+def reader_for(request: Request, rows: Sequence[Fields], job: Job, model: PreparedModel) -> DecisionReader | None:
     """For a request that all of `rows` make. None where the answer is a text or a number, and decides nothing."""
     match request:
         case ScoreRequest(_, continuations):

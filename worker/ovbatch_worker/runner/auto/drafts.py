@@ -20,7 +20,7 @@ from ovbatch_worker.engines.base import Outcome
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.inference.executor import ActiveRequest, Executor, OnDone
 from ovbatch_worker.inference.plan import Plan
-from ovbatch_worker.runner.auto.decisions import Decisions, Reader, reader_for, with_runners_up
+from ovbatch_worker.runner.auto.decisions import DecisionReader, Decisions, reader_for, with_runners_up
 from ovbatch_worker.runner.auto.jobs import AutoJob
 from ovbatch_worker.runner.auto.margins import has_changed
 from ovbatch_worker.runner.auto.thresholds import Check
@@ -34,7 +34,7 @@ OnAnswer = Callable[[Result | RowError, Sequence[Outcome], AutoCounts], None]
 class _Request:
     row: Row
     plan: Plan
-    read: Reader
+    read: DecisionReader
     on_answer: OnAnswer
 
 
