@@ -10,7 +10,8 @@ from prometheus_client import CollectorRegistry
 
 from ovbatch_api.download_slots import DownloadSlots
 from ovbatch_api.errors import ErrorReply, handle_errors
-from ovbatch_api.middleware.metrics import ClusterState, RequestTimer, UsageByKey
+from ovbatch_api.metrics import ClusterState, UsageByKey
+from ovbatch_api.middleware.metrics import RequestTimer
 from ovbatch_api.middleware.paths import CanonicalPaths
 from ovbatch_api.middleware.security import SecurityMiddleware
 from ovbatch_api.middleware.timeouts import BodyTimeout

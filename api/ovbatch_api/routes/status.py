@@ -10,7 +10,7 @@ from fastapi.responses import FileResponse, HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 
-from ovbatch_api.middleware.metrics import UsageByKey
+from ovbatch_api.metrics import UsageByKey
 from ovbatch_api.services.job_list import StatusFilter
 from ovbatch_api.state import State
 from ovbatch_core.domain.teams import OPERATOR
