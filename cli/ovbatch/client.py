@@ -20,8 +20,8 @@ from ovbatch.comparison.jobs import compare_jobs
 from ovbatch.comparison.report import Comparison
 from ovbatch.connections import connect
 from ovbatch.connections.base import JobProgress, WorkerOptions
-from ovbatch.connections.estimate import JobEstimate, estimate_job
 from ovbatch.connections.submission import Submission
+from ovbatch.estimate import JobEstimate, estimate_job
 from ovbatch.options.keywords import job_arguments, row_fields, take_table
 from ovbatch.terminal.notebook import cell_or_terminal_display
 from ovbatch.terminal.preview import estimate_report, terminal_width

@@ -72,7 +72,7 @@ def job_of(tmp_path, monkeypatch):
 
     monkeypatch.setattr(DatabaseConnection, "submit", stop)
     monkeypatch.setattr(DatabaseConnection, "submit_or_resume", stop)
-    for module in ("ovbatch.client", "ovbatch.connections.estimate"):
+    for module in ("ovbatch.client", "ovbatch.estimate"):
         monkeypatch.setattr(f"{module}.estimate_job", partial(stop, is_estimate=True))
 
     def job_of(call, *arguments, **keywords):

@@ -14,8 +14,8 @@ from rich.cells import cell_len
 
 from ovbatch.connections import connect
 from ovbatch.connections.base import JobProgress
-from ovbatch.connections.estimate import estimate_job
 from ovbatch.connections.submission import Submission
+from ovbatch.estimate import estimate_job
 from ovbatch.terminal import progress
 from ovbatch.terminal.preview import example_table
 from ovbatch_core.jobs.service import JobService
@@ -27,7 +27,7 @@ from tests.support.made_up_results import finish
 
 
 def test_an_estimate_allows_for_the_prefixes_that_its_sample_does_not_share(cli, tiny_model, monkeypatch):
-    monkeypatch.setattr("ovbatch.connections.estimate._SAMPLES", {8: 1e9, 32: 0})
+    monkeypatch.setattr("ovbatch.estimate._SAMPLES", {8: 1e9, 32: 0})
     rows = [
         {"context": f"{number % 100:02} " + "word " * 15, "choices": [f" {number:03}" * 6]} for number in range(1000)
     ]

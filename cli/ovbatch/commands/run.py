@@ -102,7 +102,7 @@ def _run(jobs: "Connection", submission: "Submission", destination: "Output", *,
 
 
 def _estimate(jobs: "Connection", submission: "Submission", destination: "Output") -> None:
-    from ovbatch.connections.estimate import estimate_job
+    from ovbatch.estimate import estimate_job
     from ovbatch.terminal.preview import estimate_report, terminal_width
     from ovbatch.terminal.progress import progress_display
 

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.filesize import decimal
 from rich.text import Text
 
-from ovbatch.connections.estimate import JobEstimate
+from ovbatch.estimate import JobEstimate
 from ovbatch.terminal.progress import duration
 from ovbatch.terminal.tables import indented, table
 from ovbatch_core.jobs.preview.examples import Example
