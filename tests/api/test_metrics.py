@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from ovbatch_api.middleware.metrics import ClusterState
+from ovbatch_api.metrics import ClusterState
 from ovbatch_api.services.models import ServedModels
 from ovbatch_core.domain.workers import Registration
 
