@@ -41,3 +41,10 @@ def test_a_checkpoint_that_was_overwritten_answers_and_not_the_one_that_was_prel
         return cli.run([SCORE], tiny_llama(cli.folder / name, seed=seed))[0]["logprob"]
 
     assert logprob("model", seed=1) != logprob("model", seed=2) == pytest.approx(logprob("other", seed=2))
+
+
+def test_standard_input_is_left_unread_even_beside_a_file_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "-").touch()
+    monkeypatch.setattr("sys.stdin", None)
+    assert preload_for(Submission("-", model="any"), Device(), None) is None

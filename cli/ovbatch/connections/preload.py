@@ -37,5 +37,6 @@ def preload_for(submission: Submission, device: Device, base: str | None) -> Pre
 
 def _is_small_file(submission: Submission) -> bool:
     path, *others = map(Path, submission.paths)
-    is_file = not others and submission.reading.query is None and path.is_file()
+    is_stream = str(path) == "-" or path.is_relative_to("/dev")  # which can be read only once
+    is_file = not (others or is_stream) and submission.reading.query is None and path.is_file()
     return is_file and path.stat().st_size <= _MAX_BYTES

@@ -10,7 +10,22 @@ from ovbatch_worker.models.token_cache import TokenCache
 from tests.support.real_models import GPT2, SMOLLM
 from tests.support.tiny_models import byte_tokenizer, sentencepiece_tokenizer
 
-WORDS = ["the", "he", "a", "It's", "12345", "naïve", "日本", "🙂", "e\u0301", ",", "</s>", "<|endoftext|>", "x" * 50]
+WORDS = [
+    "the",
+    "he",
+    "theme",
+    "a",
+    "It's",
+    "12345",
+    "naïve",
+    "日本",
+    "🙂",
+    "e\u0301",
+    ",",
+    "</s>",
+    "<|endoftext|>",
+    "x" * 50,
+]
 GAPS = [" ", " ", " ", "", "  ", "\n", " \n ", "\t", " \u0301"]
 texts = st.lists(st.tuples(st.sampled_from(WORDS), st.sampled_from(GAPS)).map("".join), max_size=30).map("".join)
 LONG = "the theme of it " * 20
@@ -22,8 +37,16 @@ def with_normalizer(normalizer):
     return backend
 
 
-def with_added(token):
-    backend = byte_tokenizer().backend_tokenizer
+def llama_2():
+    """As it was first published: the normaliser writes the spaces, and nothing splits words."""
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    backend = with_normalizer(tokenizers.normalizers.Sequence(steps))
+    backend.pre_tokenizer = None
+    return backend
+
+
+def with_added(token, backend=None):
+    backend = backend or byte_tokenizer().backend_tokenizer
     backend.add_tokens([token])
     return backend
 
@@ -41,10 +64,11 @@ def published(name):
 BACKENDS = {
     "bytes": lambda: byte_tokenizer().backend_tokenizer,
     "sentencepiece": lambda: sentencepiece_tokenizer().backend_tokenizer,
-    "prepends": lambda: with_normalizer(tokenizers.normalizers.Prepend("▁")),
+    "prepends": llama_2,
     "strips": lambda: with_normalizer(tokenizers.normalizers.Strip()),
     "token of two words": lambda: with_added("the he"),
     "token that takes spaces": lambda: with_added(tokenizers.AddedToken("the", rstrip=True)),
+    "prepends after an added token": lambda: with_added(tokenizers.AddedToken("theme", normalized=False), llama_2()),
     "fixed lengths": lambda: with_pre_tokenizer(tokenizers.pre_tokenizers.FixedLength(3)),
 }
 PUBLISHED = [pytest.param(name, marks=pytest.mark.slow) for name in (GPT2, SMOLLM)]

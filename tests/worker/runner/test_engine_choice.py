@@ -41,3 +41,9 @@ def test_the_pipeline_is_not_loaded_for_a_job_with_rows_to_score_in_later_shards
 
 def test_a_seed_gives_the_same_text_in_a_mixed_job(run_shard):
     assert run_shard(SEEDED)[0] == run_shard(SEEDED, SCORE)[0]
+
+
+def test_a_pipeline_that_is_needed_again_stays_loaded(run_shard):
+    for requests in [(PLAIN,), (PLAIN, SCORE), (SEEDED,)]:
+        run_shard(*requests)
+    assert run_shard(PLAIN)[1] == ["pipeline", "prefix_cache"]

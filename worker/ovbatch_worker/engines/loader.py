@@ -34,6 +34,7 @@ class ModelEngines:
         self.device = device
         self._tokenizer = ThreadPoolExecutor().submit(Tokenizer, model)  # it loads while an engine compiles
         self.build_count = 0
+        self._has_unloaded_pipeline = False
         self._budget = budget or MemoryBudget(device.free_memory)
 
     @property
@@ -47,8 +48,9 @@ class ModelEngines:
     def is_loaded(self, kind: EngineKind) -> bool:
         return self._budget.find(self._key(kind)) is not None
 
-    def unload_if_idle(self, kind: EngineKind) -> None:
-        self._budget.unload_if_idle(self._key(kind))
+    def unload_idle_pipeline(self) -> None:
+        """Only once: if it is loaded again, direct requests or seeded rows need it, and will again."""
+        self._has_unloaded_pipeline = self._has_unloaded_pipeline or self._budget.unload_if_idle(self._key("pipeline"))
 
     def get(self, kind: EngineKind) -> Engine[Any]:
         """For a caller that has no other engine busy."""

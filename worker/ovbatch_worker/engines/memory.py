@@ -48,9 +48,10 @@ class MemoryBudget:
         self._loaded.move_to_end(key)
         return self._loaded[key][0]
 
-    def unload_if_idle(self, key: Hashable) -> None:
-        if key in self._loaded and not self._loaded[key][0].is_busy:
+    def unload_if_idle(self, key: Hashable) -> bool:
+        if is_idle := key in self._loaded and not self._loaded[key][0].is_busy:
             del self._loaded[key]
+        return is_idle
 
     def load(self, key: Hashable, needs: MemoryNeeds, build: Callable[[int], Engine[Any]]) -> Engine[Any] | None:
         """`build` makes the engine with a cache of so many tokens. None: it fits only once a busy one is idle."""

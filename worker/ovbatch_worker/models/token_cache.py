@@ -16,6 +16,7 @@ from ovbatch_core.domain.requests import Tokens
 # A shorter span would cost more calls, and a longer one more work where two prompts part.
 _SPAN_CHARACTERS = 96
 _KEPT_SPANS = 4096
+_MAX_KEPT_CHARACTERS = 1024  # a text in another script has no cuts, and would be kept whole
 
 _SPANS = re.compile(rf".{{{_SPAN_CHARACTERS},}}?[A-Za-z](?= )|.+", re.DOTALL)
 _UP_TO_LAST_CUT = re.compile(r".*(?=[A-Za-z] )", re.DOTALL)
@@ -30,15 +31,14 @@ class TokenCache:
         self._backend = backend
         self._tokenise = tokenise
         self._letter_tokens = len(tokenise(_LETTER))
-        self._first_span = lru_cache(_KEPT_SPANS)(tokenise)
-        self._later_span = lru_cache(_KEPT_SPANS)(self._after_letter)
+        self._remembered = lru_cache(_KEPT_SPANS)(tokenise)
 
     def encode(self, text: str) -> Tokens:
         """With no special tokens."""
         if not self._can_cut(text):
             return self._tokenise(text)
         first, *later = _SPANS.findall(text)
-        return tuple(chain(self._first_span(first), *map(self._later_span, later)))
+        return tuple(chain(self._span(first), *(self._span(_LETTER + span)[self._letter_tokens :] for span in later)))
 
     def ending(self, text: str) -> str:
         """From the letter before the last cut on, or the whole text."""
@@ -49,8 +49,8 @@ class TokenCache:
 
     @cached_property
     def _never_joins_words(self) -> bool:
-        # An added token with `rstrip` takes the spaces after it.
-        added = (token.content + " " * token.rstrip for token in self._backend.get_added_tokens_decoder().values())
+        # What follows an added token counts as the start of a text, or with `rstrip` loses its spaces.
+        added = (f"{token.content} " for token in self._backend.get_added_tokens_decoder().values())
         if _LETTER_AND_SPACE.search("\n".join(chain(self._backend.get_vocab(with_added_tokens=False), added))):
             return False
         # Nor may the splitting into words depend on what stands across a cut.
@@ -64,5 +64,5 @@ class TokenCache:
         text = normalizer.normalize_str(text) if normalizer else text
         return "|".join(word for word, _ in splitter.pre_tokenize_str(text)) if splitter else text
 
-    def _after_letter(self, span: str) -> Tokens:
-        return self._tokenise(_LETTER + span)[self._letter_tokens :]
+    def _span(self, span: str) -> Tokens:
+        return self._remembered(span) if len(span) <= _MAX_KEPT_CHARACTERS else self._tokenise(span)

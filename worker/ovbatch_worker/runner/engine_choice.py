@@ -19,7 +19,7 @@ def on_one_engine(plans: list[Plan], engines: ModelEngines, job: Job) -> list[Pl
         return plans
     plans = [plan.with_tasks(avoids_pipeline=True) if _can_leave_pipeline(plan) else plan for plan in plans]
     if "pipeline" not in map(_engine_of, plans):
-        engines.unload_if_idle("pipeline")
+        engines.unload_idle_pipeline()
     return plans
 
 

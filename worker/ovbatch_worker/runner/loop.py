@@ -240,7 +240,12 @@ class Runner:
 
     def _new_auto_job(self, _job_id: str, model: str) -> AutoJob:
         draft = self._served[model, "auto"].draft
-        return AutoJob(self._load(model, draft) if draft else None)
+        try:
+            return AutoJob(self._load(model, draft) if draft else None)
+        except ModelError as error:  # on a GPU, 16 bits can overflow for this model
+            job = AutoJob(None)
+            job.give_up_drafts(error)
+            return job
 
     def _load(self, model: str, prepared: PreparedModel) -> ModelEngines:
         if prepared not in self._engines:

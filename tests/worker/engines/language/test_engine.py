@@ -143,6 +143,19 @@ def test_a_request_cancelled_while_its_step_runs_leaves_a_right_prefix(tiny, one
     assert result.likelihoods[0].logprob == pytest.approx(one_by_one([*prompt, *generated])[-9:].sum(), abs=TOLERANCE)
 
 
+def test_a_direct_request_takes_the_blocks_of_a_prompt_that_it_has_paused(cramped, monkeypatch):
+    monkeypatch.setattr("ovbatch_worker.engines.language.engine._SHORT_STEP_SECONDS", 0)
+    answers = {}
+    batch = [ScoreRequest(tuple(range(start, start + 90)), ((1,),)) for start in (40, 41)]  # three blocks each
+    for index, request in enumerate(batch):
+        cramped.launch(cramped.plan(request), answers, index)
+    cramped.executor.step()
+    cramped.launch(cramped.plan(ScoreRequest(tuple(range(150, 270)), ((1,),))).urgent(), answers, "direct")
+    for _ in range(50):
+        cramped.executor.step()
+    assert answers.keys() == {0, 1, "direct"}
+
+
 def test_openvinos_private_transformation_still_gives_the_inputs_that_a_step_fills(tiny):
     body, head = body_and_head(tiny.engines.model.folder / GRAPH_FILE, "llama")
     caches = {f"{prefix}{layer}" for prefix in CACHE_PREFIXES for layer in range(2)}

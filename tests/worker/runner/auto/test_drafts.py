@@ -215,3 +215,15 @@ def test_a_draft_that_overflows_is_computed_in_float32(run, engines):
     results, counts = run(rows, exact, engines("language", float("nan")))
     assert counts.auto.exact_only == {"fault": MIN_JOB_ROWS}
     assert decisions(rows, results) == decisions(rows, run(rows, exact)[0])
+
+
+def test_a_job_whose_draft_cannot_be_compiled_runs_in_float32(run, engines, caplog):
+    class Uncompilable(ModelEngines):
+        def build(self, kind, cache_tokens):
+            raise RuntimeError("no kernel for this type")
+
+    rows, exact = choices(MIN_JOB_ROWS), engines("language")
+    results, counts = run(rows, exact, Uncompilable(exact.model, DEVICE))
+    assert decisions(rows, results) == decisions(rows, run(rows, exact)[0])
+    assert counts.auto.exact_only == {"fault": MIN_JOB_ROWS}
+    assert caplog.text.count("no kernel for this type") == 1

@@ -15,7 +15,7 @@ from ovbatch_core.domain.auto import NO_AUTO_COUNTS, AutoCounts, ExactReason
 from ovbatch_core.domain.jobs import Lease
 from ovbatch_core.domain.results import Result
 from ovbatch_core.domain.rows import Row
-from ovbatch_core.errors import RowError
+from ovbatch_core.errors import ModelError, RowError
 from ovbatch_worker.engines.base import Outcome
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.inference.executor import ActiveRequest, Executor, OnDone
@@ -67,10 +67,17 @@ class Drafts:
             reason = self._reason_for_none if read else None
             self._submit_exact_only(plan, reason or "no_decision", on_answer)
             return
-        self.draft_engines = self._auto_job.draft_engines
-        assert self.draft_engines is not None
+        engines = self._auto_job.draft_engines
+        assert engines is not None
         request = _Request(rows[0], with_runners_up(plan), read, on_answer)
-        self._compute(request.plan, self.draft_engines, partial(self._on_draft, request))
+        try:
+            self._compute(request.plan, engines, partial(self._on_draft, request))
+        except ModelError as error:
+            self._auto_job.give_up_drafts(error)
+            self._reason_for_none = "fault"
+            self._on_draft(request, None, ())
+        else:
+            self.draft_engines = engines
 
     def review(self) -> None:
         """Between the executor's steps, since it may load an engine in the place of another."""
@@ -108,7 +115,7 @@ class Drafts:
         self._unanswered += 1
         self._submitted.append(self._executor.submit(plan, engines, on_done))
 
-    def _on_draft(self, request: _Request, answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:
+    def _on_draft(self, request: _Request, answer: Result | RowError | None, outcomes: Sequence[Outcome]) -> None:
         self._unanswered -= 1
         if isinstance(answer, Result) and _is_finite(decisions := request.read(answer, outcomes)):
             self._held[request.row.number] = _Draft(request, answer, outcomes, decisions)

@@ -1,9 +1,14 @@
 """What a runner has learnt of a job's drafts, and whether drafting still pays."""
 
+import logging
+
 from ovbatch_core.domain.auto import ExactReason
 from ovbatch_core.domain.jobs import Lease
+from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.runner.auto.thresholds import SAMPLE_ROWS, Thresholds
+
+log = logging.getLogger(__name__)
 
 # The sample is computed twice, so a smaller job is faster in float32 alone.
 MIN_JOB_ROWS = 2 * SAMPLE_ROWS
@@ -21,13 +26,20 @@ class AutoJob:
         self.draft_engines = draft_engines
         self.thresholds = Thresholds()
         self._judged = self._close = 0
+        self._has_given_up = False
         self._earlier_builds = draft_engines.build_count if draft_engines else 0
 
     def count(self, *, is_close: bool) -> None:
         self._judged += 1
         self._close += is_close
 
+    def give_up_drafts(self, error: ModelError) -> None:
+        log.warning("--precision auto makes no drafts, and computes in float32: %s", error)
+        self._has_given_up = True
+
     def reason_for_no_draft(self, lease: Lease) -> ExactReason | None:
+        if self._has_given_up:
+            return "fault"
         if self.draft_engines is None:
             return "no_faster_arithmetic"
         if lease.suspect:  # the crash may have been the draft's, and must not fail a row that float32 can compute
