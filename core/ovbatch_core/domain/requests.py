@@ -145,7 +145,7 @@ class ChatRequest(GenerationRequest):
 
     @property
     def needs_logits(self) -> bool:
-        """Tool calls do where they are enforced."""
+        """Any tools count: whether calls are enforced depends on the model too."""
         return self.sampling.needs_logits or self.tool_use is not None
 
 

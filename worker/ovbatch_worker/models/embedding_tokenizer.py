@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
+from ovbatch_core.constants import Side
 from ovbatch_core.domain.requests import Tokens
 from ovbatch_worker.models.prepared import PreparedModel
-from ovbatch_worker.models.tokenizer import Side, Tokenizer
+from ovbatch_worker.models.tokenizer import Tokenizer
 
 # The prompts that `encode_query` and `encode_document` choose.
 _TASKS = {"query": "query", "document": "document", "passage": "document", "corpus": "document"}

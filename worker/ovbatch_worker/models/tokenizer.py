@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain, islice, takewhile
-from typing import Any, Literal
+from typing import Any
 
 import tokenizers
 
+from ovbatch_core.constants import Side
 from ovbatch_core.domain.requests import Tokens
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.models.piecewise_tokenizer import PIECE_CHARACTERS, cut_before, pieces
@@ -19,8 +20,6 @@ from ovbatch_worker.models.token_cache import TokenCache
 
 BACKEND_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_settings.json"
-
-Side = Literal["left", "right"]
 
 # A text up to this length is tokenised in one call, which is faster, and lets an error give its exact length.
 _ONE_CALL_CHARACTERS = 4 * PIECE_CHARACTERS

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import zip_longest
 
+from ovbatch_core.constants import Side
 from ovbatch_core.domain.requests import RerankRequest, Tokens
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.engines.base import EmbeddingTask, LanguageTask
 from ovbatch_worker.inference.parts.prompts import wrong_model
 from ovbatch_worker.inference.plan import Part
-from ovbatch_worker.models.tokenizer import Side, Tokenizer
+from ovbatch_worker.models.tokenizer import Tokenizer
 
 # The prompt that Qwen3-Reranker was trained on.
 _OPENING = (

@@ -1,10 +1,11 @@
 """Turns a prompt into token ids that the model has, and cuts or refuses one that is too long."""
 
+from ovbatch_core.constants import Side
 from ovbatch_core.domain.jobs import JobOptions
 from ovbatch_core.domain.requests import Prompt, Tokens
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_worker.models.prepared import PreparedModel
-from ovbatch_worker.models.tokenizer import Excerpt, Side, Tokenizer
+from ovbatch_worker.models.tokenizer import Excerpt, Tokenizer
 
 
 class PromptEncoder:
