@@ -145,8 +145,7 @@ class ChatRequest(GenerationRequest):
 
     @property
     def needs_logits(self) -> bool:
-        """Any tools count: whether calls are enforced depends on the model too."""
-        return self.sampling.needs_logits or self.tool_use is not None
+        return self.sampling.needs_logits or bool(self.tool_use and self.tool_use.needs_grammar)
 
 
 @dataclass(frozen=True)
