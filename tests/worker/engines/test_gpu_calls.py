@@ -21,7 +21,8 @@ GPU_PROPERTIES = {
     properties.device.type(): properties.device.Type.DISCRETE,
     properties.device.capabilities(): [properties.device.Capability.FP32],
     properties.intel_gpu.device_total_mem_size(): 2_000_000_000,
-    properties.intel_gpu.memory_statistics(): {"usm_device": 500_000_000},
+    properties.intel_gpu.memory_statistics(): {"usm_device": 500_000_000, "usm_host": 100_000_000},
+    "GPU_DEVICE_MAX_ALLOC_MEM_SIZE": 1_000_000_000,
 }
 
 

@@ -4,17 +4,21 @@ import os
 import sys
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.gpu_driver import why_no_gpu
 from ovbatch_worker.engines.memory import free_host_memory
 
+if TYPE_CHECKING:
+    from ovbatch_worker.models.prepared import PreparedModel
+
 # A cancel, a stop and a direct request each wait for the step under way, so a step should take about two seconds.
 _STEP_FLOPS_PER_THREAD = 100e9
 _MIN_STEP_TOKENS = 128  # with fewer, the matrix products wait for the weights
 _MAX_STEP_TOKENS = 512  # more is no faster
+_QUANTISED_BYTES = 1.5  # for each weight: more than 8 bits with their scales, and less than 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,20 @@ class Device:
         plugins = _core().get_versions(self.name).values()
         return f"{self._property('FULL_DEVICE_NAME')} {[plugin.build_number for plugin in plugins]}"
 
+    @property
+    def description(self) -> str:
+        """For a bug report."""
+        if self.is_cpu:
+            facts = [f"{self.thread_count} threads"]
+        else:
+            facts = [
+                self._property("DEVICE_ARCHITECTURE").removeprefix("GPU: "),
+                f"{self._property('GPU_EXECUTION_UNITS_COUNT')} execution units",
+                f"at most {self._property('GPU_DEVICE_MAX_ALLOC_MEM_SIZE') / 1e9:.1f} GB in one allocation",
+            ]
+        name, capabilities = self._property("FULL_DEVICE_NAME").strip(), self._property("OPTIMIZATION_CAPABILITIES")
+        return ", ".join([name, *facts, f"{self.free_memory() / 1e9:.1f} GB free", " ".join(capabilities)])
+
     def check_present(self) -> None:
         if self.is_cpu:
             return
@@ -61,6 +79,12 @@ class Device:
         affordable = self.thread_count * _STEP_FLOPS_PER_THREAD // (2 * parameter_count)
         return min(max(int(affordable), _MIN_STEP_TOKENS), _MAX_STEP_TOKENS)
 
+    def batch_shape(self, texts: int, length: int, max_length: int) -> tuple[int, int]:
+        """What an encoder's batch is padded to. A GPU compiles kernels for each new shape, and keeps only 300."""
+        if self.is_cpu:
+            return texts, length
+        return 1 << (texts - 1).bit_length(), max(length, min(length + -length % 16, max_length))
+
     def compile(self, graph: Any, properties: dict[str, Any]) -> Any:
         return _core().compile_model(graph, self.name, properties)
 
@@ -75,9 +99,23 @@ class Device:
     def free_memory(self) -> int:
         if self.is_cpu:
             return free_host_memory()
-        free = int(self._property("GPU_DEVICE_TOTAL_MEM_SIZE") - sum(self._property("GPU_MEMORY_STATISTICS").values()))
-        is_shared = "INTEGRATED" in str(self._property("DEVICE_TYPE"))
-        return min(free, free_host_memory()) if is_shared else free
+        # The plugin counts only what this Core took: nothing of other programs, nor of openvino-genai's own Core.
+        total, taken = self._property("GPU_DEVICE_TOTAL_MEM_SIZE"), self._property("GPU_MEMORY_STATISTICS")
+        if "INTEGRATED" in str(self._property("DEVICE_TYPE")):
+            return min(int(total - sum(taken.values())), free_host_memory())
+        return int(total - sum(size for kind, size in taken.items() if kind != "usm_host"))
+
+    def weight_bytes(self, model: "PreparedModel") -> int:
+        """What the weights take in an engine. A GPU converts all but quantised ones to the type of its arithmetic."""
+        if self.is_cpu:
+            return model.weight_bytes
+        stored = model.stored_bytes / max(model.parameter_count, 1)
+        each = stored if stored < _QUANTISED_BYTES else self.number_bytes(model.precision)
+        # A head that shares the table of embeddings gets a copy of it.
+        return int(each * (model.parameter_count + model.vocabulary_size * model.width * (model.kind == "language")))
+
+    def number_bytes(self, precision: Precision) -> int:
+        return 4 if self.arithmetic(precision) == "f32" else 2
 
     def arithmetic(self, precision: Precision) -> str:
         """The number type that the model computes in. By default, OpenVINO takes the narrowest that it can."""
@@ -86,12 +124,18 @@ class Device:
         capabilities = self._property("OPTIMIZATION_CAPABILITIES")
         return "bf16" if self.is_cpu and "BF16" in capabilities else "f16" if "FP16" in capabilities else "f32"
 
-    def language_properties(self, precision: Precision) -> dict[str, Any]:
+    def language_properties(self, model: "PreparedModel") -> dict[str, Any]:
         # By default the cache is kept in 8 bits; even 16 move a logprob by more than `exact` allows.
-        return self._properties(precision) | {"KV_CACHE_PRECISION": self.arithmetic(precision)}
+        return self._model_properties(model) | {"KV_CACHE_PRECISION": self.arithmetic(model.precision)}
 
-    def embedding_properties(self, precision: Precision) -> dict[str, Any]:
-        return self._properties(precision) | {"PERFORMANCE_HINT": "THROUGHPUT"}
+    def embedding_properties(self, model: "PreparedModel") -> dict[str, Any]:
+        return self._model_properties(model) | {"PERFORMANCE_HINT": "THROUGHPUT"}
+
+    def _model_properties(self, model: "PreparedModel") -> dict[str, Any]:
+        # The table of embeddings is the largest tensor. Lifting the limit can slow all kernels, so only if need be.
+        table_bytes = 4 * model.vocabulary_size * model.width
+        is_too_large = not self.is_cpu and table_bytes > self._property("GPU_DEVICE_MAX_ALLOC_MEM_SIZE")
+        return self._properties(model.precision) | ({"GPU_ENABLE_LARGE_ALLOCATIONS": True} if is_too_large else {})
 
     def _property(self, name: str) -> Any:
         return _core().get_property(self.name, name)

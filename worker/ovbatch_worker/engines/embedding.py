@@ -1,6 +1,7 @@
 """The engine for embeddings and classifiers: batches of texts of about one length, on parallel streams."""
 
 from collections import OrderedDict, defaultdict, deque
+from functools import partial
 
 import numpy as np
 import openvino as ov
@@ -19,7 +20,8 @@ _MIN_LENGTH_RATIO = 0.85
 class EmbeddingEngine:
     def __init__(self, model: PreparedModel, device: Device) -> None:
         graph = ov.Core().read_model(model.folder / GRAPH_FILE)
-        compiled = device.compile(graph, device.embedding_properties(model.precision))
+        compiled = device.compile(graph, device.embedding_properties(model))
+        self._batch_shape = partial(device.batch_shape, max_length=model.max_length)
         self._takes_token_types = model.kind == "classifier"
         # Twice the streams, so that each finds its next batch queued while the runner tokenises or writes.
         count: int = 2 * compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
@@ -56,7 +58,7 @@ class EmbeddingEngine:
             return []
         request, tasks = self._started.popleft()
         request.wait()
-        vectors = zip(tasks, request.get_output_tensor().data, strict=True)
+        vectors = zip(tasks, request.get_output_tensor().data[: len(tasks)], strict=True)
         finished: Finished = [(task, _outcome(task, vector)) for task, vector in vectors if task in self._running]
         self._running.difference_update(tasks)
         self._idle.append(request)
@@ -85,12 +87,13 @@ class EmbeddingEngine:
         self._waiting_tokens -= length
 
     def _start(self, request: ov.InferRequest, tasks: list[EmbeddingTask]) -> None:
-        ids = np.zeros((len(tasks), max(len(task.tokens) for task in tasks)), np.int64)
+        ids = np.zeros(self._batch_shape(len(tasks), max(len(task.tokens) for task in tasks)), np.int64)
         mask, types = np.zeros_like(ids), np.zeros_like(ids)
         for index, task in enumerate(tasks):
             ids[index, : len(task.tokens)] = task.tokens
             mask[index, : len(task.tokens)] = 1
             types[index, : len(task.token_types)] = task.token_types
+        mask[len(tasks) :, 0] = 1  # a row that only fills the batch must still have a token to pool
         inputs = {"input_ids": ids, "attention_mask": mask}
         request.start_async(inputs | {"token_type_ids": types} if self._takes_token_types else inputs)
         self._running.update(tasks)

@@ -71,7 +71,7 @@ class ModelEngines:
 
     def _needs(self) -> MemoryNeeds:
         model, cache_gb = self.model, self.device.cache_gb
-        number_bytes = 4 if self.device.arithmetic(model.precision) == "f32" else 2
+        number_bytes = self.device.number_bytes(model.precision)
         token_bytes = model.kv_values_per_token * number_bytes + 4 * model.state_values // TOKENS_PER_STATE
         chosen = max(1, int(cache_gb * 1e9 / token_bytes)) if cache_gb and token_bytes else None
-        return MemoryNeeds(model.weight_bytes + STEP_BYTES, token_bytes, chosen)
+        return MemoryNeeds(self.device.weight_bytes(model) + STEP_BYTES, token_bytes, chosen)

@@ -56,11 +56,14 @@ class PreparedModel:
         return Classifier(self.labels, self.activation) if self.kind == "classifier" else None
 
     @property
+    def stored_bytes(self) -> int:
+        return (self.folder / GRAPH_FILE).with_suffix(".bin").stat().st_size
+
+    @property
     def weight_bytes(self) -> int:
         """What the weights take in an engine. Float32 ones are held twice: as they are, and packed for the CPU."""
-        stored = (self.folder / GRAPH_FILE).with_suffix(".bin").stat().st_size
         is_widened = self.precision in ("exact", "half") and self.parameter_count < LARGE_PARAMETER_COUNT
-        return 2 * 4 * self.parameter_count if is_widened else stored
+        return 2 * 4 * self.parameter_count if is_widened else self.stored_bytes
 
     def save(self) -> None:
         metadata = asdict(self) | {"end_tokens": sorted(self.end_tokens)}

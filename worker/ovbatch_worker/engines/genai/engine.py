@@ -48,7 +48,7 @@ class PipelineEngine:
         self._state_count: float = math.inf
         if model.state_values:
             self._state_count = scheduling.num_linear_attention_blocks = max(2, cache_tokens // TOKENS_PER_STATE)
-        properties = device.language_properties(model.precision)
+        properties = device.language_properties(model)
         self._pipeline = genai.ContinuousBatchingPipeline(model.folder, scheduling, device.name, properties)
         self._admission = Admission(scheduling.num_kv_blocks)
         self._waiting: dict[LanguageTask, Footprint] = {}

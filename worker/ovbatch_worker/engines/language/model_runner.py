@@ -19,7 +19,7 @@ from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
 class ModelRunner:
     def __init__(self, model: PreparedModel, device: Device, cache_tokens: int) -> None:
         body, head = body_and_head(model.folder / GRAPH_FILE, model.architecture)
-        properties = device.language_properties(model.precision)
+        properties = device.language_properties(model)
         # Compiling uses one core, and takes seconds.
         with ThreadPoolExecutor() as threads:
             compiled, compiled_head = threads.map(lambda part: device.compile(part, properties), (body, head))
