@@ -56,6 +56,13 @@ def tiny_llama(folder: Path, *, seed: int = 0, tokenizer: Any = None, **changes:
     return folder
 
 
+def tiny_chat_model(folder: Path, **changes: Any) -> Path:
+    """It has what every kind of row needs: a chat template, room for tools, and a reranker's tokens."""
+    tokenizer = byte_tokenizer(chat_template="{% for message in messages %}{{ message.content }}\n{% endfor %}")
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "yes", "no"])
+    return tiny_llama(folder, tokenizer=tokenizer, max_position_embeddings=2304, **changes)
+
+
 def tiny_embedder(folder: Path, *, seed: int = 0) -> Path:
     """Its hidden states are a random table's rows."""
     ids, mask = map(layers.token_input, ("input_ids", "attention_mask"))

@@ -1,0 +1,1 @@
+"""`ovbatch selftest`: every kind of row on a device, against the CPU."""
