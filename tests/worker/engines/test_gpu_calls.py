@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import re
+from dataclasses import replace
 
 import openvino as ov
 import pytest
@@ -10,11 +11,13 @@ from openvino import properties
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines import device
-from ovbatch_worker.engines.accuracy import check_against_cpu
+from ovbatch_worker.engines.accuracy import check_against_cpu, cpu_engines, largest_drift, run_tasks
+from ovbatch_worker.engines.base import EmbeddingTask
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.engines.gpu_driver import why_no_gpu
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.models.cache import prepare
+from tests.support.tiny_bert import tiny_bert
 
 GPU_PROPERTIES = {
     properties.device.full_name(): "A GPU",
@@ -93,6 +96,25 @@ def test_a_language_model_runs_with_its_cache_in_the_devices_memory(gpu, tiny_mo
         with pytest.raises(ModelError, match="GPU differs from the CPU"):
             check_against_cpu(ModelEngines(model, gpu))
     check_against_cpu(ModelEngines(model, gpu))
+
+
+def test_an_encoders_batches_have_few_shapes_and_the_padding_changes_no_vector(gpu, tmp_path):
+    shapes = {gpu.batch_shape(texts, length, 512) for length in range(1, 513) for texts in range(1, 512 // length + 1)}
+    assert len(shapes) < 100
+    engines = ModelEngines(prepare(str(tiny_bert(tmp_path / "bert")), tmp_path / "cache"), gpu)
+    tasks = [EmbeddingTask(tuple(range(5, 5 + length))) for length in (1, 17, 18, 19, 119)]
+    assert gpu.batch_shape(3, 19, 120) == (4, 32)
+    cpu = cpu_engines(engines)
+    assert largest_drift(cpu, tasks, run_tasks(cpu, tasks), run_tasks(engines, tasks)) < 1e-6
+
+
+def test_a_large_models_weights_count_as_float32_and_its_table_lifts_the_limit_on_allocations(gpu, tiny):
+    small = tiny.engines.model
+    table = small.vocabulary_size * small.width
+    assert gpu.weight_bytes(small) == 4 * (small.parameter_count + table)
+    assert "GPU_ENABLE_LARGE_ALLOCATIONS" not in gpu.language_properties(small)
+    large = replace(small, vocabulary_size=150_000, width=4096)
+    assert gpu.language_properties(large)["GPU_ENABLE_LARGE_ALLOCATIONS"] is True
 
 
 def test_a_missing_opencl_loader_is_named(monkeypatch):

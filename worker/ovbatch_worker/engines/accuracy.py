@@ -70,8 +70,9 @@ def check_against_cpu(engines: ModelEngines) -> None:
     tasks = _tasks(engines, _numbered(TEXTS))
     if model.kind == "language":
         tasks.append(_long_generation(engines))
-    cpu = cpu_engines(engines)
-    drift = largest_drift(cpu, tasks, run_tasks(cpu, tasks), run_tasks(engines, tasks))
+    # The CPU's engine is dropped before the GPU's loads, since an integrated GPU takes the same memory.
+    expected = run_tasks(cpu_engines(engines), tasks)
+    drift = largest_drift(cpu_engines(engines), tasks, expected, run_tasks(engines, tasks))
     if not drift <= allowed_drift(model):
         raise ModelError(
             f"{device.name} differs from the CPU by {drift:.3g} on this model, and {allowed_drift(model):g} is "
