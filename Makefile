@@ -4,7 +4,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 unexport PYTHONDONTWRITEBYTECODE
 PIP := -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test test-quick test-peers bench reference docs lint installed servers
+.PHONY: demo test test-quick test-peers test-gpu-plugin bench reference docs lint installed servers
 
 demo: .venv/.installed ## Score and complete the examples on a real model
 	.venv/bin/ovbatch run examples/questions.jsonl --model $(MODEL) -o build/demo/questions.jsonl
@@ -26,6 +26,20 @@ test-peers reference: export ATEN_CPU_CAPABILITY = avx2
 
 test-peers: .venv-peers/.installed ## Live comparisons with transformers and the other references
 	.venv-peers/bin/pytest tests/peers $(TESTS)
+
+# The runtime needs a newer TBB than OpenVINO brings, so its own is loaded first.
+OPENCL := $(CURDIR)/.venv-opencl/lib
+test-gpu-plugin: .venv/.dev .venv-opencl/shim.so ## OpenVINO's GPU plugin, on Intel's OpenCL runtime for CPUs
+	LD_LIBRARY_PATH=$(OPENCL) LD_PRELOAD=$(CURDIR)/.venv-opencl/shim.so:$(OPENCL)/libtbb.so.12 \
+	OCL_ICD_FILENAMES=$(OPENCL)/libintelocl.so OCL_ICD_VENDORS=$(OPENCL) .venv/bin/pytest tests/gpu_plugin $(TESTS)
+
+.venv-opencl/shim.so: tests/gpu_plugin/opencl_shim.c .venv-opencl/.installed
+	$(CC) -shared -fPIC -Wall -o $@ $< -ldl
+
+.venv-opencl/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet intel-opencl-rt==2026.2.1 intel-cmplr-lib-rt==2026.2.1
+	@touch $@
 
 bench: .venv/.dev .venv-peers/.installed .peers/vllm/.installed .peers/onnx/.installed .peers/llama.cpp/.installed
 	.venv/bin/python $(PIP) matplotlib
