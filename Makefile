@@ -41,7 +41,7 @@ test-gpu-plugin: .venv/.dev .venv-opencl/shim.so ## OpenVINO's GPU plugin, on In
 	$(@D)/bin/pip install --quiet intel-opencl-rt==2026.2.1 intel-cmplr-lib-rt==2026.2.1
 	@touch $@
 
-bench: .venv/.dev .venv-peers/.installed .peers/vllm/.installed .peers/onnx/.installed .peers/llama.cpp/.installed
+bench: .venv/.dev .venv-peers/.installed .peers/vllm/.installed .peers/onnx/.installed .peers/llama-cpp-python/.installed
 	.venv/bin/python $(PIP) matplotlib
 	.venv/bin/python -m benchmarks.compare --data $(or $(DATA),$(error give the workloads' folder as DATA=...)) $(BENCH)
 
@@ -91,10 +91,13 @@ servers:
 
 .peers/onnx/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet onnxruntime 'tokenizers<1' huggingface-hub
+	$(@D)/bin/pip install --quiet onnxruntime onnx 'tokenizers<1' huggingface-hub
 	@touch $@
 
-.peers/llama.cpp/.installed:
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge 'llama.cpp=9222=cpu_*' python=3.11 pip
-	$(@D)/bin/pip install --quiet cffi setuptools gguf ml-dtypes safetensors 'tokenizers<1' huggingface-hub
+# pip compiles it, for this processor. That takes a C++ compiler and some minutes.
+.peers/llama-cpp-python/.installed:
+	$(PYTHON) -m venv $(@D)
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF' \
+	$(@D)/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38
+	$(@D)/bin/pip install --quiet gguf ml-dtypes safetensors 'tokenizers<1' huggingface-hub
 	@touch $@

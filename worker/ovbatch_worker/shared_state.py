@@ -25,7 +25,7 @@ class Phase(IntEnum):
     IDLE = 0  # it holds no work, and may wait for any length of time
     SYNCING = 1  # in the database or the storage
     LOADING = 2  # a large model takes minutes
-    COMPUTING = 3  # on users' rows: only a death in this phase can be a row's fault
+    COMPUTING = 3  # on users' rows: any death in this phase can be a row's fault
 
 
 class Progress(NamedTuple):
@@ -102,6 +102,10 @@ class RunnerState:
         with path.open("a+b") as file:
             file.truncate(ctypes.sizeof(_Fields))
             self._fields = _Fields.from_buffer(mmap.mmap(file.fileno(), 0))
+
+    def unmap(self) -> None:
+        """Goes on with a private copy, since Windows deletes no file that is mapped."""
+        self._fields = _Fields.from_buffer_copy(self._fields)
 
     @property
     def pid(self) -> int:

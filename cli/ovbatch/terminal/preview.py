@@ -19,7 +19,10 @@ _LOG_WIDTH = 120
 
 
 def terminal_width(stream: TextIO) -> int:
-    return (stream.isatty() and os.get_terminal_size(stream.fileno()).columns) or _LOG_WIDTH
+    try:
+        return os.get_terminal_size(stream.fileno()).columns or _LOG_WIDTH
+    except OSError:  # `isatty` cannot tell, since Windows' NUL passes for a terminal
+        return _LOG_WIDTH
 
 
 def example_table(examples: Sequence[Example], width: int) -> str:
@@ -36,6 +39,7 @@ def example_table(examples: Sequence[Example], width: int) -> str:
     limit = next(filter(fits, range(width, 1, -1)), 1)
     if widths[0] > limit:
         columns[0][1:] = _without_common_start(columns[0][1:], limit)
+        widths[0] = max(map(cell_len, columns[0]))
     cut = [[_cut(cell, min(each, limit)) for cell in column] for column, each in zip(columns, widths, strict=True)]
     return "\n".join((_GAP + _GAP.join(row)).rstrip() for row in zip(*cut, strict=True))
 

@@ -1,6 +1,7 @@
 """A job as code outside the database layer sees it: what was asked, and how far it is."""
 
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Literal, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ovbatch_core.constants import GoldForm, Precision, Side
+from ovbatch_core.domain.auto import NO_AUTO_COUNTS, AutoCounts
 from ovbatch_core.domain.questions import Classifier, Question
 from ovbatch_core.domain.read_options import ReadOptions
 from ovbatch_core.domain.teams import OPERATOR
@@ -101,8 +103,15 @@ class MetricCounts:
     text_logprob: float = 0.0
 
     def __add__(self: _Counts, other: _Counts) -> _Counts:
-        sums = {name: _sum(getattr(self, name), value) for name, value in vars(other).items() if value}
-        return type(self)(**(vars(self) | sums))
+        total = copy(self)
+        total.include(other)
+        return total
+
+    def include(self: _Counts, other: _Counts) -> None:
+        """Adds in place. No field's own value is changed, so copies may share those."""
+        for name, value in vars(other).items():
+            if value:
+                setattr(self, name, _sum(getattr(self, name), value))
 
 
 def _sum(one: Any, other: Any) -> Any:
@@ -125,6 +134,7 @@ class JobCounts(MetricCounts):
     estimated_tokens: int = 0  # the part of computed_tokens that the generation pipeline cannot confirm
     shared_tokens: int = 0  # were not computed, because another request had the same prefix
     groups: dict[str, MetricCounts] = field(default_factory=dict)  # by the value of the --group-by column
+    auto: AutoCounts = field(default_factory=lambda: NO_AUTO_COUNTS)
 
     @property
     def failed(self) -> int:

@@ -23,6 +23,7 @@ class LanguageTask:
     sampling: Sampling | None = None  # for one choice, with a seed, and with at least one token to generate
     alternatives: int = 0
     is_urgent: bool = False  # part of a direct request, so it goes before batch work
+    avoids_pipeline: bool = False  # plain generation, in a job that needs the prefix cache engine anyway
     preamble: Preamble = "nothing"
     grammar: str | None = None  # Lark rules that define `answer`, in place of the sampling's JSON schema
     shown_tokens: frozenset[int] = frozenset()  # special tokens that count as text, since they mark tool calls
@@ -80,6 +81,7 @@ class Progress:
 class Outcome:
     scores: tuple[TokenScore, ...] = ()  # from `score_from` on, and then the generated tokens' if asked for
     likelihood: Likelihood | None = None  # replaces `scores` where only their sum is wanted
+    greedy_lead: float | None = None  # with that sum: the least lead of a scored token over the likeliest other one
     generated: Tokens = ()
     text: str = ""
     finish_reason: FinishReason = "length"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.gpu_driver import why_no_gpu
+from ovbatch_worker.engines.int8_units import has_int8_units
 from ovbatch_worker.engines.memory import free_host_memory
 
 if TYPE_CHECKING:
@@ -33,7 +34,9 @@ class Device:
 
     @property
     def thread_count(self) -> int:
-        usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        usable = os.cpu_count() or 1
+        if sys.platform == "linux":
+            usable = len(os.sched_getaffinity(0))
         return min(self.threads or usable, usable)
 
     @property
@@ -144,6 +147,8 @@ class Device:
         properties: dict[str, Any] = {"INFERENCE_PRECISION_HINT": self.arithmetic(precision)}
         if precision in ("exact", "half"):
             properties["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
+        if precision == "int8" and self.is_cpu and not has_int8_units():
+            properties["LP_TRANSFORMS_MODE"] = "NO"  # the same rounded values, multiplied in floating point
         if self.is_cpu and self.threads:
             properties["INFERENCE_NUM_THREADS"] = self.threads
         return properties

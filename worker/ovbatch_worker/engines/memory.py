@@ -48,6 +48,10 @@ class MemoryBudget:
         self._loaded.move_to_end(key)
         return self._loaded[key][0]
 
+    def unload_if_idle(self, key: Hashable) -> None:
+        if key in self._loaded and not self._loaded[key][0].is_busy:
+            del self._loaded[key]
+
     def load(self, key: Hashable, needs: MemoryNeeds, build: Callable[[int], Engine[Any]]) -> Engine[Any] | None:
         """`build` makes the engine with a cache of so many tokens. None: it fits only once a busy one is idle."""
         # Unloading idle engines is better than giving this one a small cache.
@@ -140,10 +144,11 @@ def _room(folder: Path, limit: str, usage: str, reclaimable: tuple[str, ...]) ->
     return int((folder / limit).read_text()) - int((folder / usage).read_text()) + cached
 
 
-def _address_room() -> Iterator[int]:
+def _address_room() -> list[int]:
     """`ulimit -v`, which job schedulers set."""
     if sys.platform == "linux":
         process = psutil.Process()
         limit, _ = process.rlimit(psutil.RLIMIT_AS)
         if limit != psutil.RLIM_INFINITY:
-            yield limit - process.memory_info().vms
+            return [limit - process.memory_info().vms]
+    return []

@@ -13,21 +13,22 @@ main()"""
 
 
 def spawn_runner() -> subprocess.Popen[bytes]:
-    """The runner does its imports, which take a second, and then waits for `send_config`."""
+    """The runner waits for two messages: a `Preload` or an empty one, and then its `WorkerConfig`."""
     return subprocess.Popen(
         [sys.executable, "-c", _START_RUNNER],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,  # the parent's may be carrying results
         start_new_session=True,  # Ctrl-C is for the parent alone
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same, on Windows
         bufsize=0,
         env=os.environ | _environment(),
     )
 
 
-def send_config(runner: subprocess.Popen[bytes], config_json: str) -> None:
+def send_to_runner(runner: subprocess.Popen[bytes], message: str) -> None:
     assert runner.stdin is not None
-    with suppress(BrokenPipeError):
-        runner.stdin.write(config_json.encode() + b"\n")
+    with suppress(OSError):  # the runner has died, which Windows reports as an invalid argument
+        runner.stdin.write(message.encode() + b"\n")
 
 
 def end_runner(runner: subprocess.Popen[bytes]) -> None:

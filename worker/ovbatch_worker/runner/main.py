@@ -4,34 +4,40 @@ import ctypes
 import os
 import signal
 import sys
-import threading
 
 from ovbatch_core.logs import start_logging
-from ovbatch_worker.process.config import WorkerConfig
-from ovbatch_worker.runner.loop import Runner
+from ovbatch_worker.parent import exit_with_parent
+from ovbatch_worker.process.config import Preload, WorkerConfig
+from ovbatch_worker.runner.preload import Preloader
 
 _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
-        return  # it was started early, and its parent died before sending the config
-    config = WorkerConfig.model_validate_json(line)
+    start_logging(is_service=False)
+    preloader = Preloader(Preload.model_validate_json(preload)) if (preload := _next_message()) else None
+    from ovbatch_worker.runner.loop import Runner  # only now, so that the model compiles meanwhile
+
+    config = WorkerConfig.model_validate_json(_next_message())
     start_logging(is_service=config.job_id is None)
     _die_with_parent()
     # A signal to the whole service reaches this process too; the supervisor then asks it to stop gracefully.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    Runner(config).run()
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, signal.SIG_IGN)
+    Runner(config, preloader).run()
     # Everything is committed, and unloading the models would only keep the user waiting.
     os._exit(0)
 
 
-def _die_with_parent() -> None:
-    def wait_for_end_of_pipe() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
+def _next_message() -> bytes:
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        os._exit(0)  # it was started early, and its parent has died
+    return line.strip()
 
-    threading.Thread(target=wait_for_end_of_pipe, daemon=True).start()
+
+def _die_with_parent() -> None:
+    exit_with_parent()
     if sys.platform == "linux":
-        # The thread cannot run while an engine holds the GIL. The kernel's signal works even then.
+        # Its thread cannot run while an engine holds the GIL. The kernel's signal works even then.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -11,6 +11,7 @@ import openvino as ov
 
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.models.convert.int8 import in_8_bits
 from ovbatch_worker.models.convert.save import save_graph
 from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
 from ovbatch_worker.models.progress import Progress
@@ -21,25 +22,25 @@ _WHOLE_ROW = -1
 
 
 def compress(exact: PreparedModel, precision: Precision, folder: Path, progress: Progress) -> None:
-    if not find_spec("nncf"):
+    if precision == "int4" and not find_spec("nncf"):
         raise ModelError(f"--precision {precision} takes NNCF; run pip install 'ovbatch[compress]'")
     graph = ov.Core().read_model(exact.folder / GRAPH_FILE)
     if _is_quantised(graph):
         raise ModelError("the model was published with quantised weights; leave out --precision to use them")
     progress.begin(f"compressing to {precision}")
+    graph = in_8_bits(graph, exact) if precision == "int8" else _in_4_bits(graph)
+    all_but_graph = shutil.ignore_patterns("openvino_model.*")
+    shutil.copytree(exact.folder, folder, ignore=all_but_graph, dirs_exist_ok=True)
+    save_graph(graph, folder, keep_16_bit=False)
+
+
+def _in_4_bits(graph: ov.Model) -> ov.Model:
     # NNCF prints its tables and bars on standard output, where the results may be going.
     with redirect_stdout(StringIO()):
         import nncf
 
         nncf.set_log_level(logging.ERROR)
-        if precision == "int8":
-            graph = nncf.compress_weights(graph, mode=nncf.CompressWeightsMode.INT8_ASYM)
-        else:
-            mode = nncf.CompressWeightsMode.INT4_ASYM
-            graph = nncf.compress_weights(graph, mode=mode, group_size=_group_size(graph))
-    all_but_graph = shutil.ignore_patterns("openvino_model.*")
-    shutil.copytree(exact.folder, folder, ignore=all_but_graph, dirs_exist_ok=True)
-    save_graph(graph, folder, keep_16_bit=False)
+        return nncf.compress_weights(graph, mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=_group_size(graph))
 
 
 def _is_quantised(graph: ov.Model) -> bool:
