@@ -2,7 +2,8 @@ import pytest
 
 from ovbatch.diagnostics.selftest.checks import check_model
 from ovbatch_worker.engines import device
-from ovbatch_worker.engines.accuracy import check_against_cpu
+from ovbatch_worker.engines.accuracy import cpu_engines, largest_drift, run_tasks
+from ovbatch_worker.engines.base import EmbeddingTask
 from tests.support.tiny_bert import tiny_bert
 
 
@@ -18,4 +19,8 @@ def test_an_encoder_with_a_table_above_the_largest_allocation_answers_as_the_cpu
     (check,) = check_model(engines)
     assert (check.verdict, check.problem) == ("ok", "")
     assert check.drift < tolerance
-    check_against_cpu(engines)
+    # On two streams, the same batches went wrong once their requests had been used before.
+    tasks, cpu = [EmbeddingTask(tuple(range(n, n + 100))) for n in range(2, 10)], cpu_engines(engines)
+    expected = run_tasks(cpu, tasks)
+    for _ in range(20):
+        assert largest_drift(cpu, tasks, expected, run_tasks(engines, tasks)) < tolerance

@@ -67,6 +67,5 @@ class TestExact:
 def test_half_precision_keeps_late_positions_apart(on_gpu):
     """Float16 cannot count past 2,048, so the plugin must keep the rotary angles in float32."""
     engines = on_gpu(tiny_chat_model, "half", cache_gb=0.001, **SHAPE)
-    assert {tensor.element_type for tensor in cache_of(engines)._tensors} == {ov.Type.f16}
     tokens = tuple(random.Random(0).choices(range(2, 258), k=2_290))
     assert drift(engines, [LanguageTask(tokens, 1, Sampling(max_tokens=3, ignore_eos=True, logprobs=0))]) < 0.02

@@ -132,7 +132,9 @@ class Device:
         return self._model_properties(model) | {"KV_CACHE_PRECISION": self.arithmetic(model.precision)}
 
     def embedding_properties(self, model: "PreparedModel") -> dict[str, Any]:
-        return self._model_properties(model) | {"PERFORMANCE_HINT": "THROUGHPUT"}
+        # With several streams, the GPU's plugin gives wrong vectors, and no error, to a request that is used again.
+        streams = {} if self.is_cpu else {"NUM_STREAMS": "1"}
+        return self._model_properties(model) | {"PERFORMANCE_HINT": "THROUGHPUT", **streams}
 
     def _model_properties(self, model: "PreparedModel") -> dict[str, Any]:
         # The table of embeddings is the largest tensor. Lifting the limit can slow all kernels, so only if need be.
