@@ -240,7 +240,12 @@ class Runner:
 
     def _new_auto_job(self, _job_id: str, model: str) -> AutoJob:
         draft = self._served[model, "auto"].draft
-        return AutoJob(self._load(model, draft) if draft else None)
+        try:
+            return AutoJob(self._load(model, draft) if draft else None)
+        except ModelError as error:  # on a GPU, 16 bits can overflow for this model
+            job = AutoJob(None)
+            job.give_up_drafts(error)
+            return job
 
     def _load(self, model: str, prepared: PreparedModel) -> ModelEngines:
         if prepared not in self._engines:
@@ -279,9 +284,8 @@ class Runner:
         self._state.tokens_per_second = self._pace.tokens_per_second
 
     def _report_progress(self) -> None:
-        shards = self._claims.shards
-        tokens = sum(shard.counts.prompt_tokens + shard.counts.completion_tokens for shard in shards)
-        self._state.report_uncommitted(sum(shard.counts.finished for shard in shards), tokens)
+        progress = [shard.shown_progress for shard in self._claims.shards]
+        self._state.report_uncommitted(sum(rows for rows, _ in progress), sum(tokens for _, tokens in progress))
 
 
 def _one_line(error: Exception) -> str:
