@@ -19,7 +19,7 @@ from ovbatch_core.jobs.service import JobService
 from ovbatch_core.settings import Settings
 from ovbatch_worker.engines.device import Device, present_devices
 from ovbatch_worker.engines.gpu_driver import why_no_gpu
-from ovbatch_worker.engines.memory import free_host_memory
+from ovbatch_worker.engines.host_memory import free_host_memory
 
 _LOW_BYTES = 2e9
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from ovbatch.terminal.tables import indented
-from ovbatch_worker.engines.memory import DEFAULT_CACHE_TOKENS, STEP_BYTES, MemoryNeeds, free_host_memory
+from ovbatch_worker.engines.host_memory import free_host_memory
+from ovbatch_worker.engines.memory import DEFAULT_CACHE_TOKENS, STEP_BYTES, MemoryNeeds
 from ovbatch_worker.models.overview import Overview
 
 _USES = {

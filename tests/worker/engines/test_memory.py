@@ -8,8 +8,9 @@ from ovbatch_core.domain.requests import CompletionRequest, Sampling, ScoreReque
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.accuracy import check_against_cpu
 from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.host_memory import cgroup_room
 from ovbatch_worker.engines.loader import ModelEngines
-from ovbatch_worker.engines.memory import MemoryBudget, cgroup_room
+from ovbatch_worker.engines.memory import MemoryBudget
 from ovbatch_worker.models.cache import prepare
 from tests.support.tiny_models import tiny_llama
 from tests.worker.engine_fixture import EngineFixture

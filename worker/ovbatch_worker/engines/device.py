@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from ovbatch_core.constants import Precision
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.gpu_driver import why_no_gpu
+from ovbatch_worker.engines.host_memory import free_host_memory
 from ovbatch_worker.engines.int8_units import fit_to_device, has_int8_units
-from ovbatch_worker.engines.memory import free_host_memory
 
 if TYPE_CHECKING:
     from ovbatch_worker.models.prepared import PreparedModel

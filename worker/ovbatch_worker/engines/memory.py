@@ -1,15 +1,10 @@
-"""How much memory is free, and how a worker's engines share it."""
+"""How a worker's engines share its memory."""
 
 import logging
-import sys
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from ovbatch_core.errors import ModelError
 from ovbatch_worker.engines.base import Engine
@@ -113,43 +108,3 @@ def _is_allocation_failure(error: Exception) -> bool:
 
 def _gb(size: int) -> str:
     return f"{size / 1e9:.1f} GB"
-
-
-# The limit's file, the usage's file, and the entry of memory.stat that counts pages the kernel can drop.
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
-}
-
-
-def free_host_memory() -> int:
-    return max(0, min([psutil.virtual_memory().available, *cgroup_room(), *_address_room()]))
-
-
-def cgroup_room(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
-    """What is left under each limit on this process's control group and its parents, in either version."""
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controller, name = line.split(":", 2)
-            if controller in _CGROUP_FILES:
-                group = Path(name.lstrip("/"))
-                for folder in (root / controller / level for level in (group, *group.parents)):
-                    # A group with no limit has no file, or the word "max" in it.
-                    with suppress(OSError, ValueError):
-                        yield _room(folder, *_CGROUP_FILES[controller])
-
-
-def _room(folder: Path, limit: str, usage: str, reclaimable: tuple[str, ...]) -> int:
-    statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    cached = sum(int(statistics.get(name, 0)) for name in reclaimable)
-    return int((folder / limit).read_text()) - int((folder / usage).read_text()) + cached
-
-
-def _address_room() -> list[int]:
-    """`ulimit -v`, which job schedulers set."""
-    if sys.platform == "linux":
-        process = psutil.Process()
-        limit, _ = process.rlimit(psutil.RLIMIT_AS)
-        if limit != psutil.RLIM_INFINITY:
-            return [limit - process.memory_info().vms]
-    return []
