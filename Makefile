@@ -5,6 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test test-quick test-peers bench reference docs lint installed servers
+.PHONY: installed-from-git test-oldest test-newest test-wine wheels mypy-win32 mypy-darwin
 
 demo: .venv/.installed ## Score and complete the examples on a real model
 	.venv/bin/ovbatch run examples/questions.jsonl --model $(MODEL) -o build/demo/questions.jsonl
@@ -39,17 +40,42 @@ reference: .venv-peers/.installed ## Write the stored reference values again
 docs: .venv/.installed ## Write the reference of commands and settings again
 	.venv/bin/python docs/make_reference.py > docs/reference.md
 
-lint: .venv/.dev
+lint: .venv/.dev mypy-win32 mypy-darwin
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+mypy-win32 mypy-darwin: mypy-%: .venv/.dev
+	.venv/bin/mypy --platform $* --cache-dir .mypy_cache/$*
+
 installed: .venv/.dev ## Use a wheel of this checkout from another folder
 	.ci/installed
 
+installed-from-git: ## The same with the last commit, from a git URL and with no pins
+	.ci/installed git+file://$(CURDIR)
+
+test-oldest test-newest test-wine wheels: export UV = $(CURDIR)/build/uv/bin/uv
+
+test-oldest: build/uv/.installed servers ## Some tests, with the oldest Python and dependencies that the bounds admit
+	.ci/bounds lowest-direct 3.10 $(TESTS)
+
+test-newest: build/uv/.installed servers ## The same with the newest
+	.ci/bounds highest 3.14 $(TESTS)
+
+test-wine: build/uv/.installed ## What differs on Windows, under Wine
+	.ci/wine $(TESTS)
+
+wheels: build/uv/.installed ## Check that the dependencies have wheels for Windows, and for macOS and Linux on Arm
+	.ci/wheels
+
 servers:
 	@.ci/servers
+
+build/uv/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet uv
+	@touch $@
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

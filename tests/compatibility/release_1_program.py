@@ -105,12 +105,12 @@ def _option(option):
 
 
 def _signature(call):
-    found = {}
-    for place, each in enumerate(inspect.signature(call).parameters.values()):
-        if each.kind is not each.VAR_KEYWORD:
-            default = "required" if each.default is each.empty else repr(each.default)
-            found[each.name] = default if each.kind is each.KEYWORD_ONLY else f"{default}, at place {place}"
-    return found
+    """What a caller may pass by position. `_use_python` passes each of the other arguments."""
+    return {
+        each.name: {"place": place, "default": "none" if each.default is each.empty else repr(each.default)}
+        for place, each in enumerate(inspect.signature(call).parameters.values())
+        if each.kind is each.POSITIONAL_OR_KEYWORD
+    }
 
 
 def _use_commands(cli):
@@ -199,7 +199,8 @@ def _use_python(folder, url):
         assert isinstance(job, ovbatch.Batch)
         client.wait(client.retry(job.id, **_GREEDY), timeout=180)
         found["retried"] = _answers(client.results(job, partial=True).to_pylist())
-        job = client.wait(client.submit(pa.table({"text": ["the"]}), model="embedder", prefix="a ", dimensions=4))
+        options = {"model": "embedder", "precision": "exact", "strict": True, "prefix": "a ", "dimensions": 4}
+        job = client.wait(client.submit(pa.table({"text": ["the"]}), **options))
         found |= {"vectors": _answers(client.results(job).to_pylist()), "columns": _columns(client.results(job))}
         client.delete(job)
         try:

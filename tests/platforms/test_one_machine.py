@@ -45,10 +45,11 @@ class Machine:
         self.environment = os.environ | {name: str(place) for name, place in places.items()}
         self.environment["OVBATCH_LEASE_SECONDS"] = "3600"  # so that only the lock can free a dead worker's rows
 
-    def __call__(self, *arguments, stdin=b"", status=0, stderr=subprocess.PIPE):
+    def __call__(self, *arguments, stdin=b"", stderr=subprocess.PIPE):
         done = subprocess.run(**self._command(arguments), input=stdin, stdout=subprocess.PIPE, stderr=stderr)
-        assert done.returncode == status, done.stderr.decode()
-        assert b"Traceback" not in (done.stderr or b""), done.stderr.decode()
+        messages = (done.stderr or b"").decode()
+        assert done.returncode == 0, messages
+        assert "Traceback" not in messages, messages
         return done.stdout.decode()
 
     def run(self, rows, model, *flags, **options):
@@ -111,8 +112,8 @@ def test_an_embedding_model_gives_the_reference_answers(machine):
 
 def test_piped_rows_keep_their_text_and_follow_a_schema(machine, llama):
     machine.environment["OVBATCH_STORAGE_URL"] = (machine.folder / "store").as_uri()
-    schema = json.dumps({"const": TEXT})
-    flags = ("--json-schema", schema, "--max-tokens", 80)
+    (machine.folder / "schema.json").write_text(json.dumps({"const": TEXT}, ensure_ascii=False), encoding="utf-8")
+    flags = ("--json-schema", "schema.json", "--max-tokens", 80)
     (result,) = machine.run([{"custom_id": TEXT, "prompt": TEXT}], llama, *flags, stderr=subprocess.DEVNULL)
     assert (result["custom_id"], json.loads(result["completion"])) == (TEXT, TEXT)
     assert list(machine.folder.glob("store/jobs/*/result-*"))
