@@ -73,8 +73,10 @@ class Machine:
         return (self.folder / "log").read_text(encoding="utf-8")
 
     def wait_until(self, condition, process):
+        deadline = time.monotonic() + 600  # it only ends a test that is stuck
         while not (value := condition()):
             assert process.poll() is None, self.log
+            assert time.monotonic() < deadline, self.log
             time.sleep(0.1)
         return value
 
@@ -167,11 +169,11 @@ def test_a_killed_job_ends_its_engine_and_resumes_at_once(machine, llama):
 
 
 def test_the_server_answers_and_stops_on_a_signal(machine, llama):
-    with machine.started("serve", "--port", 0, "--model", llama) as server:
+    with machine.started("serve", "--port", 0, "--model", f"tiny={llama}") as server:
         url = machine.wait_until(lambda: re.search(r"(http://[\d.:]+)\s", machine.log), server)[1]
         with httpx.Client(base_url=url, timeout=300) as http:
             assert "javascript" in http.get("/page/status.js").headers["content-type"]
-            request = {"prompt": TEXT, "max_tokens": 8, "temperature": 0}
+            request = {"model": "tiny", "prompt": TEXT, "max_tokens": 8, "temperature": 0}
             whole = http.post("/v1/completions", json=request).json()["choices"][0]["text"]
             stream = http.post("/v1/completions", json=request | {"stream": True}).text
             pieces = [json.loads(event) for event in re.findall(r"data: (\{.*)", stream)]
