@@ -21,6 +21,8 @@ _DRAIN_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 75
 # There the hard limit is "unlimited", which may be refused as a soft one.
 _MACOS_OPEN_FILES = 10_240
+# By number, since a Python that was built against old headers, as conda's is, lacks the name.
+_TCP_NOTSENT_LOWAT = {"linux": 25, "darwin": 0x201}
 
 
 def listen(host: str, port: int, settings: Settings, *, has_keys: bool = False) -> socket.socket:
@@ -35,9 +37,9 @@ def listen(host: str, port: int, settings: Settings, *, has_keys: bool = False) 
     # asyncio sets this only on sockets of its own making. Without it each answer waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Else the kernel buffers megabytes for a client, and one that reads slowly looks as if it had stalled.
-    if sys.platform != "win32":
-        with suppress(AttributeError, OSError):
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * MIN_PROGRESS_BYTES)
+    if option := _TCP_NOTSENT_LOWAT.get(sys.platform):
+        with suppress(OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, option, 2 * MIN_PROGRESS_BYTES)
     return listener
 
 

@@ -139,8 +139,8 @@ def test_a_pattern_of_files_goes_to_a_folder_a_file_and_a_table(machine, embedde
     flags = (f"in{os.sep}*.parquet", "--model", embedder, "--id-column", "id")
     machine("run", *flags, "-o", f"parts{os.sep}")
     assert pq.read_table(machine.folder / "parts")["custom_id"].to_pylist() == ["a", "b"]
-    (job,) = json.loads(machine("list", "--json"))
-    machine("results", job["id"], "-o", "out.csv")
+    (job,) = machine.folder.glob("home/storage/jobs/*")
+    machine("results", job.name, "-o", "out.csv")
     with (machine.folder / "out.csv").open(encoding="utf-8", newline="") as file:
         assert [(row["text"], datetime.fromisoformat(row["at"])) for row in csv.DictReader(file)] == [(TEXT, noon)] * 2
     machine("sync", *flags, "--to-table", "vectors", "--to-url", f"sqlite:///{machine.folder / 'app.db'}")
@@ -150,9 +150,9 @@ def test_a_pattern_of_files_goes_to_a_folder_a_file_and_a_table(machine, embedde
 
 
 def test_a_killed_job_ends_its_engine_and_resumes_at_once(machine, llama):
-    rows = [json.dumps({"prompt": f"row {number}", "max_tokens": 40, "ignore_eos": True}) for number in range(600)]
-    (machine.folder / "rows.jsonl").write_text("\n".join(rows))
-    command = ("run", "rows.jsonl", "--model", llama, "-o", "out.jsonl")
+    names = [f"row {number}" for number in range(600)]
+    (machine.folder / "rows.jsonl").write_text("\n".join(json.dumps({"id": name, "prompt": name}) for name in names))
+    command = ("run", "rows.jsonl", "--model", llama, "--max-tokens", 40, "--ignore-eos", "-o", "out.jsonl")
     with machine.started(*command) as first:
         machine.wait_until(lambda: list(machine.folder.glob("home/storage/jobs/*/result-*")), first)
         children = psutil.Process(first.pid).children(recursive=True)
@@ -161,10 +161,8 @@ def test_a_killed_job_ends_its_engine_and_resumes_at_once(machine, llama):
     assert not (machine.folder / "out.jsonl").exists()
     machine(*command)
     results = [json.loads(line) for line in (machine.folder / "out.jsonl").read_bytes().splitlines()]
-    assert [(result["prompt"], result["completion_tokens"]) for result in results] == [
-        (f"row {number}", 40) for number in range(600)
-    ]
-    assert len(json.loads(machine("list", "--json"))) == 1
+    assert [(each["custom_id"], each["completion_tokens"]) for each in results] == [(name, 40) for name in names]
+    assert len(list(machine.folder.glob("home/storage/jobs/*"))) == 1
     assert not [*machine.leftovers(), *machine.folder.glob("home/workers/*")]
 
 

@@ -1,5 +1,6 @@
 """Finds the files that paths, globs and folders name: on this machine, on S3 or on Hugging Face."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -82,7 +83,10 @@ class _Path:
         self._is_alone = is_alone
         try:
             kind = self._store.info(self._path)["type"]
-        except FileNotFoundError:
+        except OSError as error:
+            # On Windows a name with * or ? is not missing but invalid.
+            if not (isinstance(error, FileNotFoundError) or error.errno == errno.EINVAL):
+                raise
             if not has_wildcard(self._path):
                 raise self._refusal(
                     "there is no such object" if "://" in text else "No such file or directory"
