@@ -1,10 +1,12 @@
 """A leased shard: it submits its rows to the executor, collects their results, and writes them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from ovbatch_core.db.shards import Commit
+from ovbatch_core.domain.auto import NO_AUTO_COUNTS, AutoCounts
 from ovbatch_core.domain.jobs import Job, JobCounts, Lease
 from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.results import Result
@@ -17,7 +19,11 @@ from ovbatch_core.storage.job_files import JobFiles
 from ovbatch_worker.engines.base import Outcome
 from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.inference.executor import ActiveRequest, Executor
+from ovbatch_worker.inference.plan import Plan
 from ovbatch_worker.inference.planner import Planner
+from ovbatch_worker.runner.auto.drafts import Drafts
+from ovbatch_worker.runner.auto.jobs import AutoJob
+from ovbatch_worker.runner.engine_choice import on_one_engine
 
 MAX_CRASHES_ALONE = 2
 
@@ -26,13 +32,17 @@ _Duplicates = list[tuple[Row, Request]]
 
 
 class ActiveShard:
-    def __init__(self, lease: Lease, rows: list[Row], engines: ModelEngines, executor: Executor) -> None:
+    def __init__(
+        self, lease: Lease, rows: list[Row], engines: ModelEngines, executor: Executor, auto_job: AutoJob | None
+    ) -> None:
         self.lease = lease
         self.counts = JobCounts()
         self.is_closed = False  # no more results will come
         self._rows = rows
         self._engines = engines
         self._executor = executor
+        self._auto_job = auto_job
+        self._drafts: Drafts | None = None
         self._submitted: list[ActiveRequest] = []
         self._results: list[Result] = []
         self._result_name: str | None = None
@@ -42,22 +52,40 @@ class ActiveShard:
         """It takes the answers that the job already has out of `answered`."""
         job = self.lease.job
         planner = Planner(self._engines.model, self._engines.tokenizer, job.options)
-        for duplicates in self._distinct_requests():
+        calibrated = NO_AUTO_COUNTS
+        if self._auto_job:
+            self._drafts = Drafts(self.lease, self._auto_job, self._engines, self._executor)
+            calibrated = AutoCounts(exact_only=Counter(["calibration"]))
+        distinct, plans, planned = self._distinct_requests(), list[Plan](), list[_Duplicates]()
+        planner.tokenise_ahead([duplicates[0][1] for duplicates in distinct])
+        for duplicates in distinct:
             row, request = duplicates[0]
             if answered and (known := answered.pop(request.cache_key(), None)):
-                self._on_done(duplicates, *known)
+                self._on_done(duplicates, *known, calibrated)
                 continue
             try:
-                plan = planner.plan(request, f"{job.id}/{row.number}")
+                plans.append(planner.plan(request, f"{job.id}/{row.number}"))
             except RowError as error:
                 self._on_done(duplicates, error, ())
             else:
-                self._submitted.append(self._executor.submit(plan, self._engines, partial(self._on_done, duplicates)))
+                planned.append(duplicates)
+        for plan, duplicates in zip(on_one_engine(plans, self._engines, job), planned, strict=True):
+            on_done = partial(self._on_done, duplicates)
+            if self._drafts:
+                self._drafts.submit(plan, [row for row, _ in duplicates], on_done)
+            else:
+                self._submitted.append(self._executor.submit(plan, self._engines, on_done))
+
+    def review_drafts(self) -> None:
+        if self._drafts:
+            self._drafts.review()
 
     def close(self) -> None:
         """Cancels the rows that are not finished."""
         for active in self._submitted:
             self._executor.cancel(active)
+        if self._drafts:
+            self._drafts.cancel()
         self.is_closed = True
 
     def write_results(self, storage: Storage) -> Commit | None:
@@ -76,6 +104,12 @@ class ActiveShard:
             failures={result.row: result.error_code for result in self._results if result.error_code},
             unfinished=[row.number for row in self._rows if row.number not in finished],
         )
+
+    @property
+    def shown_progress(self) -> tuple[int, int]:
+        """Rows and their tokens. Drafts count, or a progress bar would stand still until the shard's end."""
+        drafts, counts = self._drafts.unsettled if self._drafts else {}, self.counts
+        return counts.finished + len(drafts), counts.prompt_tokens + counts.completion_tokens + sum(drafts.values())
 
     def take_progress(self) -> tuple[int, int]:
         """The rows that have finished and the tokens that were computed for them, since the last call."""
@@ -99,7 +133,15 @@ class ActiveShard:
                 groups.setdefault(request.cache_key() or row.number, []).append((row, request))
         return list(groups.values())
 
-    def _on_done(self, duplicates: _Duplicates, answer: Result | RowError, outcomes: Sequence[Outcome]) -> None:
+    def _on_done(
+        self,
+        duplicates: _Duplicates,
+        answer: Result | RowError,
+        outcomes: Sequence[Outcome],
+        auto: AutoCounts = NO_AUTO_COUNTS,
+    ) -> None:
+        if auto and isinstance(answer, Result):
+            self.counts.auto += auto
         for index, (row, _) in enumerate(duplicates):
             if isinstance(answer, RowError):
                 self._add(row, Result.failure(row.number, row.place, answer))
@@ -109,26 +151,26 @@ class ActiveShard:
 
     def _add(self, row: Row, result: Result, outcomes: Sequence[Outcome] = ()) -> None:
         self._results.append(result)
-        self.counts += _counts_of(self.lease.job, row, result, outcomes)
+        self.counts.include(_counts_of(self.lease.job, row, result, outcomes))
         self.is_closed = len(self._results) == len(self._rows)
 
     def _provenance(self) -> dict[str, str]:
         model, device = self._engines.model, self._engines.device
+        arithmetic = device.arithmetic(model.precision)
+        if self._drafts and (draft := self._drafts.draft_engines):
+            arithmetic += f" after {draft.model.precision} drafts in {device.arithmetic(draft.model.precision)}"
         return {
             "ovbatch.fingerprint": model.fingerprint,
-            "ovbatch.precision": model.precision,
-            "ovbatch.arithmetic": device.arithmetic(model.precision),
+            "ovbatch.precision": self.lease.job.precision,
+            "ovbatch.arithmetic": arithmetic,
         }
 
 
 def _counts_of(job: Job, row: Row, result: Result, outcomes: Sequence[Outcome] = ()) -> JobCounts:
     """A row that was copied from another has no outcomes, since nothing was computed for it."""
     counts = row_counts(job, row.fields, result)
-    if result.error_code:
-        return counts
-    return replace(
-        counts,
-        computed_tokens=sum(outcome.computed_tokens for outcome in outcomes),
-        estimated_tokens=sum(outcome.computed_tokens for outcome in outcomes if outcome.is_estimate),
-        shared_tokens=sum(outcome.shared_tokens for outcome in outcomes),
-    )
+    for outcome in () if result.error_code else outcomes:
+        counts.computed_tokens += outcome.computed_tokens
+        counts.estimated_tokens += outcome.computed_tokens * outcome.is_estimate
+        counts.shared_tokens += outcome.shared_tokens
+    return counts
