@@ -29,7 +29,9 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def remove_abandoned_folders() -> None:
-    user = 0 if sys.platform == "win32" else os.getuid()
+    user = 0  # all that Windows reports
+    if sys.platform != "win32":
+        user = os.getuid()
     # One without `files` is so new that its owner may not have locked it yet.
     for files in list(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/files")):
         with suppress(OSError):  # which a held lock raises too

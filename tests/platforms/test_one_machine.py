@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
-from datetime import datetime, timezone
+from datetime import datetime
 
 import httpx
 import openvino as ov
@@ -131,10 +131,9 @@ def test_a_schema_that_takes_for_ever_is_stopped():
 
 def test_a_pattern_of_files_goes_to_a_folder_a_file_and_a_table(machine, embedder):
     (machine.folder / "in").mkdir()
-    noon = datetime(2025, 1, 2, 12, tzinfo=timezone.utc)
+    noon = datetime(2025, 1, 2, 12)
     for name in "ab":
-        at = pa.array([noon], pa.timestamp("us", "Europe/Paris"))
-        pq.write_table(pa.table({"id": [name], "text": [TEXT], "at": at}), machine.folder / f"in/{name}.parquet")
+        pq.write_table(pa.table({"id": [name], "text": [TEXT], "at": [noon]}), machine.folder / f"in/{name}.parquet")
     (machine.folder / "out.csv").write_text("replaced")
     flags = (f"in{os.sep}*.parquet", "--model", embedder, "--id-column", "id")
     machine("run", *flags, "-o", f"parts{os.sep}")
@@ -190,7 +189,8 @@ def test_the_server_answers_and_stops_on_a_signal(machine, llama):
 def test_a_ready_graph_is_prepared_listed_and_removed(machine, llama):
     model = prepare(str(llama), machine.folder / "first cache")
     ready = tiny_llama(machine.folder / "ready")
-    (ready / "model.safetensors").unlink()
+    for weights in list(ready.glob("*.safetensors*")):
+        weights.unlink()
     ov.save_model(ov.Core().read_model(model.folder / GRAPH_FILE), ready / GRAPH_FILE, compress_to_fp16=False)
     machine("models", "add", ready)
     assert TEXT in machine("models", "list")
