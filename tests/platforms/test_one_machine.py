@@ -4,6 +4,7 @@ pytest --confcutdir tests/platforms tests/platforms
 """
 
 import csv
+import ctypes
 import json
 import os
 import re
@@ -181,6 +182,8 @@ def test_the_server_answers_and_stops_on_a_signal(machine, llama):
             batch = f"/v1/batches/{http.post('/v1/batches', json=order).json()['id']}"
             output = machine.wait_until(lambda: http.get(batch).json()["output_file_id"], server)
             assert http.get(f"/v1/files/{output}/content").json()["response"]["body"]["choices"][0]["text"] == whole
+        if IS_WINDOWS and not ctypes.windll.kernel32.GetConsoleCP():
+            pytest.skip("the answers were right, but a signal needs a console")
         server.send_signal(signal.CTRL_BREAK_EVENT if IS_WINDOWS else signal.SIGTERM)
         assert server.wait(60) == 0, machine.log
     assert not machine.leftovers()
