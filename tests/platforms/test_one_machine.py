@@ -142,7 +142,8 @@ def test_a_pattern_of_files_goes_to_a_folder_a_file_and_a_table(machine, embedde
     (job,) = machine.folder.glob("home/storage/jobs/*")
     machine("results", job.name, "-o", "out.csv")
     with (machine.folder / "out.csv").open(encoding="utf-8", newline="") as file:
-        assert [(row["text"], datetime.fromisoformat(row["at"])) for row in csv.DictReader(file)] == [(TEXT, noon)] * 2
+        rows = [(row["custom_id"], datetime.fromisoformat(row["at"])) for row in csv.DictReader(file)]
+    assert rows == [("a", noon), ("b", noon)]
     machine("sync", *flags, "--to-table", "vectors", "--to-url", f"sqlite:///{machine.folder / 'app.db'}")
     with closing(sqlite3.connect(machine.folder / "app.db")) as database:
         assert database.execute("SELECT count(embedding) FROM vectors").fetchone() == (2,)

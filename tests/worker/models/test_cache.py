@@ -137,15 +137,13 @@ def test_a_record_that_another_process_removes_meanwhile_is_passed_over(checkpoi
     assert remove_prepared(str(checkpoint), cache) > 0
 
 
-@pytest.mark.parametrize("refused", [["symlink_to"], ["symlink_to", "hardlink_to"]], ids=["hard links", "copies"])
-def test_a_model_is_prepared_where_links_are_refused(tmp_path, monkeypatch, refused):
+def test_a_model_is_prepared_where_links_are_refused(tmp_path, monkeypatch):
     def refuse(*_):
         raise PermissionError
 
     folder = tiny_llama(tmp_path / "tiny")
     linked, files = prepare(str(folder), tmp_path / "first"), sorted(folder.iterdir())
-    for name in refused:
-        monkeypatch.setattr(Path, name, refuse)
+    monkeypatch.setattr(Path, "symlink_to", refuse)
     model = prepare(str(folder), tmp_path / "second")
     assert (model.folder / "openvino_model.bin").read_bytes() == (linked.folder / "openvino_model.bin").read_bytes()
     assert sorted(folder.iterdir()) == files

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -103,7 +104,8 @@ def _newest_version(paths: Collection[str]) -> dict[str, str]:
 
 def link_file(source: Path, link: Path) -> None:
     """Windows keeps symbolic links for administrators, a hard link cannot cross drives, and FAT has neither."""
-    for make in (link.symlink_to, link.hardlink_to):
+    # Elsewhere a hard link sets the source's change time, so it would seem to have been written to.
+    for make in (link.symlink_to, link.hardlink_to) if sys.platform == "win32" else (link.symlink_to,):
         with suppress(OSError):
             make(source.resolve())
         if link.is_symlink() or link.exists():
