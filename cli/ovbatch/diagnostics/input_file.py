@@ -7,13 +7,14 @@ from itertools import chain, repeat
 
 from ovbatch.connections.submission import Submission
 from ovbatch.diagnostics.model import model_lines, model_report
-from ovbatch.terminal.reports import table
+from ovbatch.terminal.tables import indented
 from ovbatch_core.domain.requests import DecisionRequest, Request
 from ovbatch_core.domain.rows import GOLD, GROUP, Record
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs.validation import RowValidator
 from ovbatch_core.json_codec import as_text
 from ovbatch_core.protocol import shapes
+from ovbatch_core.protocol.kinds import KINDS
 from ovbatch_core.protocol.sampling import OPTIONS
 from ovbatch_core.settings import read_settings
 from ovbatch_worker.engines.base import LanguageTask
@@ -92,9 +93,8 @@ class InputCheck:
         validator = self.validator
         lines = [
             f"{self._name}: {self._kinds.total():,} of {validator.total:,} rows can run",
-            table(("", *line) for line in self._report_lines()),
-            validator.report(_ERRORS_SHOWN) if validator.failures else "",
-            *validator.warnings(),
+            indented(self._report_lines()),
+            *validator.warnings(_ERRORS_SHOWN),
         ]
         return "\n".join(filter(None, lines))
 
@@ -105,7 +105,7 @@ class InputCheck:
             carried = shapes.other_columns(self.validator.shape, fields)
             text = as_text({name: value for name, value in fields.items() if name not in (*carried, GOLD, GROUP)})
             yield self._example.place, text[:_EXAMPLE_CHARACTERS] + "..." * (len(text) > _EXAMPLE_CHARACTERS)
-        generates = self.validator.shape == "plain" and self._kinds.keys() & {"prompt", "messages"}
+        generates = self.validator.shape == "plain" and any(KINDS[kind].generates for kind in self._kinds)
         if options := [name for name in self._carried if generates and name in OPTIONS]:
             yield "options", ", ".join(options)
         if others := [name for name in self._carried if name not in options]:
