@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from ovbatch_core.errors import ModelError
+from ovbatch_worker.engines import int8_units
 from ovbatch_worker.models.cache import list_prepared, prepare
+from tests.peers.test_architectures import EXPORTED
 from tests.peers.tiny_models import embed, logprobs, save_tiny
 from tests.support.real_models import MINILM
 
@@ -24,6 +26,15 @@ def test_fewer_bits_take_less_room_and_drift_further(dtype, tmp_path, capfd):
 
     with pytest.raises(ModelError, match="published with quantised weights"):
         prepare(str(int8.folder), cache, precision="int4")
+
+
+@pytest.mark.parametrize("case", EXPORTED)
+def test_an_exported_graph_in_int8_stays_close(case, tmp_path, monkeypatch):
+    monkeypatch.setattr(int8_units, "has_int8_units", lambda: True)  # so that activations are rounded on any processor
+    model_type, options = EXPORTED[case]
+    source = save_tiny(tmp_path / "model", model_type, **options)
+    exact, int8 = (prepare(source, tmp_path / "cache", precision=p) for p in ("exact", "int8"))
+    assert 0 < np.abs(logprobs(int8) - logprobs(exact)).mean() < 0.05
 
 
 def test_an_embedding_model_in_int8_stays_close(tmp_path):

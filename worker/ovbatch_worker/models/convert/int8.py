@@ -61,11 +61,15 @@ def _stored(node: Node, port: int) -> Array:
     return weights
 
 
+def _rows(product: Node) -> Array:
+    """Its weights, with a row for each output."""
+    return _stored(product, 1) if product.get_attributes()["transpose_b"] else _stored(product, 1).T
+
+
 def _multiplies_tokens(product: Node) -> bool:
     """Whether its input is [batch, length, width]. What follows the pooling is too little to matter."""
     states, weights = (port.get_partial_shape() for port in product.inputs())
-    is_plain = states.rank == 3 and weights.rank == 2 and not product.get_attributes()["transpose_a"]
-    return bool(is_plain and states[2].is_static)
+    return bool(states.rank == 3 and weights.rank == 2 and not product.get_attributes()["transpose_a"])
 
 
 def _asymmetric(stored: Array, axis: int) -> tuple[Array, Array, Array]:
@@ -98,8 +102,7 @@ def _compress_table(look_up: Node) -> None:
 
 def _compress_both_sides(products: list[Node]) -> None:
     """Of products that have one input."""
-    states = products[0].input_value(0)
-    width = states.partial_shape[2].get_length()
+    states, width = products[0].input_value(0), _rows(products[0]).shape[1]
     rotation = _hadamard(math.gcd(width, _BLOCK))
     blocks = op.reshape(states, integers(0, 0, width // len(rotation), len(rotation)), True)
     rotated = op.reshape(op.matmul(blocks, real(rotation), False, True), integers(0, 0, width), True)
@@ -111,8 +114,7 @@ def _compress_both_sides(products: list[Node]) -> None:
     tokens = op.fake_quantize(op.divide(rotated, peaks), low, high, low, high, 256)
     tokens.set_friendly_name(f"{ROUNDED_TOKENS} {products[0].get_friendly_name()}")
     for product in products:
-        stored = _stored(product, 1)
-        rows = (stored if product.get_attributes()["transpose_b"] else stored.T).astype(np.float32, order="C")
+        rows = _rows(product).astype(np.float32, order="C")
         weights = _symmetric((rows.reshape(-1, len(rotation)) @ rotation).reshape(rows.shape))
         product.output(0).replace(op.multiply(op.matmul(tokens, weights, False, True), peaks).output(0))
 
