@@ -6,7 +6,6 @@ As in llama-perplexity, a question's choices share its context. As in llama-para
 import ctypes
 import json
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
@@ -42,7 +41,7 @@ Choose = Callable[[int, np.ndarray], int | None]
 
 
 class Contender:
-    version = f"llama-cpp-python {version('llama-cpp-python')}"
+    version = f"llama-cpp-python {c.__version__}"
 
     def __init__(self, setup: Setup) -> None:
         checkpoint = Path(snapshot_download(setup.model, allow_patterns=["*.json", "model*.safetensors"]))
