@@ -145,8 +145,7 @@ class ChatRequest(GenerationRequest):
 
     @property
     def needs_logits(self) -> bool:
-        """Tool calls do where they are enforced."""
-        return self.sampling.needs_logits or self.tool_use is not None
+        return self.sampling.needs_logits or bool(self.tool_use and self.tool_use.needs_grammar)
 
 
 @dataclass(frozen=True)
