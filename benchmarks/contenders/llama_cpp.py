@@ -149,7 +149,7 @@ class Contender:
         return self._tokenizer.encode(text).ids
 
 
-def _best_allowed(grammar: c.llama_sampler_p, logits: np.ndarray, tokens: np.ndarray) -> int | None:
+def _best_allowed(grammar: object, logits: np.ndarray, tokens: np.ndarray) -> int | None:
     candidates = np.zeros(len(tokens), _CANDIDATE)
     candidates["id"], candidates["logit"] = tokens, logits[tokens]
     array = c.llama_token_data_array(candidates.ctypes.data_as(c.llama_token_data_p), len(tokens), -1, False)
