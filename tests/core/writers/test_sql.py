@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import numpy as np
 import psycopg
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -60,6 +61,22 @@ def test_names_and_values_stay_text(job_fixture, url):
     job_fixture.export(job_fixture.run([{"id": text, "prompt": text, name: text}]), TableOutput(name, url))
     quoted = '"a""; DROP TABLE docs; %s ?"'
     assert query(url, f"SELECT custom_id, completion, {quoted} FROM {quoted}") == [(text, text, text)]
+
+
+def test_a_column_is_found_again_under_the_name_that_the_database_gave_it(job_fixture, url):
+    """Postgres cuts a name at 63 bytes, here inside a letter, and SQLite ignores its case."""
+    question = "How satisfied are you with the service that you got in our café today?"
+    again = question.upper().replace("É", "é") if url.startswith("sqlite") else question
+    for name, value in ((question, "very"), (again, "not at all")):
+        job_fixture.export(job_fixture.run([{"id": "a", "text": "a", name: value}]), TableOutput("survey", url))
+    assert query(url, f'SELECT "{question}" FROM survey') == [("not at all",)]
+
+
+def test_a_tensor_is_loaded_as_json(job_fixture, url):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(4).reshape(1, 2, 2))
+    pq.write_table(pa.table({"text": ["a"], "pixels": tensors}), path := job_fixture.folder / "rows.parquet")
+    job_fixture.export(job_fixture.run(path), TableOutput("images", url))
+    assert query(url, "SELECT pixels FROM images") == [("[0,1,2,3]",)]
 
 
 def test_each_piece_is_a_row_and_an_edited_text_loses_its_old_pieces(job_fixture, url):
