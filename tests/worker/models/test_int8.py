@@ -94,7 +94,7 @@ def test_integer_kernels_are_used_only_where_they_do_not_saturate(models):
     expected = logits(models[1], FLOAT_KERNELS)
     is_right = error(logits(models[1], INTEGER_KERNELS), expected) < 0.02
     assert has_int8_units() == is_right
-    assert ("LP_TRANSFORMS_MODE" not in Device().language_properties("int8")) == is_right
+    assert ("LP_TRANSFORMS_MODE" not in Device().language_properties(models[1])) == is_right
 
 
 def test_integer_kernels_give_what_floating_point_does(checkpoint, cache, monkeypatch):
@@ -113,7 +113,7 @@ def test_without_int8_units_only_the_weights_are_rounded(models):
 
 
 def test_a_row_is_rounded_the_same_beside_any_neighbour(models):
-    properties = Device().language_properties("int8")
+    properties = Device().language_properties(models[1])
     first, second = (logits(models[1], properties, np.vstack([TOKENS, other])) for other in (TOKENS + 1, TOKENS * 0))
     assert np.array_equal(first[0], second[0])
 
