@@ -6,7 +6,6 @@ As in llama-perplexity, a question's choices share its context. As in llama-para
 import ctypes
 import json
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
@@ -42,7 +41,7 @@ Choose = Callable[[int, np.ndarray], int | None]
 
 
 class Contender:
-    version = f"llama-cpp-python {version('llama-cpp-python')}"
+    version = f"llama-cpp-python {c.__version__}"
 
     def __init__(self, setup: Setup) -> None:
         checkpoint = Path(snapshot_download(setup.model, allow_patterns=["*.json", "model*.safetensors"]))
@@ -150,7 +149,7 @@ class Contender:
         return self._tokenizer.encode(text).ids
 
 
-def _best_allowed(grammar: c.llama_sampler_p, logits: np.ndarray, tokens: np.ndarray) -> int | None:
+def _best_allowed(grammar: object, logits: np.ndarray, tokens: np.ndarray) -> int | None:
     candidates = np.zeros(len(tokens), _CANDIDATE)
     candidates["id"], candidates["logit"] = tokens, logits[tokens]
     array = c.llama_token_data_array(candidates.ctypes.data_as(c.llama_token_data_p), len(tokens), -1, False)
