@@ -4,6 +4,7 @@ import base64
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from decimal import Decimal
 from itertools import repeat
 from typing import Any
 
@@ -52,7 +53,7 @@ def rows_in_a_batch(row_bytes: int) -> int:
 
 def with_plain_types(batch: pa.RecordBatch) -> pa.RecordBatch:
     batch.validate(full=True)
-    columns = (cast(each, _without_views(each.type)) if _holds_view(each.type) else each for each in batch.columns)
+    columns = (cast(each, castable_type(each.type)) if _holds_view(each.type) else each for each in batch.columns)
     return pa.record_batch([cast(column, _plain_type(column.type)) for column in columns], batch.schema.names)
 
 
@@ -96,16 +97,16 @@ def _holds_view(dtype: pa.DataType) -> bool:
     return is_view or any(_holds_view(dtype.field(at).type) for at in range(dtype.num_fields))
 
 
-def _without_views(dtype: pa.DataType) -> pa.DataType:
+def castable_type(dtype: pa.DataType) -> pa.DataType:
     """Polars saves all text as views, which Arrow's `take` does not support. Nulls become text too: see `cast`."""
     if pa.types.is_dictionary(dtype):
-        return pa.dictionary(dtype.index_type, _without_views(dtype.value_type))
+        return pa.dictionary(dtype.index_type, castable_type(dtype.value_type))
     if pa.types.is_struct(dtype):
-        return pa.struct([field.with_type(_without_views(field.type)) for field in dtype])
+        return pa.struct([field.with_type(castable_type(field.type)) for field in dtype])
     if pa.types.is_map(dtype):
-        return pa.map_(_without_views(dtype.key_type), _without_views(dtype.item_type))
+        return pa.map_(castable_type(dtype.key_type), castable_type(dtype.item_type))
     if pa.types.is_list(dtype) or pa.types.is_large_list(dtype) or pa.types.is_fixed_size_list(dtype):
-        return pa.list_(_without_views(dtype.value_type), getattr(dtype, "list_size", -1))
+        return pa.list_(castable_type(dtype.value_type), getattr(dtype, "list_size", -1))
     if pa.types.is_string_view(dtype) or pa.types.is_null(dtype):
         return pa.string()
     return pa.binary() if pa.types.is_binary_view(dtype) else dtype
@@ -127,14 +128,31 @@ def as_json(column: pa.Array) -> list[Any]:
         return list(column.to_pylist())
     if pa.types.is_float32(dtype):
         column = column.cast(pa.string()).cast(pa.float64())  # 0.1, not 0.10000000149011612
-    return [json_value(value) for value in cast(column, _json_type(column.type)).to_pylist()]
+    values = [json_value(value) for value in cast(column, _json_type(column.type)).to_pylist()]
+    return _respelt(values, infinities) if (infinities := _infinities(dtype)) else values
+
+
+def _infinities(dtype: pa.DataType) -> dict[str, str]:
+    """By the text that Arrow makes of each. DuckDB and Postgres store an infinite time as the most extreme integer."""
+    # In nanoseconds that is a real time, in the year 2262.
+    if pa.types.is_date32(dtype) or (pa.types.is_timestamp(dtype) and dtype.unit != "ns"):
+        largest = 2 ** (dtype.bit_width - 1) - 1
+        texts = pa.array([largest, -largest, -largest - 1], dtype).cast(pa.string()).to_pylist()
+        return dict(zip(texts, ("infinity", "-infinity", "-infinity"), strict=True))
+    return dict(pair for at in range(dtype.num_fields) for pair in _infinities(dtype.field(at).type).items())
+
+
+def _respelt(value: Any, spellings: dict[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _respelt(entry, spellings) for name, entry in value.items()}
+    return [_respelt(entry, spellings) for entry in value] if isinstance(value, list) else spellings.get(value, value)
 
 
 def _json_type(dtype: pa.DataType) -> pa.DataType:
-    """Arrow turns times and decimals into text itself: Python's types have no nanoseconds, and no year 10,000."""
+    """Arrow turns times into text itself: Python's types have no nanoseconds, and no year 10,000."""
     if pa.types.is_duration(dtype):
         return pa.int64()
-    if pa.types.is_temporal(dtype) or pa.types.is_decimal(dtype) or pa.types.is_null(dtype):
+    if pa.types.is_temporal(dtype) or pa.types.is_null(dtype):
         return pa.string()
     if pa.types.is_struct(dtype):
         return pa.struct([field.with_type(_json_type(field.type)) for field in dtype])
@@ -180,6 +198,8 @@ def json_value(value: Any) -> Any:
             return value
         case float():
             return value if math.isfinite(value) else None
+        case Decimal():
+            return f"{value:f}"  # `str` gives 0E-10
         case dict():
             return {name: json_value(entry) for name, entry in value.items()}
         case [tuple(), *_]:

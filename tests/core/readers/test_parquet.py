@@ -16,6 +16,10 @@ COLUMNS = {
     "ratio": (0.1, pa.float32(), 0.1),
     "endless": (float("inf"), pa.float64(), None),
     "price": (Decimal("1.50"), pa.decimal128(6, 2), "1.50"),
+    "rates": ([Decimal(0), Decimal("1e-9")], pa.list_(pa.decimal128(20, 10)), ["0.0000000000", "0.0000000010"]),
+    "until": (2**63 - 1, pa.timestamp("us"), "infinity"),
+    "since": ([1 - 2**63, 0], pa.list_(pa.timestamp("us", "UTC")), ["-infinity", "1970-01-01 00:00:00.000000Z"]),
+    "last_day": (2**31 - 1, pa.date32(), "infinity"),
     "day": (date(2024, 2, 29), pa.date32(), "2024-02-29"),
     "clock": (time(12, 30), pa.time64("us"), "12:30:00.000000"),
     "seen": (1, pa.timestamp("ns", "UTC"), "1970-01-01 00:00:00.000000001Z"),
@@ -93,3 +97,11 @@ def test_a_damaged_file_and_an_empty_folder_are_refused(job_fixture):
     (job_fixture.folder / "empty").mkdir()
     with pytest.raises(UsageError, match="folder with no file to read"):
         job_fixture.submit(job_fixture.folder / "empty")
+
+
+def test_parts_whose_structs_differ_may_hold_a_list_of_nulls(job_fixture):
+    (folder := job_fixture.folder / "data").mkdir()
+    details = [{"size": 1, "tags": [None, None, None]}, {"size": 1.5, "tags": [None]}]
+    for number, detail in enumerate(details):
+        pq.write_table(pa.table({"text": ["a"], "detail": [detail]}), folder / f"part-{number}.parquet")
+    assert [row["detail"] for row in job_fixture.results(job_fixture.run(folder))] == details

@@ -3,10 +3,11 @@
 pyarrow.dataset would change rows: it reads `zip=007` as 7, skips `_key=1`, and puts part-10 before part-2.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -24,7 +25,7 @@ from ovbatch_core.readers.csv.cell_types import CellType
 from ovbatch_core.readers.detect import read_file, refusals_after
 from ovbatch_core.readers.inputs.base import Input
 from ovbatch_core.readers.inputs.listing import Part
-from ovbatch_core.readers.typed_rows import cast, check_names, first_line, records_of, refusing_damage
+from ovbatch_core.readers.typed_rows import cast, castable_type, check_names, first_line, records_of, refusing_damage
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 COLUMNAR: dict[str | None, Callable[[Any], Iterator[pa.RecordBatch]]] = {
@@ -112,10 +113,11 @@ class ColumnarParts(Parts):
     @cached_property
     def _schema(self) -> pa.Schema:
         """A column whose type differs between files gets the wider one, or text."""
-        types: dict[str, pa.DataType] = {}
+        found = defaultdict[str, list[pa.DataType]](list)
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             for field in chain.from_iterable(pool.map(self._fields_of, self._parts)):
-                types[field.name] = _common_type(types.get(field.name, field.type), field.type)
+                found[field.name].append(field.type)
+        types = {name: _column_type(in_parts) for name, in_parts in found.items()}
         for field in pa.Table.from_pylist(_partitions(self._parts)).schema:
             types.setdefault(field.name, field.type)
         return pa.schema(types | dict.fromkeys(self._file_column(self._parts[0], types), pa.string()))
@@ -151,6 +153,11 @@ def _partitions(parts: list[Part]) -> list[Fields]:
         for partition, cell in zip(partitions, cells, strict=True):
             partition[name] = None if cell == _NULL_PARTITION else convert(cell)
     return partitions
+
+
+def _column_type(types: list[pa.DataType]) -> pa.DataType:
+    common = reduce(_common_type, types)
+    return common if all(dtype == common for dtype in types) else castable_type(common)
 
 
 def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:

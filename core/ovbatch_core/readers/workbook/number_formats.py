@@ -12,6 +12,9 @@ from openpyxl.utils.datetime import from_excel
 # A format's parts: text in quotes, an escaped character, padding, a colour or a locale, or one character.
 _PART = re.compile(r'"(?P<quoted>[^"]*)"|\\(?P<escaped>.)|[_*].|\[[^\]]*\]|(?P<symbol>.)', re.DOTALL)
 _DIGITS_OF_A_CODE = re.compile(r"[ (+]*00[0 ()/+-]*")
+# openpyxl takes any unquoted d, m, h, y or s for a date's, as in 0.00 USD. But a time can have zeros too: hh:mm:00.
+_SHOWS_A_NUMBER = re.compile(r"[0#?]|general")
+_BEGINS_AS_A_DATE = re.compile(r"[^0#?]*(yy|[dmh][-/:.][dms]|\b(hh?:|ss?[.,])0)")
 
 Format = Callable[[float], str | float]
 
@@ -22,7 +25,7 @@ def parse_format(code: str, epoch: datetime) -> Format:
     symbols = "".join(part["symbol"] or "" for part in parts).lower()
     if is_timedelta_format(code):
         return partial(_duration, has_seconds="s" in symbols)
-    if is_date_format(code):
+    if is_date_format(code) and (_BEGINS_AS_A_DATE.match(symbols) or not _SHOWS_A_NUMBER.search(symbols)):
         return partial(_date, epoch=epoch, symbols=symbols)
     if "%" in symbols:
         return _percentage
