@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from ovbatch_core.errors import UnavailableError, UsageError
 
@@ -37,17 +37,19 @@ class Broker:
             raise UsageError("OVBATCH_BROKER_URL must begin with redis:// or rediss://")
         if not re.fullmatch(r"/?[0-9]*", address.path):
             raise UsageError("OVBATCH_BROKER_URL must end in a database's number, as in redis://HOST:6379/0")
-        self._url = url
+        # kombu splits a URL at each semicolon, even in a password, and knows rediss only in small letters.
+        self._url = address.scheme + url[url.index(":") :].replace(";", "%3B")
+        if address.query:
+            try:
+                self.app.connection_for_write()  # it reads the URL, and does not connect yet
+            except (TypeError, LookupError, ValueError):
+                names = ", ".join(parse_qs(address.query))
+                raise UsageError(f"OVBATCH_BROKER_URL has an option that Celery refuses; check {names}") from None
 
     @cached_property
     def app(self) -> Any:
-        from celery import Celery  # not at the top: one machine needs no Celery, and Windows has none
-
-        app = Celery("ovbatch", broker=self._url)
+        app = _isolated_celery(self._url)
         app.conf.update(
-            # CELERY_BROKER_URL, which another application may have set, outranks `broker`, but not these.
-            broker_read_url=self._url,
-            broker_write_url=self._url,
             # Left alone, kombu accepts any certificate.
             broker_use_ssl=self._url.startswith("rediss:") and {"ssl_cert_reqs": ssl.CERT_REQUIRED},
             accept_content=["json"],
@@ -126,3 +128,23 @@ class Broker:
             yield
         except (OperationalError, RedisError, OSError) as error:
             raise UnavailableError(f"cannot use the broker {self.location}: {str(error).rstrip('.')}") from error
+
+
+def _isolated_celery(own_url: str) -> Any:
+    """Celery lets the variables CELERY_*, which another application may have set, outrank an app's own settings."""
+    from celery import Celery  # not at the top: one machine needs no Celery, and Windows has none
+    from celery.loaders.app import AppLoader
+
+    class Loader(AppLoader):  # type: ignore[misc]
+        def read_configuration(self, env: str = "") -> None:
+            return None
+
+    class App(Celery):  # type: ignore[misc]
+        backend_cls = "disabled"
+
+        def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+            return super().connection_for_write(own_url, **options)
+
+        connection_for_read = connection_for_write
+
+    return App("ovbatch", broker=own_url, loader=Loader)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -27,7 +27,6 @@ _TIMEOUT_SECONDS = 0.5
 _PAUSE_SECONDS = 5.0
 _KEY_SECONDS = 60
 _STALE_FILE_SECONDS = 3600
-_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 class _Transport(ABC):
@@ -121,13 +120,14 @@ class _RedisLists(_Transport):
 
     @cached_property
     def _client(self) -> Any:
-        from redis import Redis  # not at the top: one machine never needs it
+        from kombu.utils.url import parse_url  # not at the top: one machine never needs these
+        from redis import Redis
         from redis.backoff import NoBackoff
         from redis.retry import Retry
 
         # The URL's other options are for Celery, and this client would refuse them.
         address = urlsplit(self._url)
-        tls: dict[str, Any] = {name: value for name, value in parse_qsl(address.query) if name in _TLS_OPTIONS}
+        tls = parse_url(self._url).get("ssl", {}) if address.scheme == "rediss" else {}
         return Redis.from_url(
             address._replace(query="").geturl(),
             socket_timeout=_TIMEOUT_SECONDS,

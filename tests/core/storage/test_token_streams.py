@@ -1,6 +1,7 @@
 """Deltas between a worker and a server, through files and through Redis."""
 
 import os
+import ssl
 
 import pytest
 
@@ -62,3 +63,11 @@ def test_no_file_stays_behind(tmp_path):
     reader.close("a")
     send(StreamWriter(settings), "a", FIRST)
     assert list((tmp_path / "streams").iterdir()) == []
+
+
+def test_tls_is_set_up_as_for_the_broker(tmp_path):
+    url = "rediss://127.0.0.1/0?ssl_cert_reqs=CERT_OPTIONAL&ssl_check_hostname=false&connect_timeout=3"
+    connection = StreamWriter(
+        Settings(home=tmp_path, broker_url=url)
+    )._transport._client.connection_pool.make_connection()
+    assert (connection.cert_reqs, connection.check_hostname) == (ssl.CERT_OPTIONAL, False)
