@@ -101,6 +101,7 @@ def test_a_comma_outside_quotes_fails_its_row_instead_of_cutting_its_text(job_fi
     [
         ("text,x\na\n", ["a"], "line 2: a row has fewer cells"),
         ("text,x\na,1\ntext,x\nb,2\n", ["a", "b"], "line 3: a line that repeats the header"),
+        ('"text", "x"\na, 1\n"text", "x"\nb, 2\n', ["a", "b"], "line 3: a line that repeats the header"),
         ('id\ttext\n1\t"So" he said\n2\t"b"\n', ['"So" he said', '"b"'], "every quote in the file is read as text"),
         ('id\ttext\n1\t"a\n2\tb"\n', ["a\n2\tb"], "line 2: a quoted cell spans lines that look like rows"),
     ],

@@ -29,6 +29,13 @@ class Header:
     def has_space_after_delimiter(self) -> bool:
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
+    @property
+    def as_row(self) -> list[str]:
+        """The cells that the reader gives for a line that repeats the header."""
+        if not self.has_space_after_delimiter:
+            return self.cells
+        return [self.cells[0], *map(_name, self.cells[1:])]
+
     def names(self) -> list[str]:
         """Unique and not empty, so that no column is lost."""
         given = [_name(cell) or f"column_{position}" for position, cell in enumerate(self.cells, 1)]

@@ -64,8 +64,9 @@ def read_csv(path: Path, options: ReadOptions, warn: Warn, default_delimiter: st
 def _records(rows: Iterator[_Row], header: Header, converters: list[_Converter]) -> Iterator[Record]:
     width, names = len(header.cells), [name for _, name, _, _ in converters]
     not_text = [(name, convert) for _, name, convert, _ in converters if convert is not str]
+    repeated_header = header.as_row
     for line, _, cells in rows:
-        if cells == header.cells:
+        if cells == repeated_header:
             continue
         text = "".join(cells)
         if len(cells) == width == len(names) and all(cells) and (text.isascii() or not decoding_error(text)):
@@ -140,9 +141,9 @@ def _unclosed(line: int) -> _QuoteError:
 def _first_pass(rows: Iterator[_Row], header: Header, limit: int | None) -> _FirstPass:
     first_pass, width, counted = _FirstPass([CellType() for _ in header.cells]), len(header.cells), 0
     named = max((index for index, cell in enumerate(header.cells, 1) if cell.strip()), default=0)
-    undecided = list(enumerate(first_pass.types))
+    undecided, repeated_header = list(enumerate(first_pass.types)), header.as_row
     for first_line, last_line, cells in rows:
-        if cells == header.cells:
+        if cells == repeated_header:
             first_pass.warnings.setdefault("a line that repeats the header is left out", first_line)
             continue
         if len(cells) < named:
