@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from httptools import HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 # A client that moves less than this within the timeout counts as stalled.
@@ -35,7 +36,7 @@ class Connection(HttpToolsProtocol):
         _cancel(self._write_timer)
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._parse(data)
         if self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
@@ -61,6 +62,25 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
         _cancel(self._write_timer)
         self.blocked_since = None
+
+    def _parse(self, data: bytes) -> None:
+        """httptools skips the body of a request that offers HTTP/2, as Java's do. It is parsed again without that."""
+        while True:
+            try:
+                return super().data_received(data)
+            except HttpParserUpgrade as upgrade:
+                start = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.scope["http_version"].encode())
+                headers = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join([start, *headers, b"", data[upgrade.args[0] :]])
+                self.parser = HttpRequestParser(self)  # after `Connection: close` the old one takes no more
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+
+    def _should_upgrade(self) -> bool:
+        """If so, uvicorn starts no answer and calls `handle_websocket_upgrade`."""
+        return any(name == b"upgrade" for name, _ in self.headers)
+
+    def handle_websocket_upgrade(self) -> None:
+        raise  # the parser's HttpParserUpgrade, for `_parse`
 
     def _expect_head(self) -> None:
         self._head_timer = self.loop.call_later(self.timeout_seconds, self.transport.close)

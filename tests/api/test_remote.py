@@ -2,6 +2,7 @@ import datetime
 import subprocess
 import sys
 
+import httpx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -148,3 +149,29 @@ def test_an_estimate_of_graded_choices_comes_through_the_server(remote_cli):
     flags = ("--template", "{q}", "--choices-column", "options", "--gold-column", "key", "--model", "gpt2")
     last_line = remote_cli("run", "rows.csv", *flags, "--estimate").stdout.splitlines()[-1]
     assert last_line.split() == ["The", "sky", "is", "|", "[blue,", "xqz]", "0", "blue", "True"]
+
+
+@pytest.mark.parametrize(("name", "value"), [("all_proxy", "socks://127.0.0.1:1"), ("SSL_CERT_FILE", "missing.pem")])
+def test_a_setting_that_httpx_cannot_use_is_named(monkeypatch, name, value):
+    for exempting in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(exempting, raising=False)
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ovbatch.OvbatchError, match=name.upper()), connect(Settings(url="http://127.0.0.1:1")):
+        pass
+
+
+def test_a_port_that_would_wrap_around_is_refused():
+    with pytest.raises(ovbatch.OvbatchError, match="is no URL"), connect(Settings(url="http://127.0.0.1:80000")):
+        pass
+
+
+@pytest.mark.parametrize(("size", "ending"), [(10, "close"), (300_000, "keep-alive")])
+def test_a_client_that_offers_http_2_keeps_its_body(guarded, size, ending):
+    """Java's HttpClient and `curl --http2` do."""
+    headers = {"authorization": "Bearer open-sesame", "connection": f"Upgrade, {ending}", "upgrade": "h2c"}
+    with httpx.Client(base_url=guarded.url, headers=headers) as client:
+        file = (
+            client.post("/v1/files", data={"purpose": "batch"}, files={"file": b"x" * size}).raise_for_status().json()
+        )
+        assert client.get(f"/v1/files/{file['id']}/content").content == b"x" * size
+        client.delete(f"/v1/files/{file['id']}").raise_for_status()

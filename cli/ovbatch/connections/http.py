@@ -38,7 +38,14 @@ class HttpConnection(Connection):
         address = _parse_url(url)
         self._location = str(address.copy_with(userinfo=b"", query=None))
         key = {"authorization": b"Bearer " + api_key.get_secret_value().encode()} if api_key else {}
-        self._http = httpx.Client(base_url=address, headers=httpx.Headers(key), timeout=_TIMEOUT)  # type: ignore[arg-type]
+        headers = httpx.Headers(key)  # type: ignore[arg-type]
+        try:
+            self._http = httpx.Client(base_url=address, headers=headers, timeout=_TIMEOUT)
+        except OSError as error:
+            raise UsageError(f"cannot read the certificates in SSL_CERT_FILE: {error.strerror}") from None
+        except (ValueError, ImportError, httpx.InvalidURL):  # its own text may quote a password
+            variables = "HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY"
+            raise UsageError(f"cannot use {variables}; name a proxy as http://HOST:PORT, or unset it") from None
 
     def close(self) -> None:
         self._http.close()
@@ -167,7 +174,7 @@ class HttpConnection(Connection):
 def _parse_url(url: str) -> httpx.URL:
     with suppress(httpx.InvalidURL):
         address = httpx.URL(url)
-        if address.scheme in ("http", "https") and address.host:
+        if address.scheme in ("http", "https") and address.host and 0 < (address.port or 80) < 2**16:
             return address
     raise UsageError("OVBATCH_URL is no URL; write http://HOST:8000")
 
