@@ -110,7 +110,6 @@ def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: D
     ovbatch models check HuggingFaceTB/SmolLM2-135M-Instruct --precision int8
     """
     from ovbatch.terminal.tables import indented
-    from ovbatch_core.errors import UsageError
     from ovbatch_core.settings import read_settings
     from ovbatch_worker.engines.accuracy import take_sample
     from ovbatch_worker.engines.draft import fastest_precision
@@ -121,7 +120,8 @@ def check(model: Model, precision: PrecisionFlag, source: SourceFlags, device: D
     chosen.check_present()
     if precision == "auto":
         if not (draft := read_settings().draft_precision or fastest_precision(chosen)):
-            raise UsageError(f"{chosen.name} has nothing faster than float32 here, so --precision auto is exact")
+            typer.echo(f"{chosen.name} has nothing faster than float32 here, so --precision auto is exact.")
+            return
         precision = draft
     other, exact = (prepare(model, cache, precision=each, **vars(source)) for each in (precision, "exact"))
     expected, sample = (take_sample(ModelEngines(each, chosen), _CHECK_REPEATS) for each in (exact, other))

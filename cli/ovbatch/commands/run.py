@@ -45,8 +45,8 @@ def run(
       ovbatch run reviews.csv -m MODEL --template "{review}" -o out.csv \\
         --question "What is the sentiment?" --labels positive,negative
     Extract fields into columns:
-      ovbatch run orders.csv -m MODEL --template "{message} As JSON:" \\
-        --json-schema order.json --flatten -o out.csv
+      ovbatch run orders.csv -m MODEL --kind chat --json-schema order.json \\
+        --template "Extract the order: {message}" --flatten -o out.csv
     Embed a column:
       ovbatch run corpus.csv -m sentence-transformers/all-MiniLM-L6-v2 \\
         --text-column body -o vectors.parquet

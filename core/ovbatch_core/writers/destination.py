@@ -48,7 +48,8 @@ class Output:
         self.format = _FORMATS.get(Path(location.name).suffix.lower(), "")
         if not self.format:
             raise UsageError(
-                f"the name {location} tells no format; end it in .jsonl, .parquet or .csv, or in / for a folder"
+                f"the name {location} tells no format that is written; "
+                "end it in .jsonl, .parquet or .csv, or in / for a folder"
             )
         try:
             refuse_inside_input(location, inputs)
