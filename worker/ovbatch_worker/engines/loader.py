@@ -14,7 +14,7 @@ from ovbatch_worker.engines.genai.support import suits_pipeline
 from ovbatch_worker.engines.language.engine import PrefixCacheEngine
 from ovbatch_worker.engines.language.grammar import GrammarCompiler
 from ovbatch_worker.engines.language.model_runner import ModelRunner
-from ovbatch_worker.engines.memory import STEP_BYTES, MemoryBudget, MemoryNeeds
+from ovbatch_worker.engines.memory import DEFAULT_CACHE_TOKENS, STEP_BYTES, MemoryBudget, MemoryNeeds
 from ovbatch_worker.engines.stopping import Vocabulary
 from ovbatch_worker.models.prepared import PreparedModel
 from ovbatch_worker.models.tokenizer import Tokenizer
@@ -44,6 +44,11 @@ class ModelEngines:
     def wait_for_tokenizer(self) -> None:
         """Raises whatever kept it from loading."""
         self._tokenizer.result()
+
+    @property
+    def has_ample_memory(self) -> bool:
+        """Whether an engine would get its full cache even if the process took much more for other things."""
+        return self.device.free_memory() > 2 * self._needs().bytes_with(DEFAULT_CACHE_TOKENS)
 
     def is_loaded(self, kind: EngineKind) -> bool:
         return self._budget.find(self._key(kind)) is not None

@@ -26,4 +26,6 @@ class Preloader:
 
     def _load(self, kind: EngineKind) -> None:
         with suppress(Exception):  # the job meets the same fault when it loads the engine, and reports it
-            self._engines.get(kind)
+            # Short memory is shared out only after the runner's imports have taken theirs.
+            if self._engines.has_ample_memory:
+                self._engines.get(kind)
