@@ -1,8 +1,7 @@
 """One model's engines. Each holds its own copy of the weights, so each is loaded only when a task needs it."""
 
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from ovbatch_core.errors import ModelError
@@ -13,10 +12,11 @@ from ovbatch_worker.engines.genai.engine import TOKENS_PER_STATE, PipelineEngine
 from ovbatch_worker.engines.genai.support import suits_pipeline
 from ovbatch_worker.engines.language.engine import PrefixCacheEngine
 from ovbatch_worker.engines.language.grammar import GrammarCompiler
+from ovbatch_worker.engines.language.graph_split import Graphs, body_and_head
 from ovbatch_worker.engines.language.model_runner import ModelRunner
 from ovbatch_worker.engines.memory import DEFAULT_CACHE_TOKENS, STEP_BYTES, MemoryBudget, MemoryNeeds
 from ovbatch_worker.engines.stopping import Vocabulary
-from ovbatch_worker.models.prepared import PreparedModel
+from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
 from ovbatch_worker.models.tokenizer import Tokenizer
 
 EngineKind = Literal["embedding", "pipeline", "prefix_cache"]
@@ -32,18 +32,22 @@ class ModelEngines:
     def __init__(self, model: PreparedModel, device: Device, budget: MemoryBudget | None = None) -> None:
         self.model = model
         self.device = device
-        self._tokenizer = ThreadPoolExecutor().submit(Tokenizer, model)  # it loads while an engine compiles
+        self._graphs: Graphs | None = None  # read ahead of the engine that compiles them
         self.build_count = 0
         self._has_unloaded_pipeline = False
         self._budget = budget or MemoryBudget(device.free_memory)
 
-    @property
+    @cached_property
     def tokenizer(self) -> Tokenizer:
-        return self._tokenizer.result()
+        return Tokenizer(self.model)
 
-    def wait_for_tokenizer(self) -> None:
-        """Raises whatever kept it from loading."""
-        self._tokenizer.result()
+    def load_tokenizer(self) -> Tokenizer:
+        """For a caller that has time now, or that must know of a fault before any row runs."""
+        return self.tokenizer
+
+    def read_graphs(self) -> None:
+        """The part of loading the prefix cache engine that holds the GIL. Compiling does not."""
+        self._graphs = self._take_graphs()
 
     @property
     def has_ample_memory(self) -> bool:
@@ -87,8 +91,12 @@ class ModelEngines:
             return EmbeddingEngine(model, self.device)
         if kind == "pipeline":
             return PipelineEngine(model, self.device, self._vocabulary(), cache_tokens, step)
-        runner, vocabulary = ModelRunner(model, self.device, cache_tokens), self._vocabulary()
+        runner, vocabulary = ModelRunner(self._take_graphs(), model, self.device, cache_tokens), self._vocabulary()
         return PrefixCacheEngine(runner, vocabulary, GrammarCompiler(vocabulary, self.tokenizer), step)
+
+    def _take_graphs(self) -> Graphs:
+        graphs, self._graphs = self._graphs, None
+        return graphs or body_and_head(self.model.folder / GRAPH_FILE, self.model.architecture)
 
     def _key(self, kind: EngineKind) -> Hashable:
         return self.model.folder, self.model.precision, kind

@@ -6,8 +6,10 @@ import sys
 from contextlib import suppress
 
 # Python puts the working directory first on its path, where a user's queue.py would shadow the real one.
+# OpenVINO imports its converter if it can, which the runner never uses.
 _START_RUNNER = """import sys
 sys.path = list(filter(None, sys.path))
+sys.modules["openvino.tools.ovc"] = None
 from ovbatch_worker.runner.main import main
 main()"""
 

@@ -255,7 +255,7 @@ class Runner:
                     load = pkgutil.resolve_name(self._config.engines)
                     preloaded = self._preloader and self._preloader.engines_for(prepared, device)
                     engines = preloaded or load(prepared, device, self._budget)
-                    engines.wait_for_tokenizer()
+                    engines.load_tokenizer()
                     if not device.is_cpu:
                         check_against_cpu(engines)
                 except ModelError:

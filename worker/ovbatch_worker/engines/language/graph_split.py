@@ -19,8 +19,10 @@ BODY_INPUTS = {
 }
 CACHE_PREFIXES = ("key_cache.", "value_cache.")
 
+Graphs = tuple[ov.Model, ov.Model]
 
-def body_and_head(graph_file: Path, architecture: str) -> tuple[ov.Model, ov.Model]:
+
+def body_and_head(graph_file: Path, architecture: str) -> Graphs:
     """The body gives each token's state. The head gives, for some of those, logits and their log-sum.
 
     Split off, the head runs only where a score is wanted, in chunks, and also long after the body did. No later token

@@ -9,20 +9,20 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from ovbatch_worker.engines.device import Device
-from ovbatch_worker.engines.language.graph_split import body_and_head
+from ovbatch_worker.engines.language.graph_split import Graphs
 from ovbatch_worker.engines.language.kv_cache import KvCache
 from ovbatch_worker.engines.language.sampler import Floats
 from ovbatch_worker.engines.language.scheduler import Segment
-from ovbatch_worker.models.prepared import GRAPH_FILE, PreparedModel
+from ovbatch_worker.models.prepared import PreparedModel
 
 
 class ModelRunner:
-    def __init__(self, model: PreparedModel, device: Device, cache_tokens: int) -> None:
-        body, head = body_and_head(model.folder / GRAPH_FILE, model.architecture)
+    def __init__(self, graphs: Graphs, model: PreparedModel, device: Device, cache_tokens: int) -> None:
+        _, head = graphs
         properties = device.language_properties(model)
         # Compiling uses one core, and takes seconds.
         with ThreadPoolExecutor() as threads:
-            compiled, compiled_head = threads.map(lambda part: device.compile(part, properties), (body, head))
+            compiled, compiled_head = threads.map(lambda part: device.compile(part, properties), graphs)
         self._body, self._head = compiled.create_infer_request(), compiled_head.create_infer_request()
         self.cache = KvCache(compiled, self._body, cache_tokens, device)
         slots = self.cache.block_count * self.cache.block_size
