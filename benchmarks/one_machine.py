@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import spearmanr
 
-from benchmarks.timing import first_rows, side_by_side
+from benchmarks.timing import Timing, first_rows
 from tests.support.command_line import CommandLine, parse_jsonl, wait_until
 from tests.support.real_models import MINILM, SMOLLM
 
@@ -36,12 +36,7 @@ def similarity(cli: CommandLine, data: Path) -> None:
 
 def starting(cli: CommandLine) -> None:
     cli("models", "add", SMOLLM)
-    commands = {
-        "--help": lambda: seconds_of(lambda: cli("--help")),
-        "one row, scored": lambda: seconds_of(lambda: cli.run([{"context": "Hi", "continuation": "!"}], SMOLLM)),
-    }
-    for name, timing in side_by_side(commands, 3).items():
-        print(f"{name}: {timing}")
+    print(f"--help: {Timing([seconds_of(lambda: cli('--help')) for _ in range(3)])}")
 
 
 def interrupting(cli: CommandLine, data: Path) -> None:
