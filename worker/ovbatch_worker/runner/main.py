@@ -39,7 +39,7 @@ def _next_message() -> bytes:
 
 
 class _NoPandas(MetaPathFinder):
-    def find_spec(self, name: str, *_: object) -> None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":
             raise ModuleNotFoundError(name)
 
