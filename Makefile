@@ -127,3 +127,8 @@ build/uv/.installed:
 	$(@D)/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38
 	$(@D)/bin/pip install --quiet gguf ml-dtypes safetensors 'tokenizers<1' huggingface-hub
 	@touch $@
+
+# The programs that tests/peers/test_gguf.py compares with.
+.peers/llama.cpp/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge 'llama.cpp=9222=cpu_*'
+	@touch $@
