@@ -33,7 +33,7 @@ class Machine:
         sequences = [Sequence(list(tokens), continuation_from) for tokens in sequences]
         active = list(sequences)
         for _ in range(10_000):
-            self.compute(self.scheduler.schedule(active))
+            self.compute(self.scheduler.schedule(active, active))
             for sequence in [sequence for sequence in active if not sequence.remaining]:
                 assert self.read(self.tree.block_table(sequence.path[-1]), sequence.reached) == sequence.tokens
                 for position in range(sequence.reached):

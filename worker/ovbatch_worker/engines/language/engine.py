@@ -76,9 +76,8 @@ class PrefixCacheEngine:
         # Beside an urgent task, others only go on decoding: their prompts would make each of its steps a long one.
         if active and active[0].task.is_urgent:
             active = [state for state in active if state.task.is_urgent or state.is_decoding]
-        scheduled = set(active)
-        paused = [state.sequence for state in self._tasks.values() if state not in scheduled]
-        segments = self._scheduler.schedule([state.sequence for state in active], paused)
+        preemptible = (state.sequence for state in self._tasks.values())
+        segments = self._scheduler.schedule([state.sequence for state in active], preemptible)
         if segments:
             self._model.cache.copy(self._tree.take_copies())
             self._model.start(segments)

@@ -44,10 +44,11 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._grown: list[Block] = []
 
-    def schedule(self, sequences: list[Sequence], paused: abc.Iterable[Sequence] = ()) -> list[Segment]:
+    def schedule(self, sequences: list[Sequence], preemptible: abc.Iterable[Sequence]) -> list[Segment]:
         """Advances the sequences in order, within the step's token budget. The first one always makes progress.
 
-        The caller computes the segments before it schedules again. `paused` sequences wait, but may hold blocks.
+        The caller computes the segments before it schedules again. `preemptible` is every sequence that may
+        hold blocks, also those that wait in this step.
         """
         for block in self._grown:
             block.computed = len(block.tokens)
@@ -55,7 +56,7 @@ class Scheduler:
         segments = self._advance(sequences)
         if not segments and sequences and sequences[0].remaining:
             # Other sequences fill the cache, so they are preempted. They will reuse whatever is not evicted.
-            self.release(*sequences[1:], *paused)
+            self.release(*(other for other in preemptible if other is not sequences[0]))
             segments = self._advance(sequences[:1])
         if not segments and sequences and sequences[0].remaining:
             # Branching has spread its own path over too many blocks. Computed again from the root, it is compact.
