@@ -62,7 +62,9 @@ def run(
     try:
         from ovbatch.connections import connect
         from ovbatch.connections.preload import preload_for
+        from ovbatch_core.storage.arrow_setup import keep_pandas_from_arrow
 
+        keep_pandas_from_arrow()
         submission = job.submission()
         preload = preload_for(submission, device.to_device(), source.base)
         send_to_runner(runner, preload.model_dump_json() if preload else "")

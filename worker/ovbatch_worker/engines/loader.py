@@ -12,7 +12,7 @@ from ovbatch_worker.engines.genai.engine import TOKENS_PER_STATE, PipelineEngine
 from ovbatch_worker.engines.genai.support import suits_pipeline
 from ovbatch_worker.engines.language.engine import PrefixCacheEngine
 from ovbatch_worker.engines.language.grammar import GrammarCompiler
-from ovbatch_worker.engines.language.graph_split import Graphs, body_and_head
+from ovbatch_worker.engines.language.graph_split import Graphs, body_and_head, keep_weights_in_16_bits
 from ovbatch_worker.engines.language.model_runner import ModelRunner
 from ovbatch_worker.engines.memory import DEFAULT_CACHE_TOKENS, STEP_BYTES, MemoryBudget, MemoryNeeds
 from ovbatch_worker.engines.stopping import Vocabulary
@@ -45,9 +45,11 @@ class ModelEngines:
         """For a caller that has time now, or that must know of a fault before any row runs."""
         return self.tokenizer
 
-    def read_graphs(self) -> None:
+    def read_graphs(self, *, keep_16_bit: bool) -> None:
         """The part of loading the prefix cache engine that holds the GIL. Compiling does not."""
         self._graphs = self._take_graphs()
+        for graph in self._graphs if keep_16_bit else ():
+            keep_weights_in_16_bits(graph)
 
     @property
     def has_ample_memory(self) -> bool:

@@ -39,7 +39,8 @@ class Preload(BaseModel):
 
     model: PreparedModel
     device: Device
-    needs_logits: bool
+    avoids_pipeline: bool
+    keeps_16_bit: bool  # for a job so short that widening the weights would take longer than it gains
 
 
 class WorkerConfig(BaseModel):

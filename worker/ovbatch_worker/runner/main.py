@@ -4,7 +4,6 @@ import ctypes
 import os
 import signal
 import sys
-from importlib.abc import MetaPathFinder
 
 from ovbatch_core.logs import start_logging
 from ovbatch_worker.parent import exit_with_parent
@@ -17,9 +16,11 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     start_logging(is_service=False)
     preloader = Preloader(Preload.model_validate_json(preload)) if (preload := _next_message()) else None
-    from ovbatch_worker.runner.loop import Runner  # only now, so that the model compiles meanwhile
+    # Only now, so that the model compiles meanwhile.
+    from ovbatch_core.storage.arrow_setup import keep_pandas_from_arrow
+    from ovbatch_worker.runner.loop import Runner
 
-    _keep_pandas_from_arrow()
+    keep_pandas_from_arrow()
     config = WorkerConfig.model_validate_json(_next_message())
     start_logging(is_service=config.job_id is None)
     _die_with_parent()
@@ -36,21 +37,6 @@ def _next_message() -> bytes:
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         os._exit(0)  # it was started early, and its parent has died
     return line.strip()
-
-
-class _NoPandas(MetaPathFinder):
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-
-
-def _keep_pandas_from_arrow() -> None:
-    """Where pandas is installed, Arrow's first array imports it, which takes a third of a second. It tries once."""
-    import pyarrow as pa
-
-    sys.meta_path.insert(0, finder := _NoPandas())
-    pa.array([0])
-    sys.meta_path.remove(finder)
 
 
 def _die_with_parent() -> None:

@@ -29,8 +29,8 @@ class Preloader:
         return self._engines if is_preloaded else None
 
     def _start(self, preload: Preload) -> None:
-        language: EngineKind = "prefix_cache" if preload.needs_logits else "pipeline"
+        language: EngineKind = "prefix_cache" if preload.avoids_pipeline else "pipeline"
         kind = language if preload.model.kind == "language" else "embedding"
         if kind == "prefix_cache":
-            self._engines.read_graphs()
+            self._engines.read_graphs(keep_16_bit=preload.keeps_16_bit)
         self._thread.submit(self._engines.get, kind)

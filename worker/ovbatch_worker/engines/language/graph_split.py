@@ -47,6 +47,14 @@ def body_and_head(graph_file: Path, architecture: str) -> Graphs:
     return body, head
 
 
+def keep_weights_in_16_bits(graph: ov.Model) -> None:
+    """Each product then widens them as it goes, in place of the compiler. The arithmetic is float32 either way."""
+    for node in graph.get_ops():
+        widens = node.get_type_name() == "Convert" and node.get_input_element_type(0) in (ov.Type.bf16, ov.Type.f16)
+        if widens and node.input_value(0).node.get_type_name() == "Constant":
+            node.get_rt_info()["decompression_0"] = ""  # the plugin looks only for the key
+
+
 def _after_last_attention(nodes: list[ov.Node]) -> ov.Node:
     """The matrix product that joins the last attention's heads."""
     attention = [node for node in nodes if node.get_type_name() == "PagedAttentionExtension"][-1]
