@@ -17,18 +17,17 @@ from tests.support.real_models import SMOLLM
 from tests.support.tiny_models import compiled, tiny_llama
 
 PLAIN, SCORE = {"prompt": "a"}, {"context": "a", "continuation": " the"}
-LONG = PLAIN | {"max_tokens": 2_000}
+SAMPLED = PLAIN | {"temperature": 1, "max_tokens": 2_000}
 
 
 @pytest.mark.parametrize(
     ("rows", "kind", "keeps_16_bit"),
     [
         ([PLAIN], "prefix_cache", True),
-        ([PLAIN | {"seed": 1}], "pipeline", True),
-        ([LONG], "pipeline", False),
-        ([PLAIN] * 64, "pipeline", False),
-        ([LONG, SCORE], "prefix_cache", False),
-        ([LONG | {"logprobs": 1}], "prefix_cache", False),
+        ([PLAIN] * 64, "prefix_cache", False),
+        ([PLAIN, SAMPLED], "pipeline", False),
+        ([SAMPLED, SCORE], "prefix_cache", False),
+        ([SAMPLED | {"logprobs": 1}], "prefix_cache", False),
     ],
 )
 def test_the_engine_that_the_rows_need_is_compiled(cli, tiny_model, rows, kind, keeps_16_bit):

@@ -10,6 +10,7 @@ from ovbatch_core.domain.requests import GenerationRequest, Request
 from ovbatch_core.errors import OvbatchError
 from ovbatch_core.protocol import shapes
 from ovbatch_core.settings import read_settings
+from ovbatch_worker.engines.base import is_greedy
 from ovbatch_worker.engines.device import Device
 from ovbatch_worker.models.cache import last_prepared
 from ovbatch_worker.process.config import Preload
@@ -34,9 +35,8 @@ def preload_for(submission: Submission, device: Device, base: str | None) -> Pre
         if shape and name and (model := last_prepared(name, settings.model_cache, submission.precision, base)):
             requests = [shapes.parse_request(shape, fields, submission.options) for fields in rows]
             is_short = device.is_cpu and model.precision == "exact" and _is_short(requests, submission.options)
-            # The pipeline reads the model's files itself, and so always widens the weights.
-            can_leave_pipeline = not model.state_values and not any(map(_is_seeded, requests))
-            avoids_pipeline = any(map(_needs_logits, requests)) or (is_short and can_leave_pipeline)
+            is_pipeline_slower = device.is_cpu and not model.state_values and all(map(_is_greedy, requests))
+            avoids_pipeline = is_pipeline_slower or any(map(_needs_logits, requests))
             return Preload(model=model, device=device, avoids_pipeline=avoids_pipeline, keeps_16_bit=is_short)
     return None
 
@@ -57,5 +57,5 @@ def _needs_logits(request: Request) -> bool:
     return not isinstance(request, GenerationRequest) or request.needs_logits
 
 
-def _is_seeded(request: Request) -> bool:
-    return isinstance(request, GenerationRequest) and request.sampling.seed is not None
+def _is_greedy(request: Request) -> bool:
+    return isinstance(request, GenerationRequest) and is_greedy(request.sampling)

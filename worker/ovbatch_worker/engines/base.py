@@ -23,7 +23,7 @@ class LanguageTask:
     sampling: Sampling | None = None  # for one choice, with a seed, and with at least one token to generate
     alternatives: int = 0
     is_urgent: bool = False  # part of a direct request, so it goes before batch work
-    avoids_pipeline: bool = False  # plain generation, in a job that needs the prefix cache engine anyway
+    avoids_pipeline: bool = False  # plain generation, in a job that runs on the prefix cache engine
     preamble: Preamble = "nothing"
     grammar: str | None = None  # Lark rules that define `answer`, in place of the sampling's JSON schema
     shown_tokens: frozenset[int] = frozenset()  # special tokens that count as text, since they mark tool calls

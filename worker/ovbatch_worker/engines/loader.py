@@ -1,6 +1,7 @@
 """One model's engines. Each holds its own copy of the weights, so each is loaded only when a task needs it."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -45,11 +46,18 @@ class ModelEngines:
         """For a caller that has time now, or that must know of a fault before any row runs."""
         return self.tokenizer
 
-    def read_graphs(self, *, keep_16_bit: bool) -> None:
+    def read_graphs(self, *, keep_16_bit: bool = False) -> None:
         """The part of loading the prefix cache engine that holds the GIL. Compiling does not."""
         self._graphs = self._take_graphs()
         for graph in self._graphs if keep_16_bit else ():
             keep_weights_in_16_bits(graph)
+
+    @cached_property
+    def can_cut_graph(self) -> bool:
+        """A model whose graph has no body and head runs only on the pipeline."""
+        with suppress(ModelError):
+            self.read_graphs()
+        return self._graphs is not None
 
     @property
     def has_ample_memory(self) -> bool:

@@ -199,7 +199,8 @@ class Runner:
         job, model = lease.job, lease.job.model or ""
         engines = self._engines_for(model, job.precision)
         auto_job = self._auto_job(job.id, model) if job.precision == "auto" else None
-        self._waiting = ActiveShard(lease, rows, engines, self._executor, auto_job)
+        is_embedded = self._config.job_id is not None
+        self._waiting = ActiveShard(lease, rows, engines, self._executor, auto_job, is_embedded=is_embedded)
         claim.active.append(self._waiting)
         self._state.running_shards = [shard.lease.shard for shard in self._claims.shards if not shard.is_closed]
         if sample is not None:

@@ -33,7 +33,14 @@ _Duplicates = list[tuple[Row, Request]]
 
 class ActiveShard:
     def __init__(
-        self, lease: Lease, rows: list[Row], engines: ModelEngines, executor: Executor, auto_job: AutoJob | None
+        self,
+        lease: Lease,
+        rows: list[Row],
+        engines: ModelEngines,
+        executor: Executor,
+        auto_job: AutoJob | None,
+        *,
+        is_embedded: bool = False,
     ) -> None:
         self.lease = lease
         self.counts = JobCounts()
@@ -42,6 +49,7 @@ class ActiveShard:
         self._engines = engines
         self._executor = executor
         self._auto_job = auto_job
+        self._is_embedded = is_embedded
         self._drafts: Drafts | None = None
         self._submitted: list[ActiveRequest] = []
         self._results: list[Result] = []
@@ -69,7 +77,8 @@ class ActiveShard:
                 self._on_done(duplicates, error, ())
             else:
                 planned.append(duplicates)
-        for plan, duplicates in zip(on_one_engine(plans, self._engines, job), planned, strict=True):
+        plans = on_one_engine(plans, self._engines, job, is_embedded=self._is_embedded)
+        for plan, duplicates in zip(plans, planned, strict=True):
             on_done = partial(self._on_done, duplicates)
             if self._drafts:
                 self._drafts.submit(plan, [row for row, _ in duplicates], on_done)
