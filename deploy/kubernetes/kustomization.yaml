@@ -10,5 +10,5 @@ resources:
   - cpu-worker.yaml
   # - gpu-worker.yaml
 images:
-  - {name: ovbatch, newName: registry.example.com/ovbatch, newTag: "1"}
-  - {name: ovbatch-gpu, newName: registry.example.com/ovbatch-gpu, newTag: "1"}
+  - {name: ovbatch, newName: registry.example.com/ovbatch, newTag: "2"}
+  - {name: ovbatch-gpu, newName: registry.example.com/ovbatch-gpu, newTag: "2"}

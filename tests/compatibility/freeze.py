@@ -4,6 +4,7 @@ python -m tests.compatibility.freeze tests/compatibility/format-N.zip
 """
 
 import datetime
+import json
 import shutil
 import signal
 import sys
@@ -16,9 +17,10 @@ import pyarrow.parquet as pq
 from tests.api.serving import Server
 from tests.cluster.cluster import score_rows
 from tests.support.command_line import CommandLine, wait_until
-from tests.support.tiny_models import tiny_llama
+from tests.support.tiny_models import tiny_classifier, tiny_embedder, tiny_llama
 
 HALF_DONE = ("run", "scores.jsonl", "--model", "tiny")
+TEAM_HOME = "team-home"  # apart, since every request needs a key once there is one
 
 
 def finished_by_command(cli):
@@ -45,6 +47,28 @@ def half_done(cli):
         assert backend.jobs.newest()[0].counts.finished < 1200
 
 
+def with_a_team(cli):
+    """Labels, classes under `auto`, and a team's embeddings."""
+    cli.environment |= {"OVBATCH_HOME": str(cli.folder / TEAM_HOME), "OVBATCH_DRAFT_PRECISION": "int8"}
+    tiny_classifier(cli.folder / "classifier", 3)
+    tiny_embedder(cli.folder / "embedder")
+    texts = cli.write([{"text": f"text {number}"} for number in range(70)], "texts.jsonl")
+    cli("run", texts, "--model", "tiny", "--question", "Good?", "--labels", "yes,no", "--calibrate")
+    cli("run", texts, "--model", "classifier", "--precision", "auto")
+    key = cli("keys", "add", "search", "--max-waiting-rows", 10).stdout.strip()
+    (cli.folder / "expected/key.txt").write_text(key)
+    cli.environment["OVBATCH_API_KEY"] = "operator"
+    with Server(cli, "--model", "embedder") as server:
+        server.sdk.api_key = key
+        body = {"model": "embedder", "input": "the"}
+        server.run(
+            [{"custom_id": "a", "method": "POST", "url": "/v1/embeddings", "body": body}], endpoint="/v1/embeddings"
+        )
+    for job in cli.jobs():
+        cli("results", job["id"], "-o", f"expected/{job['id']}.jsonl")
+    (cli.folder / "expected/team-jobs.json").write_text(json.dumps(cli.jobs()))
+
+
 def main():
     with tempfile.TemporaryDirectory() as name, CommandLine(Path(name)) as cli:
         cli.environment["OVBATCH_MODEL_CACHE"] = f"{name}/cache"
@@ -52,6 +76,7 @@ def main():
         finished_by_command(cli)
         finished_over_rest(cli)
         half_done(cli)
+        with_a_team(cli)
         for path in ("cache", "undisturbed"):
             shutil.rmtree(cli.folder / path)
         for log in cli.folder.glob("*.log"):

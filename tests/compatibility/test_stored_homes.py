@@ -1,6 +1,7 @@
 """What an earlier version stored still opens, exports and resumes. The archives are never written again."""
 
 import datetime
+import json
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from ovbatch_core.errors import DamagedError
 from ovbatch_core.jobs.export import Export
 from tests.api.serving import Server
-from tests.compatibility.freeze import HALF_DONE
+from tests.compatibility.freeze import HALF_DONE, TEAM_HOME
 from tests.support.command_line import parse_jsonl
 from tests.support.damage import BREAKAGES, damaged, flipped_bits
 
@@ -53,6 +54,17 @@ def test_the_same_command_resumes_the_half_done_job(cli, stored):
     for result, earlier in zip(parse_jsonl(done.stdout), expected(cli, "scores.jsonl"), strict=True):
         assert result["custom_id"] == earlier["custom_id"]
         assert result["logprob"] == pytest.approx(earlier["logprob"], abs=1e-3)
+
+
+@pytest.mark.parametrize("stored", ["format-2"], indirect=True)
+def test_labels_auto_s_counts_and_a_team_s_key_and_batch_are_kept(cli, stored):
+    cli.environment["OVBATCH_HOME"] = str(cli.folder / TEAM_HOME)
+    jobs = json.loads((cli.folder / "expected/team-jobs.json").read_text())
+    assert_holds(cli.jobs(), jobs)
+    for job in jobs:
+        assert_holds(parse_jsonl(cli("results", job["id"]).stdout), expected(cli, f"{job['id']}.jsonl"))
+    with Server(cli) as server, server.client(api_key=(cli.folder / "expected/key.txt").read_text()) as team:
+        assert [batch.id for batch in team.batches.list()] == [jobs[0]["id"]]
 
 
 @only_format_1
