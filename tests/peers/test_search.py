@@ -19,6 +19,8 @@ from tests.support.tiny_models import byte_tokenizer
 TEXTS = ["a", "the keeper counted the ships", "and then it rained for a week, or perhaps for two"]
 
 
+# transformers itself makes the deprecated call, for a BERT tokenizer that is saved as a vocab.txt.
+@pytest.mark.filterwarnings("ignore:.*WordPiece.__init__ will not create from files:DeprecationWarning:transformers.*")
 def test_the_stored_values_are_the_live_ones():
     stored = stored_reference("search")
     for name, values in live_reference().items():
