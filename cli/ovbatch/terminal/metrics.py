@@ -49,7 +49,9 @@ def _rows(count: int) -> str:
 
 
 def _estimate(estimate: Estimate) -> str:
-    return f"{estimate.value:.4f}" + ("" if estimate.standard_error is None else f" ± {estimate.standard_error:.4f}")
+    """The standard error is 0 when all rows are right or all wrong, however few they are, so it is left out then."""
+    error = f"{estimate.standard_error or 0:.4f}"
+    return f"{estimate.value:.4f}" + (f" ± {error}" if float(error) else "")
 
 
 def _interval(metrics: Metrics) -> str:

@@ -10,8 +10,11 @@ from ovbatch.terminal.metrics import metric_lines
 from ovbatch.terminal.progress import Speed, duration
 from ovbatch.terminal.tables import indented, table
 from ovbatch_core.domain.workers import WorkerStatus
+from ovbatch_core.errors import ErrorCode
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.openai.endpoints import CLASSIFY, EMBEDDINGS, RERANK, SCORE
+
+_MIN_ROWS_FOR_LABEL_HINT = 20  # fewer can well be all of one label
 
 
 def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None = None, hint: str | None = None) -> str:
@@ -19,8 +22,7 @@ def summary(batch: Batch, *, speed: Speed | None = None, written_to: str | None 
     if speed and speed.rows > 0 and speed.seconds > 0:
         rates = f"{speed.rows / speed.seconds:,.1f} rows/s, {speed.tokens / speed.seconds:,.0f} tokens/s"
         lines.append(("speed", f"{rates}, {duration(speed.seconds)} with loading"))
-    if hint:
-        lines.append(("hint", hint))
+    lines += [("hint", text) for text in (*_hints(batch), hint) if text]
     if batch.status == "completed" and written_to:
         lines.append(("results", written_to))
     elif batch.status != "completed" and batch.status.is_final and batch.in_progress_at:
@@ -80,6 +82,20 @@ def key_table(entries: Sequence[Mapping[str, Any]]) -> str:
     ]
     used = ("ROWS", "REQUESTS", "TOKENS IN", "TOKENS OUT")
     return table([("KEY", "STATE", "PRIORITY", "WAITING ROWS", "STORED BYTES", *used), *rows])
+
+
+def _hints(batch: Batch) -> Iterator[str]:
+    if batch.status != "completed":
+        return
+    if ErrorCode.INCOMPLETE_JSON in batch.failures:
+        yield f"answers were cut off; raise their limit with `ovbatch retry {batch.id} --max-tokens N`"
+    # A classifier takes no question and no --calibrate, and an accuracy of 1 shows that the one label is right.
+    if batch.endpoint == CLASSIFY.url or (batch.accuracy and batch.accuracy.value == 1):
+        return
+    for question, counts in batch.label_counts.items():
+        for label, rows in counts.items():
+            if rows == sum(counts.values()) >= _MIN_ROWS_FOR_LABEL_HINT:
+                yield f'every row\'s {question} is "{label}"; if that is wrong, try --calibrate or another question'
 
 
 def _state(worker: WorkerStatus) -> str:
