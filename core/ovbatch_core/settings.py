@@ -1,6 +1,9 @@
 """Settings from the environment, with defaults that need no server."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import Field, SecretStr, ValidationError, field_validator
@@ -92,3 +95,22 @@ def read_settings() -> Settings:
         fault = error.errors()[0]
         variable = f"{_PREFIX}{fault['loc'][0]}".upper()
         raise UsageError(f"{variable} is {fault['input']!r}: {fault['msg'].lower()}") from None
+
+
+@contextmanager
+def refusing_bad_http_variables() -> Iterator[None]:
+    """Around the making of an httpx client, which reads the environment. Its own errors may quote a password."""
+    from urllib.request import getproxies
+
+    import httpx
+
+    try:
+        yield
+        for scheme, proxy in getproxies().items():
+            if scheme in ("http", "https", "all"):
+                _ = urlsplit(proxy if "://" in proxy else f"//{proxy}").port  # httpx leaves its range to the socket
+    except OSError as error:
+        raise UsageError(f"cannot read the certificates in SSL_CERT_FILE: {error.strerror}") from None
+    except (ValueError, ImportError, httpx.InvalidURL):
+        variables = "HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY"
+        raise UsageError(f"cannot use {variables}; name a proxy as http://HOST:PORT, or unset it") from None

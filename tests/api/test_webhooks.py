@@ -157,6 +157,18 @@ def test_a_bad_setting_is_named(tmp_path, address, secret, message):
         WebhookSender(backend)
 
 
+@pytest.mark.parametrize("proxy", ["ftp://127.0.0.1", "http://me:hunter2@127.0.0.1:x", "127.0.0.1:99999"])
+def test_a_malformed_proxy_is_refused_at_the_start_and_costs_no_event(backend, receiver, monkeypatch, proxy):
+    WebhookSender(backend)
+    finish(backend, job := submit(backend), answer)
+    with monkeypatch.context() as patched:
+        patched.setenv("http_proxy", proxy)
+        with pytest.raises(UsageError, match=r"^cannot use HTTP_PROXY, [^@]*$"):
+            WebhookSender(backend)
+    WebhookSender(backend).send_due()
+    assert receiver.endings() == [(job.id, "batch.completed")]
+
+
 def test_a_server_killed_between_a_batchs_end_and_its_webhook_still_delivers_it(cli, receiver):
     hook = {"OVBATCH_WEBHOOK_URL": receiver.url, "OVBATCH_WEBHOOK_SECRET": "plain", "OVBATCH_LEASE_SECONDS": "2"}
     cli.environment.update(hook)

@@ -13,7 +13,7 @@ import orjson
 from ovbatch_core.backend import Backend
 from ovbatch_core.db.server.webhooks import WebhookEvent, WebhookOutbox
 from ovbatch_core.errors import UsageError
-from ovbatch_core.settings import Settings
+from ovbatch_core.settings import Settings, refusing_bad_http_variables
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,9 @@ _SECRET_PREFIX = "whsec_"
 class WebhookSender:
     def __init__(self, backend: Backend) -> None:
         self._url, self._key = _receiver_url(backend.settings), _signing_key(backend.settings)
-        self._tls = httpx.create_ssl_context()
+        with refusing_bad_http_variables():
+            self._tls = httpx.create_ssl_context()
+            self._new_client()  # now, so that no event spends its attempts on a setting that cannot work
         self._outbox = WebhookOutbox(backend.database, backend.settings.lease_seconds)
         self._subscribe()  # before the server takes its first batch
 
@@ -50,8 +52,11 @@ class WebhookSender:
         self._outbox.subscribe(_SUBSCRIPTION_SECONDS)
         self._renew_at = time.monotonic() + _RENEWAL_SECONDS
 
+    def _new_client(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(verify=self._tls, follow_redirects=False, timeout=None)
+
     async def _post_all(self, events: list[WebhookEvent]) -> list[str | None]:
-        async with httpx.AsyncClient(verify=self._tls, follow_redirects=False, timeout=None) as client:
+        async with self._new_client() as client:
             return await asyncio.gather(*(self._attempt(client, event) for event in events))
 
     async def _attempt(self, client: httpx.AsyncClient, event: WebhookEvent) -> str | None:

@@ -20,6 +20,7 @@ from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.protocol.submit import SubmitRequest, SubmitResponse
 from ovbatch_core.readers.inputs.base import LocalFile
 from ovbatch_core.readers.inputs.record_file import RecordFile, as_upload
+from ovbatch_core.settings import refusing_bad_http_variables
 from ovbatch_core.writers.destination import Output
 
 log = logging.getLogger(__name__)
@@ -39,13 +40,8 @@ class HttpConnection(Connection):
         self._location = str(address.copy_with(userinfo=b"", query=None))
         key = {"authorization": b"Bearer " + api_key.get_secret_value().encode()} if api_key else {}
         headers = httpx.Headers(key)  # type: ignore[arg-type]
-        try:
+        with refusing_bad_http_variables():
             self._http = httpx.Client(base_url=address, headers=headers, timeout=_TIMEOUT)
-        except OSError as error:
-            raise UsageError(f"cannot read the certificates in SSL_CERT_FILE: {error.strerror}") from None
-        except (ValueError, ImportError, httpx.InvalidURL):  # its own text may quote a password
-            variables = "HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY"
-            raise UsageError(f"cannot use {variables}; name a proxy as http://HOST:PORT, or unset it") from None
 
     def close(self) -> None:
         self._http.close()
