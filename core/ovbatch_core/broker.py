@@ -17,6 +17,11 @@ _TIMEOUTS = {"socket_timeout": 5, "socket_connect_timeout": 2}  # or a Redis tha
 _PING_SECONDS = 0.5
 _SILENCE_SECONDS = 2.0
 _RECONCILER_SECONDS = 3.0
+# kombu hands any ssl_* to redis-py, which fails only as it connects. These are the ones that it can take as text.
+_TLS_OPTIONS = (
+    *("ssl_ca_certs", "ssl_ca_data", "ssl_ca_path", "ssl_cert_reqs", "ssl_certfile", "ssl_check_hostname"),
+    *("ssl_ciphers", "ssl_keyfile", "ssl_password", "ssl_validate_ocsp"),
+)
 
 Notice = Literal["jobs", "requests"]
 
@@ -39,6 +44,9 @@ class Broker:
             raise UsageError("OVBATCH_BROKER_URL must end in a database's number, as in redis://HOST:6379/0")
         # kombu splits a URL at each semicolon, even in a password, and knows rediss only in small letters.
         self._url = address.scheme + url[url.index(":") :].replace(";", "%3B")
+        for name in parse_qs(address.query):
+            if name.startswith("ssl_") and name not in _TLS_OPTIONS:
+                raise UsageError(f"OVBATCH_BROKER_URL cannot set {name}; its TLS options are {', '.join(_TLS_OPTIONS)}")
         if address.query:
             try:
                 self.app.connection_for_write()  # it reads the URL, and does not connect yet

@@ -1,8 +1,10 @@
+import inspect
 import ssl
 
 import pytest
+from redis import SSLConnection
 
-from ovbatch_core.broker import Broker
+from ovbatch_core.broker import _TLS_OPTIONS, Broker
 from ovbatch_core.errors import UsageError
 
 
@@ -48,3 +50,13 @@ def test_a_password_may_hold_a_semicolon():
 def test_an_option_that_celery_lacks_is_refused(option):
     with pytest.raises(UsageError, match=f"has an option .*{option.partition('=')[0]}"):
         Broker(f"rediss://127.0.0.1/0?{option}")
+
+
+@pytest.mark.parametrize("name", ["ssl_ca_cert", "ssl_min_version"])
+def test_a_tls_option_that_redis_cannot_take_is_named(name):
+    with pytest.raises(UsageError, match=f"cannot set {name}; its TLS options are ssl_ca_certs, "):
+        Broker(f"rediss://127.0.0.1/0?ssl_cert_reqs=required&{name}=771")
+
+
+def test_redis_knows_each_tls_option_that_is_let_through():
+    assert set(_TLS_OPTIONS) <= inspect.signature(SSLConnection).parameters.keys()
