@@ -8,6 +8,7 @@ from decimal import Decimal
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -21,6 +22,7 @@ from ovbatch_core.readers.text import row_too_long
 
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 4 * 2**20
+_MAX_ARROW_DAYS = 11_000_000  # from 1970. Arrow's text of a time has a year of 16 bits, which wraps around.
 
 
 def records_of(batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Iterator[Record]:
@@ -129,17 +131,30 @@ def as_json(column: pa.Array) -> list[Any]:
     if pa.types.is_float32(dtype):
         column = column.cast(pa.string()).cast(pa.float64())  # 0.1, not 0.10000000149011612
     values = [json_value(value) for value in cast(column, _json_type(column.type)).to_pylist()]
-    return _respelt(values, infinities) if (infinities := _infinities(dtype)) else values
+    return _respelt(values, far_times) if (far_times := _far_times(column)) else values
 
 
-def _infinities(dtype: pa.DataType) -> dict[str, str]:
-    """By the text that Arrow makes of each. DuckDB and Postgres store an infinite time as the most extreme integer."""
-    # In nanoseconds that is a real time, in the year 2262.
-    if pa.types.is_date32(dtype) or (pa.types.is_timestamp(dtype) and dtype.unit != "ns"):
-        largest = 2 ** (dtype.bit_width - 1) - 1
-        texts = pa.array([largest, -largest, -largest - 1], dtype).cast(pa.string()).to_pylist()
-        return dict(zip(texts, ("infinity", "-infinity", "-infinity"), strict=True))
-    return dict(pair for at in range(dtype.num_fields) for pair in _infinities(dtype.field(at).type).items())
+def _far_times(column: pa.Array) -> dict[str, str]:
+    """The right text of each time that Arrow cannot write, by the one that Arrow makes of it."""
+    dtype = column.type
+    if pa.types.is_struct(dtype):
+        return dict(pair for child in column.flatten() for pair in _far_times(child).items())
+    if pa.types.is_map(dtype):
+        return _far_times(column.values)
+    if pa.types.is_list(dtype) or pa.types.is_large_list(dtype):
+        return _far_times(column.flatten())
+    if not (pa.types.is_date(dtype) or pa.types.is_timestamp(dtype)):
+        return {}
+    unit = "D" if pa.types.is_date32(dtype) else getattr(dtype, "unit", "ms")
+    limit = _MAX_ARROW_DAYS * int(np.timedelta64(1, "D") / np.timedelta64(1, unit))
+    far = [ticks for ticks in column.view(f"int{dtype.bit_width}").drop_null().to_pylist() if abs(ticks) > limit]
+
+    def text_of(ticks: int) -> str:
+        if abs(ticks) >= 2 ** (dtype.bit_width - 1) - 1:  # as DuckDB and Postgres store an infinite time
+            return "infinity" if ticks > 0 else "-infinity"
+        return str(np.datetime64(ticks, unit)).replace("T", " ") + "Z" * bool(getattr(dtype, "tz", None))
+
+    return dict(zip(pa.array(far, dtype).cast(pa.string()).to_pylist(), map(text_of, far), strict=True))
 
 
 def _respelt(value: Any, spellings: dict[str, str]) -> Any:

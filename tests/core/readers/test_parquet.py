@@ -20,6 +20,14 @@ COLUMNS = {
     "until": (2**63 - 1, pa.timestamp("us"), "infinity"),
     "since": ([1 - 2**63, 0], pa.list_(pa.timestamp("us", "UTC")), ["-infinity", "1970-01-01 00:00:00.000000Z"]),
     "last_day": (2**31 - 1, pa.date32(), "infinity"),
+    # The Gregorian calendar repeats every 400 years, which have 146,097 days.
+    "far_day": (200 * 146_097, pa.date32(), "81970-01-01"),
+    "far": (200 * 146_097 * 86_400_000, pa.timestamp("ms", "Europe/Paris"), "81970-01-01 00:00:00.000Z"),
+    "far_back": (
+        [("k", {"at": -200 * 146_097 * 86_400_000})],
+        pa.map_(pa.string(), pa.struct({"at": pa.timestamp("ms")})),
+        {"k": {"at": "-78030-01-01 00:00:00.000"}},
+    ),
     "day": (date(2024, 2, 29), pa.date32(), "2024-02-29"),
     "clock": (time(12, 30), pa.time64("us"), "12:30:00.000000"),
     "seen": (1, pa.timestamp("ns", "UTC"), "1970-01-01 00:00:00.000000001Z"),

@@ -78,7 +78,10 @@ class Query(Input):
                     raise UsageError("--query gives no rows; it must be a SELECT")
                 yield from self._records(cursor)
         except (sqlite3.Error, sqlite3.Warning, psycopg.Error, RecursionError) as error:
-            raise UsageError(first_line(error)) from None
+            # With no SQLSTATE it is psycopg's own: Python has no year before 1 or after 9999.
+            is_unloadable = isinstance(error, psycopg.DataError) and error.sqlstate is None
+            advice = "; in --query, cast its column to text, as in valid_until::text" * is_unloadable
+            raise UsageError(first_line(error) + advice) from None
 
     def _records(self, cursor: Any) -> Iterator[Record]:
         check_names(names := [column[0] for column in cursor.description])

@@ -129,6 +129,22 @@ def test_postgres_values_come_as_postgres_writes_them_whatever_its_date_style(jo
     assert {expression: row[expression] for expression in values} == values
 
 
+@pytest.mark.parametrize(
+    "value",
+    ["date '12000-01-01'", "timestamp '0044-03-15 BC'", "timestamptz '290000-01-01'", "array[date '12000-01-01']"],
+)
+def test_a_time_that_python_lacks_is_quoted_with_the_remedy(job_fixture, postgres_url, value):
+    with pytest.raises(UsageError, match=r"cannot read postgres.*\d{4}-\d\d-\d\d.*column to text"):
+        job_fixture.run(postgres_url, reading={"query": f"SELECT 'a' AS text, {value} AS at"})
+
+
+def test_a_time_that_only_utc_puts_after_the_year_9999_is_carried(job_fixture, postgres_url):
+    query(postgres_url, f"ALTER DATABASE {postgres_url.rpartition('/')[2]} SET TimeZone = 'America/New_York'")
+    reading = {"query": "SELECT 'a' AS text, timestamptz '9999-12-31 23:00' AS at"}
+    (row,) = job_fixture.results(job_fixture.run(postgres_url, reading=reading))
+    assert row["at"] == "10000-01-01 04:00:00.000000Z"
+
+
 @pytest.mark.parametrize("spelling", ["postgres:hunter2@{}", "postgres@{}?password=hunter2"])
 def test_no_password_is_stored_or_shown(cli, postgres_url, tiny_model, spelling):
     save_tickets(postgres_url)
