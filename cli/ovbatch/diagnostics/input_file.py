@@ -8,7 +8,7 @@ from itertools import chain, repeat
 from ovbatch.connections.submission import Submission
 from ovbatch.diagnostics.model import model_lines, model_report
 from ovbatch.terminal.tables import indented
-from ovbatch_core.domain.requests import DecisionRequest, Request
+from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.rows import GOLD, GROUP, Record
 from ovbatch_core.errors import ErrorCode, RowError
 from ovbatch_core.jobs.validation import RowValidator
@@ -43,7 +43,7 @@ class TokenCount:
         tasks = [task for task in plan.tasks if isinstance(task, LanguageTask)]
         for task in tasks:
             check_supported(self.model, task)
-        if isinstance(request, DecisionRequest) and not self._prompts:
+        if request.has_composed_prompt and not self._prompts:
             self._prompts = list(dict.fromkeys(str(part.source) for part in plan.parts))
         lengths = [len(part.tokens) for part in plan.parts]
         self.prompt_tokens += sum(lengths)

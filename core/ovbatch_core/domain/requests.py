@@ -73,8 +73,15 @@ class Cost(NamedTuple):
 class Request(ABC):
     """A frozen dataclass. A field that cannot change the answer is left out of its repr, and so of its cache key."""
 
+    takes_tools = False
+    has_composed_prompt = False  # ovbatch words it, so the user has not seen it
+
     @abstractmethod
     def cost(self, options: JobOptions) -> Cost: ...
+
+    def input_cost(self, options: JobOptions) -> Cost:
+        """Without the tokens that it may generate."""
+        return self.cost(options)
 
     def cache_key(self) -> bytes | None:
         """Equal for requests that one model answers alike. None where each run gives another answer."""
@@ -84,9 +91,16 @@ class Request(ABC):
     def json_schema(self) -> str | None:
         return None
 
+    @property
+    def tools(self) -> tuple[Tool, ...]:
+        return ()
+
 
 class GenerationRequest(Request):
     sampling: Sampling
+
+    def input_cost(self, options: JobOptions) -> Cost:
+        return self.cost(options)._replace(own_tokens=0)
 
     def cache_key(self) -> bytes | None:
         is_random = self.sampling.temperature and self.sampling.max_tokens and self.sampling.seed is None
@@ -133,6 +147,8 @@ class ChatRequest(GenerationRequest):
     input_field: str = field(default="messages", repr=False, compare=False)
     effort_field: str | None = None  # the field that insists on reasoning or on none, which a model may not offer
     tool_use: ToolUse | None = None
+
+    takes_tools = True
 
     def cost(self, options: JobOptions) -> Cost:
         # Templates put the tools first, so rows with the same ones share a prefix.
@@ -193,6 +209,8 @@ class DecisionRequest(Request):
     questions: tuple[Question, ...]
     system: str | None = None
     input_field: str = field(default="text", repr=False, compare=False)
+
+    has_composed_prompt = True
 
     def cost(self, options: JobOptions) -> Cost:
         # A question is asked, and repeated to begin the reply. Each label counts as a token.

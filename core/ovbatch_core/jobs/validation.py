@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from ovbatch_core.domain.jobs import JobOptions, Shape
-from ovbatch_core.domain.requests import ChatRequest, Cost, Request
+from ovbatch_core.domain.requests import Cost, Request
 from ovbatch_core.domain.rows import GOLD, GROUP, Fault, Fields, Record
 from ovbatch_core.errors import ErrorCode, RowError, UsageError
 from ovbatch_core.jobs.disk_map import DiskMap
@@ -150,8 +150,8 @@ class RowValidator:
         if schema := request.json_schema:
             self._asks_for_json = True
             self._note_warnings(grammar_of(schema), record)
-        self._has_chats |= isinstance(request, ChatRequest)
-        for tool in request.tools if isinstance(request, ChatRequest) else ():
+        self._has_chats |= request.takes_tools
+        for tool in request.tools:
             self.kinds[TOOLS] = None
             if tool.is_enforced:
                 self._note_warnings(grammar_of(tool.parameters, tool.name), record)

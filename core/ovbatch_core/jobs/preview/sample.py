@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import tee
 
 from ovbatch_core.domain.jobs import JobOptions
-from ovbatch_core.domain.requests import GenerationRequest, Request
+from ovbatch_core.domain.requests import Request
 from ovbatch_core.domain.rows import Fields, Record
 from ovbatch_core.errors import RowError
 from ovbatch_core.jobs.ingest import WINDOW_BYTES, WINDOW_ROWS
@@ -26,10 +26,7 @@ class Workload:
     unshared_tokens: float = 0  # with each common prefix counted once
 
     def add_window(self, requests: Sequence[Request], options: JobOptions) -> None:
-        costs = [request.cost(options) for request in requests]
-        for index, request in enumerate(requests):
-            if isinstance(request, GenerationRequest):  # its own tokens are the most that it may generate
-                costs[index] = costs[index]._replace(own_tokens=0)
+        costs = [request.input_cost(options) for request in requests]
         unshared = list(distinct_tokens(requests, costs))
         self.rows += len(requests)
         self.distinct_rows += len(unshared)
