@@ -104,6 +104,7 @@ def test_a_retry_of_thinking_keeps_the_rows_other_template_arguments(job_fixture
         "/chat/completions",
         "v1/chat/completions/",
         "/openai/v1/chat/completions",
+        "/v1/v1//chat//completions",
         "https://name.example/openai/deployments/mine/chat/completions?api-version=2024-10-21",
     ],
 )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -42,10 +43,8 @@ IGNORED = {
     "stream_options",
     "user",
 }
-# Azure has no /v1, or /openai and a deployment's name in its place. OpenVINO Model Server has /v3, and Cohere /v2.
-_URL = re.compile(
-    r"(?:https?://[^/]+)?/*(?:openai/)?(?:deployments/[^/]+/)?(?:v[123]/)*(\w+(?:/\w+)?)/*(?:\?api-version=[^&]*)?"
-)
+_VERSIONS = ("v1", "v2", "v3")  # OpenVINO Model Server has these endpoints under /v3, and Cohere reranks under /v2
+_URL = re.compile(r"(?:https?://[^/]+/)?(?P<path>[^?]*)(?:\?api-version=[^&]*)?")
 
 _Prompts = str | list[str] | list[int] | list[list[int]]
 
@@ -190,11 +189,23 @@ CLASSIFY = Endpoint(
     render=pooling.classify_body,
 )
 ENDPOINTS = {each.url: each for each in (COMPLETIONS, CHAT, RESPONSES, EMBEDDINGS, DECISIONS, RERANK, SCORE, CLASSIFY)}
+_VERSIONED = {"batches", "files", "models", *(url.split("/")[2] for url in ENDPOINTS)}
+
+
+def canonical_path(path: str) -> str:
+    """From the base URLs that people configure: with no /v1, with /v1 twice, with /v2 or /v3, or as Azure has them."""
+    parts = [part for part in path.split("/") if part]
+    if parts[:1] == ["openai"]:
+        parts = parts[1:]
+    if parts[:1] == ["deployments"]:
+        parts = parts[2:]
+    is_versioned = bool(parts) and (parts[0] in _VERSIONS or parts[0] in _VERSIONED)
+    return "/" + "/".join([*["v1"] * is_versioned, *dropwhile(_VERSIONS.__contains__, parts)])
 
 
 def find_endpoint(url: Any) -> Endpoint | None:
     found = _URL.fullmatch(url) if isinstance(url, str) else None
-    return ENDPOINTS.get(f"/v1/{found[1]}") if found else None
+    return (ENDPOINTS.get(url) or ENDPOINTS.get(canonical_path(found["path"]))) if found else None
 
 
 def parse_url(url: Any) -> Endpoint:
