@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from ovbatch_core.errors import UnavailableError
+from ovbatch_core.logs import OutageLog
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ class PeriodicTask(threading.Thread):
         self._work = work
         self._wake_event = wake_event or threading.Event()
         self._is_stopping = False
-        self._outage: str | None = None
+        self._outage = OutageLog(log)
 
     def run(self) -> None:
         while not self._is_stopping:
@@ -37,12 +38,10 @@ class PeriodicTask(threading.Thread):
         try:
             pause = self._work()
         except UnavailableError as error:
-            if str(error) != self._outage:
-                log.warning("%s; trying again", error)
-            self._outage = str(error)
+            self._outage.failed(error)
         except Exception:
             log.exception("a background task of the server failed; trying again")
         else:
-            self._outage = None
+            self._outage.succeeded()
             return pause
         return _RETRY_SECONDS

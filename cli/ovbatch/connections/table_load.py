@@ -10,6 +10,7 @@ from pathlib import Path
 from ovbatch_core.backend import Backend
 from ovbatch_core.domain.jobs import TableDestination
 from ovbatch_core.errors import NotFoundError, UnavailableError
+from ovbatch_core.logs import OutageLog
 from ovbatch_core.user_database import DatabaseUrl
 from ovbatch_core.writers.sql.incremental import IncrementalLoad
 from ovbatch_core.writers.sql.upsert import TableOutput
@@ -26,16 +27,17 @@ def loading(
     load, finished = IncrementalLoad(backend, job_id, output), threading.Event()
 
     def keep_up() -> None:
-        pause, outage = 0.0, None
+        pause, outage = 0.0, OutageLog(log)
         while not finished.wait(pause):
             try:
                 pause = load.catch_up()
             except NotFoundError:
                 return
             except UnavailableError as error:
-                if str(error) != outage:
-                    log.warning("%s; trying again", error)
-                pause, outage = _OUTAGE_PAUSE_SECONDS, str(error)
+                outage.failed(error)
+                pause = _OUTAGE_PAUSE_SECONDS
+            else:
+                outage.succeeded()
 
     def load_the_rest() -> None:
         finished.set()

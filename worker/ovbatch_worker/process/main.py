@@ -96,7 +96,7 @@ class _Idleness:
         supervisor, state, now = self._supervisor, self._supervisor.state, time.monotonic()
         seen, self._busy_rounds = self._busy_rounds, state.busy_rounds
         is_at_work = seen != self._busy_rounds or state.lease_count or state.phase is Phase.LOADING
-        if is_at_work or self._loader.is_busy or supervisor.outage or not state.pid:
+        if is_at_work or self._loader.is_busy or supervisor.outage.reason or not state.pid:
             self._busy_at = now
         if now - self._busy_at <= self._seconds:
             return False

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from ovbatch_core.backend import Backend
 from ovbatch_core.errors import ModelError, OvbatchError, UnavailableError
+from ovbatch_core.logs import OutageLog
 from ovbatch_worker.process.config import WorkerConfig
 from ovbatch_worker.process.spawn import end_runner, send_to_runner, spawn_runner
 from ovbatch_worker.process.upkeep import Upkeep, release_work
@@ -46,7 +47,7 @@ class Supervisor:
         self._ticked_at = self._retry_at = time.monotonic()
         self._beats, self._stalled_seconds = 0, 0.0
         self._deaths_while_loading = self._failed_starts = 0
-        self.outage: str | None = None
+        self.outage = OutageLog(log)
 
     def __enter__(self) -> "Supervisor":
         self._start_runner()
@@ -79,11 +80,10 @@ class Supervisor:
                 self._watch_runner()
                 self.upkeep.run_if_due()
             except UnavailableError as error:
-                if str(error) != self.outage:
-                    log.warning("%s; trying again", error)
-                self.outage, self._retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+                self.outage.failed(error)
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
             else:
-                self.outage = None
+                self.outage.succeeded()
         if self.state.has_given_up:
             raise ModelError(self.state.problem)
         time.sleep(TICK_SECONDS)
