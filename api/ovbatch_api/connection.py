@@ -11,7 +11,7 @@ MIN_PROGRESS_BYTES = 2**16
 _MAX_HEAD_BYTES = 2**20
 
 
-class Connection(HttpToolsProtocol):
+class ClientConnection(HttpToolsProtocol):
     """Its requests find it as `request.state.connection`. `middleware/timeouts` has the limit on their bodies."""
 
     timeout_seconds: float

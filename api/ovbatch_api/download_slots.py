@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import Depends, Request
 
-from ovbatch_api.connection import Connection
+from ovbatch_api.connection import ClientConnection
 from ovbatch_api.errors import ApiError
 
 _SLOTS = 16  # of the 40 threads that all routes share
@@ -17,11 +17,11 @@ _POLL_SECONDS = 0.1
 
 class DownloadSlots:
     def __init__(self) -> None:
-        self._running: list[Connection] = []
-        self._waiting: list[Connection] = []
+        self._running: list[ClientConnection] = []
+        self._waiting: list[ClientConnection] = []
 
     @asynccontextmanager
-    async def hold(self, connection: Connection) -> AsyncIterator[None]:
+    async def hold(self, connection: ClientConnection) -> AsyncIterator[None]:
         await self._wait_for_slot(connection)
         self._running.append(connection)
         try:
@@ -29,7 +29,7 @@ class DownloadSlots:
         finally:
             self._running.remove(connection)
 
-    async def _wait_for_slot(self, connection: Connection) -> None:
+    async def _wait_for_slot(self, connection: ClientConnection) -> None:
         """The newest goes first, or a client would wait for every stalled one before it to have its turn."""
         deadline = time.monotonic() + connection.timeout_seconds
         self._waiting.append(connection)

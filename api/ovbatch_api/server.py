@@ -8,7 +8,7 @@ from contextlib import suppress
 import uvicorn
 
 from ovbatch_api.app import create_app
-from ovbatch_api.connection import MIN_PROGRESS_BYTES, Connection
+from ovbatch_api.connection import MIN_PROGRESS_BYTES, ClientConnection
 from ovbatch_api.middleware.access_log import AccessLog
 from ovbatch_api.middleware.security import is_loopback
 from ovbatch_api.state import AppState
@@ -53,7 +53,7 @@ class HttpServer:
         self._state = state
         settings = state.backend.settings
 
-        class TimedConnection(Connection):
+        class TimedConnection(ClientConnection):
             timeout_seconds = settings.client_timeout_seconds
 
         config = uvicorn.Config(

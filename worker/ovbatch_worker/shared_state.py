@@ -28,7 +28,7 @@ class Phase(IntEnum):
     COMPUTING = 3  # on users' rows: any death in this phase can be a row's fault
 
 
-class Progress(NamedTuple):
+class CommitProgress(NamedTuple):
     commits: int
     uncommitted_rows: int  # finished, but not yet in the database
     uncommitted_tokens: int
@@ -150,8 +150,8 @@ class RunnerState:
         self._fields.beats += 1
 
     @property
-    def progress(self) -> Progress:
-        return Progress(self._fields.commits, self._fields.uncommitted_rows, self._fields.uncommitted_tokens)
+    def progress(self) -> CommitProgress:
+        return CommitProgress(self._fields.commits, self._fields.uncommitted_rows, self._fields.uncommitted_tokens)
 
     def count_commit(self) -> None:
         self._fields.commits += 1

@@ -12,7 +12,7 @@ from ovbatch_core.errors import OvbatchError
 from ovbatch_core.protocol.openai.batch import Batch
 from ovbatch_core.scratch import scratch_folder
 from ovbatch_core.writers.destination import Output
-from ovbatch_core.writers.outcomes import Outcome
+from ovbatch_core.writers.outcomes import RowOutcome
 from ovbatch_core.writers.records import RecordWriter
 
 _FAILURES_NAMED = 5
@@ -89,14 +89,14 @@ def _best_metric(pairing: Pairing) -> Metric:
     return min(fitting, key=METRICS.index)()
 
 
-def _count_failure(side: ComparedJob, outcome: Outcome) -> None:
+def _count_failure(side: ComparedJob, outcome: RowOutcome) -> None:
     if outcome.error_code:
         side.failed += 1
         if side.failed <= _FAILURES_NAMED:
             side.failed_examples.append(f"{name_of(outcome)}: {outcome.error_code}")
 
 
-def _record(first: Outcome, second: Outcome, values: Fields) -> Fields:
+def _record(first: RowOutcome, second: RowOutcome, values: Fields) -> Fields:
     """With the row as the first job had it."""
     record = {"row": first.row, "custom_id": first.custom_id or second.custom_id, "second_row": second.row, **values}
     record |= {"first_error_code": first.error_code, "second_error_code": second.error_code}

@@ -12,7 +12,7 @@ from ovbatch.comparison.pairing import name_of
 from ovbatch.comparison.statistics import PairedT, mcnemar_p_value, share_interval
 from ovbatch_core.domain.rows import Fields
 from ovbatch_core.errors import UsageError
-from ovbatch_core.writers.outcomes import Outcome
+from ovbatch_core.writers.outcomes import RowOutcome
 
 # One model can differ from itself by less than these, with the rows that share a batch.
 _LOGPROB_TOLERANCE_PER_TOKEN = 1e-3
@@ -26,7 +26,7 @@ class Metric(ABC):
     def __init__(self) -> None:
         self.pairs = self.changed = 0
 
-    def add(self, first: Outcome, second: Outcome) -> Fields | None:
+    def add(self, first: RowOutcome, second: RowOutcome) -> Fields | None:
         """The values of `columns`, if the row has changed."""
         has_changed, values = self._count(first, second)
         self.pairs += 1
@@ -34,7 +34,7 @@ class Metric(ABC):
         return dict(zip(self.columns, values, strict=True)) if has_changed else None
 
     @abstractmethod
-    def _count(self, first: Outcome, second: Outcome) -> tuple[bool, tuple[Any, ...]]: ...
+    def _count(self, first: RowOutcome, second: RowOutcome) -> tuple[bool, tuple[Any, ...]]: ...
 
     @abstractmethod
     def figures(self) -> Fields:
@@ -49,7 +49,7 @@ class Accuracy(Metric):
         super().__init__()
         self._cells = Counter[tuple[bool | None, bool | None]]()
 
-    def _count(self, first: Outcome, second: Outcome) -> tuple[bool, tuple[Any, ...]]:
+    def _count(self, first: RowOutcome, second: RowOutcome) -> tuple[bool, tuple[Any, ...]]:
         self._cells[first.correct, second.correct] += 1
         return first.correct != second.correct, (first.correct, second.correct, first.answer, second.answer)
 
@@ -74,7 +74,7 @@ class Logprob(Metric):
         super().__init__()
         self._logprobs, self._tokens, self._test = np.zeros(2), np.zeros(2), PairedT()
 
-    def _count(self, first: Outcome, second: Outcome) -> tuple[bool, tuple[Any, ...]]:
+    def _count(self, first: RowOutcome, second: RowOutcome) -> tuple[bool, tuple[Any, ...]]:
         self._logprobs += (first.answer, second.answer)
         self._tokens += (first.scored_tokens, second.scored_tokens)
         self._test.add(difference := second.answer - first.answer)
@@ -93,7 +93,7 @@ class Agreement(Metric):
     name = "agreement"
     columns: ClassVar = {"first_answer": None, "second_answer": None}
 
-    def _count(self, first: Outcome, second: Outcome) -> tuple[bool, tuple[Any, ...]]:
+    def _count(self, first: RowOutcome, second: RowOutcome) -> tuple[bool, tuple[Any, ...]]:
         return first.answer != second.answer, (first.answer, second.answer)
 
     def figures(self) -> Fields:
@@ -106,7 +106,7 @@ class Cosine(Metric):
 
     _total = 0.0
 
-    def _count(self, first: Outcome, second: Outcome) -> tuple[bool, tuple[Any, ...]]:
+    def _count(self, first: RowOutcome, second: RowOutcome) -> tuple[bool, tuple[Any, ...]]:
         one, other = _unit_vectors(first), _unit_vectors(second)
         if one.shape != other.shape:
             sizes = "{:,} of width {:,} in the first job, and {:,} of width {:,}".format(*one.shape, *other.shape)
@@ -123,7 +123,7 @@ class Cosine(Metric):
 METRICS = (Accuracy, Logprob, Agreement, Cosine)
 
 
-def metric_of(first: Outcome, second: Outcome) -> type[Metric]:
+def metric_of(first: RowOutcome, second: RowOutcome) -> type[Metric]:
     """Right and wrong can be compared across kinds, such as labels with generated answers."""
     if first.correct is not None and second.correct is not None:
         return Accuracy
@@ -135,6 +135,6 @@ def metric_of(first: Outcome, second: Outcome) -> type[Metric]:
     return Logprob if first.kind == "logprobs" else Cosine if first.kind == "embeddings" else Agreement
 
 
-def _unit_vectors(outcome: Outcome) -> np.ndarray:
+def _unit_vectors(outcome: RowOutcome) -> np.ndarray:
     vectors = np.array([np.frombuffer(base64.b64decode(vector), "<f4") for vector in outcome.answer], float)
     return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-30))

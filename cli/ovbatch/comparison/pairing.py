@@ -10,7 +10,7 @@ from ovbatch_core.errors import UnavailableError, UsageError
 from ovbatch_core.json_codec import as_text
 from ovbatch_core.protocol.fields import quote_value
 from ovbatch_core.protocol.sampling import OPTIONS
-from ovbatch_core.writers.outcomes import Outcome
+from ovbatch_core.writers.outcomes import RowOutcome
 
 _JOBS = ("first", "second")
 _SAME_KEY = "one.id = other.id AND one.place = other.place"
@@ -51,7 +51,7 @@ class Pairing:
         """The pairs that no id of their own identifies."""
         return int(self._one("SELECT sum(by_place) FROM first")[0])
 
-    def __iter__(self) -> Iterator[tuple[Outcome, Outcome]]:
+    def __iter__(self) -> Iterator[tuple[RowOutcome, RowOutcome]]:
         query = f"SELECT one.row, other.row, one.by_place FROM first AS one CROSS JOIN second AS other ON {_SAME_KEY}"
         for row, other_row, by_place in self._database.execute(f"{query} ORDER BY one.rowid"):
             first, second = self._outcome("first", row), self._outcome("second", other_row)
@@ -63,7 +63,7 @@ class Pairing:
 
     def _store(self, job: str, lines: Iterable[bytes]) -> None:
         self._database.execute(f"CREATE TABLE {job}_lines (row INTEGER PRIMARY KEY, id, input, line)")
-        outcomes = ((Outcome(**json.loads(line)), line) for line in lines)
+        outcomes = ((RowOutcome(**json.loads(line)), line) for line in lines)
         rows = ((each.row, each.custom_id and each.custom_id.encode(), _digest(each), line) for each, line in outcomes)
         self._database.executemany(f"INSERT INTO {job}_lines VALUES (?, nullif(?, ''), ?, ?)", rows)
 
@@ -81,7 +81,7 @@ class Pairing:
         if faults:
             _refuse(", and ".join(faults))
 
-    def _require_same_row(self, first: Outcome, second: Outcome) -> None:
+    def _require_same_row(self, first: RowOutcome, second: RowOutcome) -> None:
         """Inputs that differ may be two prompts for one row, so it takes more to tell that the rows differ."""
         remedy = 'if they are the same rows, give each an "id" of its own'
         if found := self._one("SELECT row FROM first WHERE input = ?", _digest(second)):
@@ -90,18 +90,18 @@ class Pairing:
             if name not in OPTIONS and as_text(other := second.carried.get(name, value)) != as_text(value):
                 _refuse(f"in row {first.row:,}, {quote_value(name)} is {_in_each(value, other)}", remedy)
 
-    def _outcome(self, job: str, row: int) -> Outcome:
-        return Outcome(**json.loads(self._one(f"SELECT line FROM {job}_lines WHERE row = ?", row)[0]))
+    def _outcome(self, job: str, row: int) -> RowOutcome:
+        return RowOutcome(**json.loads(self._one(f"SELECT line FROM {job}_lines WHERE row = ?", row)[0]))
 
     def _one(self, query: str, *values: object) -> Any:
         return self._database.execute(query, values).fetchone()
 
 
-def name_of(outcome: Outcome) -> str:
+def name_of(outcome: RowOutcome) -> str:
     return f"row {outcome.row:,}" + (f" (id {quote_value(outcome.custom_id)})" if outcome.custom_id else "")
 
 
-def _digest(outcome: Outcome) -> bytes:
+def _digest(outcome: RowOutcome) -> bytes:
     return hashlib.sha256(json.dumps(outcome.input, sort_keys=True).encode()).digest()[:16]
 
 

@@ -26,7 +26,7 @@ _OF_CHUNKS = {"chunk", "overlap", "stable_chunks"}
 _OF_MESSAGES = {"text_kind", "text_column"}
 
 
-class Part(NamedTuple):
+class RowPart(NamedTuple):
     """One row of the table: a source's row, or one of its chunks."""
 
     request_hash: str
@@ -42,7 +42,7 @@ class Change:
     custom_id: str | None  # None where it is not known for sure, or is an earlier row's
     carried: Fields
     row_hash: str | None = None
-    parts: Sequence[Part] = ()
+    parts: Sequence[RowPart] = ()
     error: RowError | None = None
 
 
@@ -148,13 +148,13 @@ class SyncPlanner:
         """A row that samples with no seed keeps its own answer, and takes no other row's."""
         return _hash(self._settings, _filled(fields), *([] if request.cache_key() else [custom_id]))
 
-    def _chunks(self, text: str) -> list[Part]:
+    def _chunks(self, text: str) -> list[RowPart]:
         assert self._cut
         requests = [(span, {"text": text[slice(*span)]}) for span in self._cut(text)]
         return [self._part(_hash(self._settings, _filled(fields)), fields, span) for span, fields in requests]
 
-    def _part(self, request_hash: str, request: Fields, span: Span | None = None) -> Part:
-        return Part(request_hash, request, self._table.answers(request_hash), span)
+    def _part(self, request_hash: str, request: Fields, span: Span | None = None) -> RowPart:
+        return RowPart(request_hash, request, self._table.answers(request_hash), span)
 
 
 def _may_have_another_id(record: Record, custom_id: str) -> bool:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ovbatch.sync.changes import Changes, Window
-from ovbatch.sync.plan import Change, Part
+from ovbatch.sync.plan import Change, RowPart
 from ovbatch_core.domain.jobs import Job, JobOptions
 from ovbatch_core.errors import OvbatchError
 from ovbatch_core.jobs.validation import RowValidator
@@ -30,7 +30,7 @@ class _Source(NamedTuple):
 
     change: int  # its index in the window
     chunk: int = 0
-    part: Part | None = None  # None for a failure
+    part: RowPart | None = None  # None for a failure
     result: int | None = None  # its index among the window's results; None where the table has the answer
     error: tuple[str, str] | tuple[None, None] = (None, None)
 

@@ -21,7 +21,7 @@ Kind = Literal["completions", "labels", "choices", "logprobs", "embeddings"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class RowOutcome:
     row: int
     custom_id: str | None
     input: Fields
@@ -39,7 +39,7 @@ def write_outcomes(export: Export, stream: BinaryIO) -> None:
     for window in export.windows():
         for row, result in window:
             carried = shapes.other_columns(job.shape, row.fields)
-            outcome = Outcome(
+            outcome = RowOutcome(
                 row=row.number,
                 custom_id=shapes.custom_id_of(row.fields),
                 input=_input(job, row, carried),

@@ -12,7 +12,7 @@ from ovbatch_core.logs import OutageLog
 from ovbatch_worker.process.config import WorkerConfig
 from ovbatch_worker.process.spawn import end_runner, send_to_runner, spawn_runner
 from ovbatch_worker.process.upkeep import Upkeep, release_work
-from ovbatch_worker.shared_state import Phase, Progress, RunnerState
+from ovbatch_worker.shared_state import CommitProgress, Phase, RunnerState
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Supervisor:
             self.state.unmap()
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> CommitProgress:
         return self.state.progress
 
     def switch_to(self, job_id: str) -> None:

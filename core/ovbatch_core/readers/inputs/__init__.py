@@ -10,7 +10,7 @@ from ovbatch_core.locations import scheme_of
 from ovbatch_core.readers.inputs.base import Input
 
 
-class Source(NamedTuple):
+class SourceSpec(NamedTuple):
     """Each function gets the paths or URLs as they were typed. The last two are "module:function" in this package."""
 
     accepts: Callable[[Sequence[str], ReadOptions], bool]
@@ -24,8 +24,8 @@ def _is_database(paths: Sequence[str], options: ReadOptions) -> bool:
 
 # The first that accepts an input reads it.
 SOURCES = (
-    Source(_is_database, "query:name_of", "query:open_query"),
-    Source(lambda _paths, _options: True, "files:name_of", "files:open_files"),
+    SourceSpec(_is_database, "query:name_of", "query:open_query"),
+    SourceSpec(lambda _paths, _options: True, "files:name_of", "files:open_files"),
 )
 
 
@@ -41,5 +41,5 @@ def open_input(paths: Sequence[str], options: ReadOptions) -> AbstractContextMan
     return opened
 
 
-def _source(paths: Sequence[str], options: ReadOptions) -> Source:
+def _source(paths: Sequence[str], options: ReadOptions) -> SourceSpec:
     return next(source for source in SOURCES if source.accepts(paths, options))

@@ -28,7 +28,7 @@ MAX_FILES = 200_000
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class PartFile:
     """One file of an input."""
 
     store: AbstractFileSystem
@@ -62,7 +62,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Listing:
-    parts: list[Part]  # in natural order, with part-2 before part-10
+    parts: list[PartFile]  # in natural order, with part-2 before part-10
     is_folder: bool
     is_one_file: bool
 
@@ -97,10 +97,10 @@ class _Path:
             kind = None
         self.is_folder, self.is_file = kind == "directory", kind not in (None, "directory")
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[PartFile]:
         if self.is_file:
             name = PurePosixPath(self._path).name if self._is_alone else self._shown
-            yield Part(self._store, self._path, escape_surrogates(name))
+            yield PartFile(self._store, self._path, escape_surrogates(name))
             return
         steps = self._path.rstrip("/").split("/")
         fixed = steps if self.is_folder else list(takewhile(lambda step: not has_wildcard(step), steps))
@@ -112,7 +112,7 @@ class _Path:
         for name in self._files_below(folder := "/".join(fixed), depth):
             if matches(name):
                 has_any = True
-                part = Part(self._store, f"{folder}/{name}", escape_surrogates(prefix + name))
+                part = PartFile(self._store, f"{folder}/{name}", escape_surrogates(prefix + name))
                 if part.is_local and not Path(part.path).is_file():
                     raise UsageError(f"{part.name} is a link to no file; mend it or remove it")
                 yield part

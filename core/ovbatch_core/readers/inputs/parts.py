@@ -24,7 +24,7 @@ from ovbatch_core.readers.compression import open_decompressed
 from ovbatch_core.readers.csv.cell_types import CellType
 from ovbatch_core.readers.detect import read_file, refusals_after
 from ovbatch_core.readers.inputs.base import Input
-from ovbatch_core.readers.inputs.listing import Part
+from ovbatch_core.readers.inputs.listing import PartFile
 from ovbatch_core.readers.typed_rows import cast, castable_type, check_names, first_line, records_of, refusing_damage
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -38,7 +38,7 @@ _FILES_AT_ONCE = 8
 class Parts(Input):
     """Files of any format. A folder `lang=de` gives the column `lang`."""
 
-    def __init__(self, name: str, options: ReadOptions, parts: list[Part], scratch: Path) -> None:
+    def __init__(self, name: str, options: ReadOptions, parts: list[PartFile], scratch: Path) -> None:
         super().__init__(name, options)
         self._parts, self._scratch = parts, scratch
 
@@ -61,7 +61,7 @@ class Parts(Input):
                     fields |= self._file_column(part, fields)
                     yield Record(record.line, fields, record.error, origin=f"{part.name}, {record.place}")
 
-    def _file_column(self, part: Part, names: Any) -> Fields:
+    def _file_column(self, part: PartFile, names: Any) -> Fields:
         if (name := self.options.file_column) is None:
             return {}
         if name in names:
@@ -101,7 +101,7 @@ class ColumnarParts(Parts):
                     )
 
     @contextmanager
-    def _reading(self, part: Part) -> Iterator[Iterator[pa.RecordBatch]]:
+    def _reading(self, part: PartFile) -> Iterator[Iterator[pa.RecordBatch]]:
         with (
             refusals_after(part.name) if self._names_files else nullcontext(),
             part.open() as stream,
@@ -122,7 +122,7 @@ class ColumnarParts(Parts):
             types.setdefault(field.name, field.type)
         return pa.schema(types | dict.fromkeys(self._file_column(self._parts[0], types), pa.string()))
 
-    def _fields_of(self, part: Part) -> list[pa.Field]:
+    def _fields_of(self, part: PartFile) -> list[pa.Field]:
         with self._reading(part) as batches:
             if (first := next(batches, None)) is None:
                 return []
@@ -140,7 +140,7 @@ def _fitted(batch: pa.RecordBatch, schema: pa.Schema, added: Fields) -> pa.Recor
     return pa.record_batch(columns, schema=schema)
 
 
-def _partitions(parts: list[Part]) -> list[Fields]:
+def _partitions(parts: list[PartFile]) -> list[Fields]:
     """For each part, the columns that the names of the folders give."""
     folders = (PurePosixPath(part.name).parent.parts for part in parts)
     stated = [dict(unquote(name).split("=", 1) for name in names if "=" in name) for names in folders]

@@ -10,7 +10,7 @@ from ovbatch_core.readers import documents
 from ovbatch_core.readers.compression import suffix_of
 from ovbatch_core.readers.detect import format_by_name
 from ovbatch_core.readers.inputs.base import Input, LocalFile
-from ovbatch_core.readers.inputs.listing import Listing, Part, list_files
+from ovbatch_core.readers.inputs.listing import Listing, PartFile, list_files
 from ovbatch_core.readers.inputs.parts import COLUMNAR, ColumnarParts, Documents, Parts
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def open_parts(paths: Sequence[str], name: str, options: ReadOptions, scratch: P
     return Parts(name, options, parts, scratch)
 
 
-def _choose(listing: Listing, asked: str | None) -> tuple[list[Part], str | None]:
+def _choose(listing: Listing, asked: str | None) -> tuple[list[PartFile], str | None]:
     """The files to read, and their format where it is the same for all."""
     if not listing.is_folder:
         formats = {asked or _format_of(part) for part in listing.parts}
@@ -66,13 +66,13 @@ def _choose(listing: Listing, asked: str | None) -> tuple[list[Part], str | None
     return tables, None
 
 
-def _required(parts: list[Part]) -> list[Part]:
+def _required(parts: list[PartFile]) -> list[PartFile]:
     if not parts:
         raise UsageError("it is a folder with no file to read; if its files have unusual names, pass --input-format")
     return parts
 
 
-def _format_of(part: Part) -> str | None:
+def _format_of(part: PartFile) -> str | None:
     suffix = suffix_of(part.name)
     if named := format_by_name(part.name) or ("documents" if suffix in documents.SUFFIXES else None):
         return named
@@ -80,10 +80,10 @@ def _format_of(part: Part) -> str | None:
     return "parquet" if (part.is_local or not suffix) and part.starts_with(b"PAR1") else None
 
 
-def _is_hidden(part: Part) -> bool:
+def _is_hidden(part: PartFile) -> bool:
     """Spark leaves _SUCCESS and _temporary beside the data."""
     return any(name.startswith("_") and "=" not in name for name in part.name.split("/"))
 
 
-def _is_about_the_data(part: Part) -> bool:
+def _is_about_the_data(part: PartFile) -> bool:
     return PurePosixPath(part.name).stem.lower() in _ABOUT_THE_DATA
