@@ -150,7 +150,9 @@ class _StreamParser:
                 if may_be_cut and self._read_more():
                     continue
                 self._move_to(error.pos)
-                raise UsageError(f"line {self._line}: not valid JSON: {_syntax_error(error)}") from None
+                rest = self._text[error.pos : error.pos + 40].partition("\n")[0]
+                found = f" at {escape_surrogates(quote_value(rest))}" if rest else ""
+                raise UsageError(f"line {self._line}: not valid JSON: {_syntax_error(error)}{found}") from None
             except (RecursionError, ValueError) as error:
                 reason = _TOO_DEEP if isinstance(error, RecursionError) else _TOO_MANY_DIGITS
                 raise UsageError(f"line {self._line}: {reason}") from None

@@ -100,6 +100,7 @@ def test_an_array_gives_each_row_its_line(job_fixture):
         ('[{"text": "a"},\n{"text": "b"}', "line 2: the array has no end"),
         ('[{"text": "a"}\n{"text": "b"}]', "line 2: not valid JSON: a comma is missing"),
         ('[{"text": "a"},\n\n{"text": b}]', "line 3: not valid JSON: expecting value"),
+        ('```json\n[{"text": "a"}]\n```', 'line 1: not valid JSON: expecting value at "```json"$'),
     ],
 )
 def test_a_broken_array_is_refused_at_its_line(job_fixture, content, cause):
