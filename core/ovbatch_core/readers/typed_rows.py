@@ -145,7 +145,7 @@ def _far_times(column: pa.Array) -> dict[str, str]:
         return _far_times(column.flatten())
     if not (pa.types.is_date(dtype) or pa.types.is_timestamp(dtype)):
         return {}
-    unit = "D" if pa.types.is_date32(dtype) else getattr(dtype, "unit", "ms")
+    unit: Any = "D" if pa.types.is_date32(dtype) else getattr(dtype, "unit", "ms")
     limit = _MAX_ARROW_DAYS * int(np.timedelta64(1, "D") / np.timedelta64(1, unit))
     far = [ticks for ticks in column.view(f"int{dtype.bit_width}").drop_null().to_pylist() if abs(ticks) > limit]
 
