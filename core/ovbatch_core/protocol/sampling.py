@@ -1,14 +1,12 @@
 """The options of a completion or a chat, which both shapes of row spell the same way."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
-from pydantic_core import PydanticCustomError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ovbatch_core.domain.jobs import JobOptions, Shape
 from ovbatch_core.domain.requests import ChatRequest, CompletionRequest, Prompt, Sampling
@@ -96,14 +94,6 @@ class Options(BaseModel):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_without_null_keys)] = {}
     response_format: _ResponseFormat | None = None
-
-    @field_validator("max_tokens", "max_completion_tokens", mode="before")
-    @classmethod
-    def _refuse_thousands_point(cls, limit: Any) -> Any:
-        """Much of Europe writes a thousand as 1.000, which pydantic reads as 1."""
-        if isinstance(limit, str) and re.fullmatch(r"[1-9][0-9]{0,2}\.000", limit.strip()):
-            raise PydanticCustomError("ambiguous", "the point may separate thousands; write the number without it")
-        return limit
 
 
 class CompletionOptions(Options):

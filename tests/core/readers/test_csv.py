@@ -151,10 +151,3 @@ def test_a_workbook_is_refused_by_name(job_fixture):
 def test_an_empty_cell_in_a_table_of_one_column_is_still_a_row(job_fixture):
     records = job_fixture.records("a.csv", 'text\na\n""\n\nb\n')
     assert [record.line for record in records] == [2, 3, 5]
-
-
-def test_a_token_limit_with_a_thousands_point_is_not_read_as_a_small_one(job_fixture):
-    path = job_fixture.save("rows.csv", "prompt;max_tokens\na;2.000\nb;500\nc;20.0\n")
-    ambiguous, *others = job_fixture.results(job_fixture.run(path))
-    assert ambiguous["error_message"].startswith('line 2: "max_tokens" is "2.000": the point may separate thousands')
-    assert [row["error_code"] for row in others] == [None, None]
