@@ -27,7 +27,7 @@ class LanguageTask:
     preamble: Preamble = "nothing"
     grammar: str | None = None  # Lark rules that define `answer`, in place of the sampling's JSON schema
     shown_tokens: frozenset[int] = frozenset()  # special tokens that count as text, since they mark tool calls
-    on_progress: "Callable[[Progress], None] | None" = None  # called after each token but the last
+    on_progress: "Callable[[PartialText], None] | None" = None  # called after each token but the last
 
     @property
     def is_constrained(self) -> bool:
@@ -61,7 +61,7 @@ class TokenScore:
 
 
 @dataclass(frozen=True)
-class Progress:
+class PartialText:
     """An unfinished generation. Its sequences are the engine's own, and go on growing."""
 
     text: str  # as far as no later token can change it

@@ -7,7 +7,7 @@ from typing import AnyStr
 
 from ovbatch_core.domain.requests import Sampling
 from ovbatch_core.domain.results import FinishReason
-from ovbatch_worker.engines.base import Outcome, Progress, TokenScore
+from ovbatch_worker.engines.base import Outcome, PartialText, TokenScore
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Completion:
         elif len(self.tokens) == self._max_tokens:
             self.finish_reason = "length"
 
-    def progress(self, scores: Sequence[TokenScore] = ()) -> Progress:
+    def progress(self, scores: Sequence[TokenScore] = ()) -> PartialText:
         """Of an unfinished generation. It leaves out half a character, and the tokens that may begin a stop string."""
         held = max((overlap(bytes(self._bytes[-len(stop) :]), stop) for stop in self._stops), default=0)
         for token in self.tokens[self._settled_tokens :]:
@@ -66,7 +66,7 @@ class Completion:
             self._settled_bytes += len(piece)
             if token not in self._vocabulary.special_tokens:
                 self._settled_text += self._decoder.decode(piece)
-        return Progress(self._settled_text, self.tokens, self._settled_tokens, scores)
+        return PartialText(self._settled_text, self.tokens, self._settled_tokens, scores)
 
     def outcome(self) -> Outcome:
         """Of a finished generation. The engine adds its scores and token counts."""

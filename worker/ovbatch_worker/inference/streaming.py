@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ovbatch_core.domain.requests import ChatRequest, CompletionRequest
 from ovbatch_core.domain.results import Delta, Position
-from ovbatch_worker.engines.base import LanguageTask, Outcome, Progress
+from ovbatch_worker.engines.base import LanguageTask, Outcome, PartialText
 from ovbatch_worker.inference.assembler import continuation
 from ovbatch_worker.inference.plan import Part, Plan
 from ovbatch_worker.inference.positions import Offsets, positions_of, prompt_text
@@ -44,15 +44,15 @@ class _Stream(ABC):
         self._on_delta = on_delta
         self._sent_tokens = 0
 
-    def report(self, progress: Progress) -> None:
+    def report(self, progress: PartialText) -> None:
         delta = self._delta(progress)
         if delta.text or delta.reasoning or delta.positions:
             self._on_delta(delta)
 
     @abstractmethod
-    def _delta(self, progress: Progress) -> Delta: ...
+    def _delta(self, progress: PartialText) -> Delta: ...
 
-    def _new_positions(self, progress: Progress, end: int) -> tuple[Position, ...]:
+    def _new_positions(self, progress: PartialText, end: int) -> tuple[Position, ...]:
         """Of the settled tokens that begin before this character."""
         if self._offsets is None:
             return ()
@@ -75,7 +75,7 @@ class _CompletionStream(_Stream):
         self._owes_echo = request.echo
         self._sent_text = 0
 
-    def _delta(self, progress: Progress) -> Delta:
+    def _delta(self, progress: PartialText) -> Delta:
         text, self._sent_text = progress.text[self._sent_text :], len(progress.text)
         positions = self._new_positions(progress, self._start + len(progress.text))
         if self._owes_echo:
@@ -93,7 +93,7 @@ class _ChatStream(_Stream):
         self._choice = choice
         self._sent_text = self._sent_reasoning = 0
 
-    def _delta(self, progress: Progress) -> Delta:
+    def _delta(self, progress: PartialText) -> Delta:
         sections = self._reader.settled_sections(progress.text)
         text, reasoning = sections.content[self._sent_text :], (sections.reasoning or "")[self._sent_reasoning :]
         self._sent_text += len(text)
