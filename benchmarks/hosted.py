@@ -20,6 +20,7 @@ import psutil
 
 from benchmarks.contenders import TOPICS, Row, Setup
 from benchmarks.roster import Entrant
+from ovbatch_worker.runner.auto.jobs import MIN_JOB_ROWS
 
 ROOT = Path(__file__).parents[1]
 OUTPUT = ROOT / "build/bench"
@@ -73,8 +74,9 @@ class Hosted:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self._process = psutil.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
         self._family = [self._process]
+        copies = MIN_JOB_ROWS if self._setup.precision == "auto" else 1  # a smaller job would not load the draft
         try:
-            self.run([_WARM_UP[self._setup.kind]], self._entrant.sizes[0])
+            self.run([_WARM_UP[self._setup.kind]] * copies, self._entrant.sizes[0])
         except BaseException:
             self.__exit__()
             raise
