@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _STEP_FLOPS_PER_THREAD = 100e9
 _MIN_STEP_TOKENS = 128  # with fewer, the matrix products wait for the weights
 _MAX_STEP_TOKENS = 512  # more is no faster
+_MAX_UNFUSED_TOKENS = 512  # attention in parts holds a score for every pair of tokens
 _QUANTISED_BYTES = 1.5  # for each weight: more than 8 bits with their scales, and less than 16
 
 
@@ -133,9 +134,14 @@ class Device:
         return self._model_properties(model) | {"KV_CACHE_PRECISION": self.arithmetic(model.precision)}
 
     def embedding_properties(self, model: "PreparedModel") -> dict[str, Any]:
-        # With several streams, the GPU's plugin gives wrong vectors, and no error, to a request that is used again.
-        streams = {} if self.is_cpu else {"NUM_STREAMS": "1"}
-        return self._model_properties(model) | {"PERFORMANCE_HINT": "THROUGHPUT", **streams}
+        properties = self._model_properties(model) | {"PERFORMANCE_HINT": "THROUGHPUT"}
+        if not self.is_cpu:
+            # With several streams, the GPU's plugin gives wrong vectors, and no error, to a request that is used again.
+            properties["NUM_STREAMS"] = "1"
+        elif self.arithmetic(model.precision) == "bf16" and model.max_length <= _MAX_UNFUSED_TOKENS:
+            # Fused attention is compiled for each new length, and in bf16 is slower than its parts.
+            properties["SNIPPETS_MODE"] = "DISABLE"
+        return properties
 
     def _model_properties(self, model: "PreparedModel") -> dict[str, Any]:
         # The table of embeddings is the largest tensor. Lifting the limit can slow all kernels, so only if need be.
