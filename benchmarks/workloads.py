@@ -88,7 +88,7 @@ WORKLOADS = (
 
 
 class Arithmetic:
-    """Counts for a model of the Llama family, of GPT-NeoX's, or of BERT's."""
+    """Counts for a model of the family of Llama, GPT-NeoX, GPT-2 or BERT."""
 
     def __init__(self, model: str, kind: Kind) -> None:
         self._kind = kind
@@ -98,8 +98,9 @@ class Arithmetic:
         config = AutoConfig.from_pretrained(model)
         width, layers, heads = config.hidden_size, config.num_hidden_layers, config.num_attention_heads
         kv_width = width * getattr(config, "num_key_value_heads", heads) // heads
-        is_gated = not self._is_encoder and config.model_type != "gpt_neox"
-        inner = (3 if is_gated else 2) * (getattr(config, "hidden_dim", 0) or config.intermediate_size)
+        is_gated = not self._is_encoder and config.model_type not in ("gpt_neox", "gpt2")
+        hidden = getattr(config, "hidden_dim", 0) or getattr(config, "intermediate_size", 4 * width)
+        inner = (3 if is_gated else 2) * hidden
         self._per_token = 2 * layers * width * (2 * width + 2 * kv_width + inner)
         self._per_pair = 4 * layers * width
         self._per_prediction = 2 * width * config.vocab_size

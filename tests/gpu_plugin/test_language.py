@@ -38,7 +38,8 @@ class TestExact:
     def test_blocks_hold_16_tokens_and_the_keys_are_transposed(self, engines):
         cache = cache_of(engines)
         assert (cache.block_size, cache.block_count) == (16, BLOCKS)
-        assert sorted(list(each.get_shape()) for each in cache._tensors) == [[BLOCKS, 1, 16, 32], [BLOCKS, 1, 32, 16]]
+        blocks = cache.padding_block + 1
+        assert sorted(list(each.get_shape()) for each in cache._tensors) == [[blocks, 1, 16, 32], [blocks, 1, 32, 16]]
 
     def test_the_check_at_first_use_passes(self, engines):
         check_against_cpu(engines)

@@ -77,6 +77,19 @@ def test_embeddings_stay_near_the_exact_ones(engines, precision):
     assert drift(engines, "bert", precision, [EmbeddingTask(text) for text in TEXTS]) < 0.001
 
 
+def test_padding_a_step_changes_no_answer(engines):
+    """In float32, where the least change would show. The texts overflow the cache, so every block is in use."""
+
+    class Padding(Device):
+        def step_multiple(self, model):
+            return 16
+
+    exact, sampling = engines("llama", "exact"), Sampling(max_tokens=3, temperature=0, ignore_eos=True, logprobs=0)
+    padded = ModelEngines(exact.model, Padding(threads=1, cache_gb=0.0001))
+    tasks = [LanguageTask(LONG[start : start + 5 + start % 40], 1, sampling) for start in range(0, 250, 7)]
+    assert largest_drift(exact, tasks, run_tasks(exact, tasks), run_tasks(padded, tasks)) < 1e-4
+
+
 def test_int8_multiplies_bytes_where_the_processor_can(engines):
     model = engines("llama", "int8").model
     graphs = body_and_head(model.folder / GRAPH_FILE, model.architecture)

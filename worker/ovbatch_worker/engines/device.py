@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _STEP_FLOPS_PER_THREAD = 100e9
 _MIN_STEP_TOKENS = 128  # with fewer, the matrix products wait for the weights
 _MAX_STEP_TOKENS = 512  # more is no faster
+_MAX_PADDED_PARAMETERS = 500e6
 _MAX_UNFUSED_TOKENS = 512  # attention in parts holds a score for every pair of tokens
 _QUANTISED_BYTES = 1.5  # for each weight: more than 8 bits with their scales, and less than 16
 
@@ -82,6 +83,12 @@ class Device:
             return _MAX_STEP_TOKENS
         affordable = self.thread_count * _STEP_FLOPS_PER_THREAD // (2 * parameter_count)
         return min(max(int(affordable), _MIN_STEP_TOKENS), _MAX_STEP_TOKENS)
+
+    def step_multiple(self, model: "PreparedModel") -> int:
+        """What a step's tokens are padded to a multiple of. Each change of their number costs OpenVINO 10 to 30 ms,
+        which in bf16 is far more than a few tokens of a small model do."""
+        is_small = model.parameter_count <= _MAX_PADDED_PARAMETERS
+        return 16 if is_small and self.arithmetic(model.precision) == "bf16" else 1
 
     def batch_shape(self, texts: int, length: int, max_length: int) -> tuple[int, int]:
         """What an encoder's batch is padded to. A GPU compiles kernels for each new shape, and keeps only 300."""

@@ -19,10 +19,11 @@ class KvCache:
         # A value cache is [blocks, heads, tokens, head size] everywhere. A GPU transposes the key cache.
         self.block_size: int = compiled.input("value_cache.0").partial_shape[2].get_length()
         self.block_count = -(-tokens // self.block_size)
+        self.padding_block = self.block_count  # one more, which no sequence uses
         self._threads = ThreadPoolExecutor(device.thread_count)
         self._tensors = []
         for port in ports:
-            shape = ov.Shape([self.block_count, *(size.get_length() for size in list(port.partial_shape)[1:])])
+            shape = ov.Shape([self.block_count + 1, *(size.get_length() for size in list(port.partial_shape)[1:])])
             tensor = device.allocate(port.element_type, shape)
             request.set_tensor(port.any_name, tensor)
             self._tensors.append(tensor)

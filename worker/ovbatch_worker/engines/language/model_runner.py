@@ -25,12 +25,15 @@ class ModelRunner:
             compiled, compiled_head = threads.map(lambda part: device.compile(part, properties), graphs)
         self._body, self._head = compiled.create_infer_request(), compiled_head.create_infer_request()
         self.cache = KvCache(compiled, self._body, cache_tokens, device)
-        slots = self.cache.block_count * self.cache.block_size
+        self._multiple = device.step_multiple(model)
+        slots = (self.cache.padding_block + 1) * self.cache.block_size
         self._states = [np.zeros((slots, 1, port.partial_shape[2].get_length()), np.float32) for port in head.inputs]
         self._unstored: NDArray[np.int32] | None = None  # the slots of the step under way
 
     def start(self, segments: Sequence[Segment]) -> None:
         """Starts the body on the segments. It stores each token's keys and values in the cache."""
+        padding = self._padding(sum(len(segment.tokens) for segment in segments))
+        segments = [*segments, *[Segment(0, [0], [self.cache.padding_block])] * padding]
         starts = np.array([segment.start for segment in segments], np.int32)
         lengths = [len(segment.tokens) for segment in segments]
         begins = np.cumsum([0, *lengths], dtype=np.int32)
@@ -64,11 +67,16 @@ class ModelRunner:
 
         Both are views that the next call overwrites.
         """
+        padded = [*slots, *[slots[0]] * self._padding(len(slots))]
         for index, kept in enumerate(self._states):
-            self._head.set_input_tensor(index, ov.Tensor(kept[slots]))
+            self._head.set_input_tensor(index, ov.Tensor(kept[padded]))
         self._head.start_async()
         logits, log_sums = _outputs(self._head)
-        return logits[:, 0], log_sums[:, 0, 0]
+        return logits[: len(slots), 0], log_sums[: len(slots), 0, 0]
+
+    def _padding(self, count: int) -> int:
+        """Fewer tokens than the multiple go up to a power of two, so that one request alone is not slowed."""
+        return -count % min(self._multiple, 1 << (count - 1).bit_length())
 
 
 def _outputs(request: ov.InferRequest) -> list[Floats]:
