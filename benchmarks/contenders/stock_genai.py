@@ -11,7 +11,16 @@ import openvino_genai as genai
 from openvino_genai.py_openvino_genai import GenerationHandle, GenerationOutput
 from tokenizers import Tokenizer
 
-from benchmarks.contenders import GENERATED_TOKENS, MAX_EXTRACTED_TOKENS, SCHEMA, TOPICS, Row, Setup, sequences
+from benchmarks.contenders import (
+    GENERATED_TOKENS,
+    MAX_EXTRACTED_TOKENS,
+    SCHEMA,
+    TOPICS,
+    Row,
+    Setup,
+    first_tokens,
+    sequences,
+)
 
 _CACHE_BLOCKS = 1500
 _STEP_TOKENS = 512
@@ -72,9 +81,16 @@ class Contender:
         return [sum(output.generated_log_probs[context:]) for output, (_, context) in outputs]
 
     def label(self, rows: list[Row], size: int) -> list[str]:
-        """It cannot choose among tokens, but the first token under a pattern tells the label."""
+        """It cannot choose among tokens, but the first token under a pattern tells the label.
+
+        The pattern also allows a label's first letters, or only the space before it. So those tokens are made stop
+        tokens, which it does not choose before `min_new_tokens`.
+        """
         pattern = genai.StructuredOutputConfig(regex=f" ({'|'.join(TOPICS)})")
-        starts = self._greedy(rows, "context", size, max_new_tokens=1, structured_output_config=pattern)
+        parts = self._tokenizer.encode_batch([f" {topic[:end]}" for topic in TOPICS for end in range(len(topic))])
+        firsts = first_tokens(lambda text: self._tokenizer.encode(text).ids)
+        options = {"stop_token_ids": {part.ids[0] for part in parts} - set(firsts), "min_new_tokens": 1}
+        starts = self._greedy(rows, "context", size, max_new_tokens=1, structured_output_config=pattern, **options)
         return [next(topic for topic in TOPICS if topic.startswith(start.strip())) for start in starts]
 
     def generate(self, rows: list[Row], size: int) -> list[str]:
