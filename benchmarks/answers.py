@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from benchmarks.contenders import Kind, Row
 from tests.reference import TOLERANCE
 
+_TIE = 1e-5  # repeated texts are this close, and either may come first
+
 
 def by_row(rows: Sequence[Row], kind: Kind, results: Sequence[Any]) -> list[Any]:
     """The scores of all rows' choices or documents come in one list."""
@@ -24,7 +26,9 @@ def differing(kind: Kind, expected: Sequence[Any], found: Sequence[Any]) -> int:
     """The rows with another best choice, label, text, JSON value, order of documents, or nearest row by cosine."""
     if kind == "embed":
         return _other_neighbours(np.array(expected), np.array(found))
-    decide = {"score": np.argmax, "classify": np.argmax, "rerank": _order, "extract": _parsed}.get(kind, str)
+    if kind == "rerank":
+        return sum(map(_has_other_order, expected, found))
+    decide = {"score": np.argmax, "classify": np.argmax, "extract": _parsed}.get(kind, str)
     return sum(bool(decide(ours) != decide(theirs)) for ours, theirs in zip(expected, found, strict=True))
 
 
@@ -46,8 +50,9 @@ def disagreement(kind: Kind, expected: Sequence[Any], found: Sequence[Any], scor
     return None if same >= 0.9 else f"{same:.0%} of the answers are the same"
 
 
-def _order(scores: Sequence[float]) -> list[int]:
-    return np.argsort(scores, kind="stable").tolist()
+def _has_other_order(expected: Sequence[float], found: Sequence[float]) -> bool:
+    in_found_order = np.array(expected)[np.argsort(found)]
+    return bool((np.diff(in_found_order) < -_TIE).any())
 
 
 def _parsed(text: str | None) -> Any:
@@ -61,4 +66,4 @@ def _parsed(text: str | None) -> Any:
 def _other_neighbours(expected: np.ndarray, found: np.ndarray) -> int:
     ours, theirs = (vectors @ vectors.T - 3 * np.eye(len(vectors)) for vectors in (expected, found))
     chosen = ours[np.arange(len(ours)), theirs.argmax(axis=1)]
-    return int((chosen < ours.max(axis=1) - 1e-5).sum())  # of repeated texts, any is right
+    return int((chosen < ours.max(axis=1) - _TIE).sum())

@@ -9,6 +9,7 @@ def test_only_a_changed_decision_counts():
     expected, found = (by_row(rows, "score", each) for each in ([-1, -2, -3, -2, -4], [-1.5, -1.6, -2, -2.1, -4]))
     assert differing("score", expected, found) == 1
     assert differing("rerank", [[3, 2, 1], [3, 2, 1]], [[9, 5, 4], [3, 1, 2]]) == 1
+    assert differing("rerank", [[2, 2 + 1e-7, 1]], [[2 + 1e-7, 2, 1]]) == 0
     assert differing("extract", ['{"a":1}', '{"a":1}'], ['{"a": 1}', '{"a":']) == 1
     vectors = [[1, 0], [0.8, 0.6], [0, 1]]
     assert differing("embed", vectors, [[1, 0], [0.6, 0.8], [0, 1]]) == 1
