@@ -116,7 +116,7 @@ def castable_type(dtype: pa.DataType) -> pa.DataType:
 
 def _is_kept_typed(dtype: pa.DataType) -> bool:
     """Text loses nothing as JSON. Typed columns are stored in Parquet, which has no union and no empty struct."""
-    if pa.types.is_nested(dtype):
+    if pa.types.is_nested(dtype) or pa.types.is_run_end_encoded(dtype):  # not nested to pyarrow 25
         try:
             pq.write_metadata(pa.schema({"column": dtype}), pa.BufferOutputStream())
         except pa.ArrowNotImplementedError:
