@@ -15,9 +15,15 @@ from pathlib import Path
 from ovbatch_core.db.shards import Shards
 from ovbatch_core.errors import OvbatchError, UnavailableError
 from ovbatch_worker.engines.loader import ModelEngines
+from ovbatch_worker.runner.polling import Polling
 
 CRASH, HANG, HOLD = "#", "%", "~"
 PACE = "FAULTY_STEP_SECONDS"
+ONLY_MESSAGES = "FAULTY_ONLY_MESSAGES"
+
+# A runner also asks the database, as it starts and when a message is late. A shard that it gets so is no Celery task.
+if ONLY_MESSAGES in os.environ:
+    Polling.is_claim_due = lambda self, wants_message: False
 
 
 class FaultyEngine:

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from ovbatch_core.broker import WORK_TASK, queue_name
 from ovbatch_core.work_queue import QUEUE_DEPTH
 from tests.cluster.cluster import Cluster, score_rows
-from tests.cluster.faulty import PACE
+from tests.cluster.faulty import ONLY_MESSAGES, PACE
 from tests.support.command_line import wait_until
 from tests.support.network import Link
 from tests.support.servers import PgBouncer, require
@@ -52,7 +52,7 @@ def task_events(app):
 
 def test_celerys_tools_show_a_task_from_its_claim_to_its_commit(cluster, redis):
     app = cluster.backend.broker.app
-    worker = start_consuming(cluster)
+    worker = start_consuming(cluster, **{ONLY_MESSAGES: 1})
     with task_events(app) as events:
         job = cluster.submit(score_rows(300, held=300))
         cluster.stall(worker)
