@@ -27,7 +27,7 @@ def differing(kind: Kind, expected: Sequence[Any], found: Sequence[Any]) -> int:
     if kind == "embed":
         return _other_neighbours(np.array(expected), np.array(found))
     if kind == "rerank":
-        return sum(map(_has_other_order, expected, found))
+        return sum(_has_other_order(ours, theirs) for ours, theirs in zip(expected, found, strict=True))
     decide = {"score": np.argmax, "classify": np.argmax, "extract": _parsed}.get(kind, str)
     return sum(bool(decide(ours) != decide(theirs)) for ours, theirs in zip(expected, found, strict=True))
 
