@@ -90,6 +90,17 @@ def test_padding_a_step_changes_no_answer(engines):
     assert largest_drift(exact, tasks, run_tasks(exact, tasks), run_tasks(padded, tasks)) < 1e-4
 
 
+def test_in_bf16_an_encoders_batches_have_few_lengths_and_little_padding():
+    class WithBf16(Device):
+        def arithmetic(self, precision):
+            return "f32" if precision == "exact" else "bf16"
+
+    padded = {length: WithBf16().batch_shape(3, length, 250, "int8") for length in range(1, 251)}
+    assert len(set(padded.values())) < 50
+    assert all(texts == 3 and length <= to <= min(1.125 * length, 250) for length, (texts, to) in padded.items())
+    assert WithBf16().batch_shape(3, 101, 250, "exact") == (3, 101)
+
+
 def test_int8_multiplies_bytes_where_the_processor_can(engines):
     model = engines("llama", "int8").model
     graphs = body_and_head(model.folder / GRAPH_FILE, model.architecture)

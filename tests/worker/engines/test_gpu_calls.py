@@ -99,11 +99,12 @@ def test_a_language_model_runs_with_its_cache_in_the_devices_memory(gpu, tiny_mo
 
 
 def test_an_encoders_batches_have_few_shapes_and_the_padding_changes_no_vector(gpu, tmp_path):
-    shapes = {gpu.batch_shape(texts, length, 512) for length in range(1, 513) for texts in range(1, 512 // length + 1)}
+    batches = [(texts, length) for length in range(1, 513) for texts in range(1, 512 // length + 1)]
+    shapes = {gpu.batch_shape(*batch, 512, "exact") for batch in batches}
     assert len(shapes) < 100
     engines = ModelEngines(prepare(str(tiny_bert(tmp_path / "bert")), tmp_path / "cache"), gpu)
     tasks = [EmbeddingTask(tuple(range(5, 5 + length))) for length in (1, 17, 18, 19, 119)]
-    assert gpu.batch_shape(3, 19, 120) == (4, 32)
+    assert gpu.batch_shape(3, 19, 120, "exact") == (4, 32)
     cpu = cpu_engines(engines)
     assert largest_drift(cpu, tasks, run_tasks(cpu, tasks), run_tasks(engines, tasks)) < 1e-6
 

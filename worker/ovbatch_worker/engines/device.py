@@ -90,11 +90,15 @@ class Device:
         is_small = model.parameter_count <= _MAX_PADDED_PARAMETERS
         return 16 if is_small and self.arithmetic(model.precision) == "bf16" else 1
 
-    def batch_shape(self, texts: int, length: int, max_length: int) -> tuple[int, int]:
-        """What an encoder's batch is padded to. A GPU compiles kernels for each new shape, and keeps only 300."""
-        if self.is_cpu:
-            return texts, length
-        return 1 << (texts - 1).bit_length(), max(length, min(length + -length % 16, max_length))
+    def batch_shape(self, texts: int, length: int, max_length: int, precision: Precision) -> tuple[int, int]:
+        """What an encoder's batch is padded to. Kernels are compiled for each new shape, on a GPU and in a CPU's bf16.
+        A GPU keeps only 300 of them."""
+        multiple = 1
+        if not self.is_cpu:
+            texts, multiple = 1 << (texts - 1).bit_length(), 16
+        elif self.arithmetic(precision) == "bf16":
+            multiple = 1 << (length // 16).bit_length()  # eight lengths between one power of two and the next
+        return texts, max(length, min(length + -length % multiple, max_length))
 
     def compile(self, graph: Any, properties: dict[str, Any]) -> Any:
         fit_to_device(graph, is_cpu=self.is_cpu)

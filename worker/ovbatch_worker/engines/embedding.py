@@ -21,7 +21,7 @@ class EmbeddingEngine:
     def __init__(self, model: PreparedModel, device: Device) -> None:
         graph = ov.Core().read_model(model.folder / GRAPH_FILE)
         compiled = device.compile(graph, device.embedding_properties(model))
-        self._batch_shape = partial(device.batch_shape, max_length=model.max_length)
+        self._batch_shape = partial(device.batch_shape, max_length=model.max_length, precision=model.precision)
         self._takes_token_types = model.kind == "classifier"
         # Twice the streams, so that each finds its next batch queued while the runner tokenises or writes.
         count: int = 2 * compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
