@@ -19,7 +19,7 @@ from ovbatch_worker.engines.loader import ModelEngines
 from ovbatch_worker.models.cache import prepare
 from ovbatch_worker.models.prepared import GRAPH_FILE
 from tests.support.tiny_bert import tiny_bert
-from tests.support.tiny_models import tiny_llama
+from tests.support.tiny_models import replace_weights, tensors_of, tiny_llama
 
 DEVICE = Device(threads=1, cache_gb=0.001)
 # bf16 has every whole number only up to 256, so this text shows positions that were rounded.
@@ -28,11 +28,19 @@ TEXTS = [LONG[:37], LONG[:7] + LONG[50:55], LONG[60:65]]
 PRECISIONS = pytest.mark.parametrize("precision", ["half", "int8"])
 
 
+def llama_with_distant_logits(folder):
+    """All rows of its head share a large part, as GPT-2's do."""
+    tensors = {name: each.astype("f4") for name, each in tensors_of(tiny_llama(folder)).items()}
+    table = tensors["model.embed_tokens.weight"]
+    return replace_weights(folder, tensors | {"lm_head.weight": tensors.get("lm_head.weight", table) + 50})
+
+
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arithmetic")
     sources = {
         "llama": tiny_llama(folder / "llama", hidden_size=64, intermediate_size=96, max_position_embeddings=512),
+        "distant": llama_with_distant_logits(folder / "distant"),
         "bert": tiny_bert(folder / "bert"),
     }
 
@@ -75,6 +83,27 @@ def test_the_pipeline_departs_from_the_exact_tokens_only_at_a_near_tie(engines, 
 @PRECISIONS
 def test_embeddings_stay_near_the_exact_ones(engines, precision):
     assert drift(engines, "bert", precision, [EmbeddingTask(text) for text in TEXTS]) < 0.001
+
+
+def test_logits_far_from_zero_drift_no_further_in_half(engines):
+    assert drift(engines, "distant", "half", [LanguageTask(text, score_from=1) for text in TEXTS]) < 0.1
+
+
+def test_a_centred_head_gives_the_same_logprobs_and_repetition_penalty(engines):
+    """In float32, where the least change would show."""
+
+    class Centring(Device):
+        def arithmetic(self, precision):
+            return "bf16"
+
+        def language_properties(self, model):
+            return DEVICE.language_properties(model)
+
+    exact = engines("distant", "exact")
+    centred = ModelEngines(exact.model, Centring(threads=1, cache_gb=0.001))
+    sampling = Sampling(max_tokens=12, temperature=0, ignore_eos=True, logprobs=0, repetition_penalty=0.99)
+    tasks = [LanguageTask(text, 1, sampling) for text in TEXTS]
+    assert largest_drift(exact, tasks, run_tasks(exact, tasks), run_tasks(centred, tasks)) < 1e-3
 
 
 def test_padding_a_step_changes_no_answer(engines):

@@ -9,6 +9,7 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from ovbatch_worker.engines.device import Device
+from ovbatch_worker.engines.language.centring import centre_weights
 from ovbatch_worker.engines.language.graph_split import Graphs
 from ovbatch_worker.engines.language.kv_cache import KvCache
 from ovbatch_worker.engines.language.sampler import Floats
@@ -19,6 +20,8 @@ from ovbatch_worker.models.prepared import PreparedModel
 class ModelRunner:
     def __init__(self, graphs: Graphs, model: PreparedModel, device: Device, cache_tokens: int) -> None:
         _, head = graphs
+        if device.arithmetic(model.precision) == "bf16":
+            centre_weights(head)
         properties = device.language_properties(model)
         # Compiling uses one core, and takes seconds.
         with ThreadPoolExecutor() as threads:
@@ -71,7 +74,10 @@ class ModelRunner:
         for index, kept in enumerate(self._states):
             self._head.set_input_tensor(index, ov.Tensor(kept[padded]))
         self._head.start_async()
-        logits, log_sums = _outputs(self._head)
+        logits, log_sums, *offsets = _outputs(self._head)
+        for offset in offsets:  # of a centred head; a repetition penalty depends on each logit's sign
+            logits += offset
+            log_sums += offset
         return logits[: len(slots), 0], log_sums[: len(slots), 0, 0]
 
     def _padding(self, count: int) -> int:
