@@ -14,7 +14,7 @@ _REASONS = {
     "no_decision": "whose answer is a text or a number, and no decision",
     "small_job": "as so small a job is faster that way",
     "calibration": "of the sample for --calibrate",
-    "too_close": "once most drafts had proved too close to keep",
+    "too_close": "once many drafts had proved too close to keep",
     "memory": "as the memory does not hold the model twice",
     "fault": "after a fault",
 }

@@ -12,8 +12,8 @@ log = logging.getLogger(__name__)
 
 # The sample is computed twice, so a smaller job is faster in float32 alone.
 MIN_JOB_ROWS = 2 * SAMPLE_ROWS
-# A draft takes about half of float32's time, so from here on it saves nothing.
-_MAX_CLOSE_SHARE = 0.5
+# A draft takes 0.5 to 0.65 of float32's time, so from about here on it saves nothing.
+_MAX_CLOSE_SHARE = 0.4
 _MIN_JUDGED_ROWS = 4 * SAMPLE_ROWS
 # An engine that is built this often has been dropped for the exact one, and the two would go on taking turns.
 _MAX_BUILDS = 3
