@@ -43,5 +43,5 @@ def auto_hint(batch: Batch, seconds: float, device: Device | None) -> str | None
     arithmetic = device.arithmetic(draft) if draft == "half" else draft
     return (
         f"--precision auto would draft choices, labels and rankings in {arithmetic}, and use float32 only for the "
-        "close ones. In bf16, that has made long jobs 1.1 to 1.3 times as fast"
+        "close ones. In bf16, that has made long jobs 1.1 to 1.4 times as fast"
     )
